@@ -1,0 +1,1 @@
+"""Converts a Llama-family safetensors checkpoint to GGUF, without torch."""

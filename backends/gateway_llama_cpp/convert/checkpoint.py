@@ -1,0 +1,98 @@
+"""Reads a checkpoint's config, and decides whether it can be converted."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gateway import StartupError
+
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+)
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if not path.exists():
+        if optional:
+            return {}
+        ggufs = ", ".join(sorted(file.name for file in path.parent.glob("*.gguf")))
+        hint = f" To serve a GGUF file, name it as the source: {ggufs}." if ggufs else ""
+        raise StartupError(f"{path} is missing.{hint}")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{path} does not hold a JSON object: {error}") from error
+
+
+def unconvertible(what: str) -> StartupError:
+    return StartupError(
+        f"the gateway converts only plain Llama and Mistral checkpoints, and this one has {what}. "
+        "Serve a GGUF of it instead: name one on the hub as owner/repository:file.gguf, or make "
+        "one with llama.cpp's convert_hf_to_gguf.py."
+    )
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    context: int
+    width: int
+    feed_forward: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    norm_epsilon: float
+    tied: bool
+    rope_theta: float
+    rope_type: str
+    rope: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        config = read_json(folder / "config.json")
+        # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        rope_type = rope.get("rope_type") or rope.get("type") or "default"
+        if config.get("model_type") not in ("llama", "mistral"):
+            raise unconvertible(f"the architecture '{config.get('model_type')}'")
+        if config.get("quantization_config"):
+            raise unconvertible("quantised weights")
+        if config.get("hidden_act", "silu") != "silu":
+            raise unconvertible(f"the activation '{config['hidden_act']}'")
+        if rope_type not in ("default", "linear", "llama3"):
+            raise unconvertible(f"the rotary scaling '{rope_type}'")
+        try:
+            heads, context = config["num_attention_heads"], config["max_position_embeddings"]
+            return cls(
+                vocabulary=config["vocab_size"],
+                # llama.cpp's Llama has no sliding window, so it is right only within one.
+                context=min(context, config.get("sliding_window") or context),
+                width=config["hidden_size"],
+                feed_forward=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_width=config.get("head_dim") or config["hidden_size"] // heads,
+                norm_epsilon=config.get("rms_norm_eps", 1e-6),
+                tied=config.get("tie_word_embeddings", False),
+                rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10000.0),
+                rope_type=rope_type,
+                rope=rope,
+            )
+        except KeyError as error:
+            raise StartupError(f"{folder / 'config.json'} has no {error}.") from error
+
+    @property
+    def parameters(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_width
+        embeddings = self.vocabulary * (1 if self.tied else 2)
+        return self.width * (self.layers * (attention + 3 * self.feed_forward) + embeddings)

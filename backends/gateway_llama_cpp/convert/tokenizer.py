@@ -1,0 +1,114 @@
+"""Writes a checkpoint's tokenizer into a GGUF: in llama.cpp's terms, and also as it is."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import tokenizers
+
+from gateway_llama_cpp import keys
+from gateway_llama_cpp.convert.checkpoint import read_json, unconvertible
+
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# The gateway encodes with the embedded tokenizer. These names serve llama.cpp's own tools.
+PRE_TOKENIZERS = {
+    '"individual_digits": true': "smollm",
+    r"\\p{Lu}": "tekken",
+    r"\\p{N}{1,3}": "llama-bpe",
+    '"use_regex": true': "gpt-2",
+}
+
+
+def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    config = {
+        **read_json(folder / "special_tokens_map.json", optional=True),
+        **read_json(folder / "tokenizer_config.json", optional=True),
+    }
+    definition = read_json(folder / "tokenizer.json")
+    if definition["model"].get("type") != "BPE":
+        raise unconvertible("a tokenizer that is not BPE")
+    tokenizer = _as_transformers_loads_it(definition, config)
+    if tokenizer.get_vocab_size() > size:
+        raise unconvertible(f"{tokenizer.get_vocab_size()} tokens for {size} embeddings")
+    writer.add_string(keys.TOKENIZER_JSON, tokenizer.to_str())
+    _write_vocabulary(writer, tokenizer, definition, size)
+    _write_special_tokens(writer, tokenizer, config, folder)
+
+    template = config.get("chat_template")
+    if (file := folder / "chat_template.jinja").exists():
+        template = file.read_text(encoding="utf-8")
+    if template:
+        writer.add_chat_template(template)
+
+
+def _as_transformers_loads_it(definition: dict[str, Any], config: dict[str, Any]) -> Any:
+    definition = {**definition, "truncation": None, "padding": None}
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llama and definition["model"].get("byte_fallback"):
+        # For this class, the config decides where a space is added, whatever the file says.
+        scheme = "always" if config.get("legacy") else "first"
+        definition["normalizer"] = None
+        definition["pre_tokenizer"] = {
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": "never" if config.get("add_prefix_space") is False else scheme,
+            "split": False,
+        }
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def _write_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer: Any, definition: dict[str, Any], size: int
+) -> None:
+    sentencepiece = definition["model"].get("byte_fallback")
+    added = tokenizer.get_added_tokens_decoder()
+    texts, kinds = [], []
+    for token in range(size):
+        text, kind = tokenizer.id_to_token(token), gguf.TokenType.NORMAL
+        if text is None:
+            text, kind = f"[PAD{token}]", gguf.TokenType.UNUSED
+        elif token in added:
+            kind = gguf.TokenType.CONTROL if added[token].special else gguf.TokenType.USER_DEFINED
+        elif sentencepiece and BYTE_TOKEN.fullmatch(text):
+            kind = gguf.TokenType.BYTE
+        texts.append(text)
+        kinds.append(kind)
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+
+    if sentencepiece:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(token) for token in range(size)])
+        return
+    splitting = json.dumps(definition["pre_tokenizer"])
+    if "ByteLevel" not in splitting:
+        raise unconvertible("a tokenizer that is neither byte-level nor SentencePiece")
+    names = (name for sign, name in PRE_TOKENIZERS.items() if sign in splitting)
+    merges = definition["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(next(names, "default"))
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+
+
+def _write_special_tokens(
+    writer: gguf.GGUFWriter, tokenizer: Any, config: dict[str, Any], folder: Path
+) -> None:
+    given = {name: config[name] for name in NAMED_TOKENS if config.get(name)}
+    texts = {
+        name: each if isinstance(each, str) else each["content"] for name, each in given.items()
+    }
+    writer.add_string(keys.TEMPLATE_VARIABLES, json.dumps(texts))
+    bos, eos = (tokenizer.token_to_id(texts.get(name, "")) for name in ("bos_token", "eos_token"))
+    if bos is not None:
+        writer.add_bos_token_id(bos)
+    if eos is not None:
+        writer.add_eos_token_id(eos)
+    writer.add_add_bos_token(tokenizer.encode("").ids[:1] == [bos])
+
+    generation = read_json(folder / "generation_config.json", optional=True)
+    ends = (generation or read_json(folder / "config.json")).get("eos_token_id")
+    end_tokens = {eos, *(ends if isinstance(ends, list) else [ends])} - {None}
+    writer.add_string(keys.END_TOKENS, json.dumps(sorted(end_tokens)))

@@ -1,0 +1,126 @@
+"""Writes a checkpoint's tensors as a GGUF file, holding one in memory at a time."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import gguf
+import llama_cpp as llama
+import ml_dtypes  # noqa: F401  (Teaches numpy the bfloat16 type.)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+from tqdm import tqdm
+
+from gateway import StartupError
+from gateway_llama_cpp.convert.checkpoint import Architecture, read_json, unconvertible
+from gateway_llama_cpp.convert.tokenizer import write_tokenizer
+from gateway_llama_cpp.cores import usable_cores
+from gateway_llama_cpp.native import logger, take_errors
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
+def write_gguf(folder: Path, architecture: Architecture, path: Path, *, half: bool) -> None:
+    tensors = list(_tensors(folder, architecture))
+    types = [np.dtype("f2" if half and len(tensor.shape) > 1 else "f4") for tensor in tensors]
+    sizes = [
+        math.prod(each.shape) * kind.itemsize for each, kind in zip(tensors, types, strict=True)
+    ]
+    with closing(gguf.GGUFWriter(path, "llama")) as writer:
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+        _write_architecture(writer, architecture)
+        write_tokenizer(writer, folder, architecture.vocabulary)
+        for tensor, kind, size in zip(tensors, types, sizes, strict=True):
+            writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with tqdm(desc="Converting", total=sum(sizes), unit="B", unit_scale=True) as progress:
+            for tensor, kind, size in zip(tensors, types, sizes, strict=True):
+                writer.write_tensor_data(tensor.read().astype(kind))
+                progress.update(size)
+
+
+def quantize(source: Path, target: Path, quantization: Literal["q8_0", "q4"]) -> None:
+    logger.info("Quantising to %s", quantization)
+    settings = llama.llama_model_quantize_default_params()
+    types = {"q8_0": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "q4": llama.LLAMA_FTYPE_MOSTLY_Q4_K_M}
+    settings.ftype = types[quantization]
+    settings.nthread = usable_cores()
+    if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise StartupError(f"llama.cpp could not quantise it: {take_errors()}")
+
+
+def _write_architecture(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+    writer.add_vocab_size(architecture.vocabulary)
+    writer.add_context_length(architecture.context)
+    writer.add_embedding_length(architecture.width)
+    writer.add_feed_forward_length(architecture.feed_forward)
+    writer.add_block_count(architecture.layers)
+    writer.add_head_count(architecture.heads)
+    writer.add_head_count_kv(architecture.kv_heads)
+    writer.add_key_length(architecture.head_width)
+    writer.add_value_length(architecture.head_width)
+    writer.add_layer_norm_rms_eps(architecture.norm_epsilon)
+    writer.add_rope_dimension_count(architecture.head_width)
+    writer.add_rope_freq_base(architecture.rope_theta)
+    if architecture.rope_type == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(architecture.rope["factor"])
+
+
+def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, architecture.layers)
+    for file in _weight_files(folder):
+        with safe_open(file, "numpy") as weights:
+            shapes = {key: tuple(weights.get_slice(key).get_shape()) for key in weights.keys()}  # noqa: SIM118
+        for key, shape in shapes.items():
+            if key.endswith("inv_freq") or (key == "lm_head.weight" and architecture.tied):
+                continue
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if name is None:
+                raise unconvertible(f"the tensor '{key}'")
+            yield Tensor(name, shape, partial(_read, file, key, architecture.head_width))
+    if architecture.rope_type == "llama3":
+        divisors = _llama3_divisors(architecture)
+        yield Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    for name in names:
+        if not (folder / name).exists():
+            raise StartupError(f"{folder / name} is missing: the weights must be in safetensors.")
+    return [folder / name for name in names]
+
+
+def _read(file: Path, key: str, head_width: int) -> NDArray[Any]:
+    with safe_open(file, "numpy") as weights:
+        tensor: NDArray[Any] = weights.get_tensor(key)
+    if ".q_proj." in key or ".k_proj." in key:
+        # transformers rotates row i of a head with row i + half; llama.cpp, with its neighbour.
+        halves = tensor.reshape(-1, 2, head_width // 2, *tensor.shape[1:])
+        return halves.swapaxes(1, 2).reshape(tensor.shape)
+    return tensor
+
+
+def _llama3_divisors(architecture: Architecture) -> NDArray[np.float64]:
+    """Llama 3.1 slows its low rotary frequencies, keeps its high ones, and blends in between."""
+    rope, width = architecture.rope, architecture.head_width
+    frequencies = architecture.rope_theta ** (-np.arange(0, width, 2) / width)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]))

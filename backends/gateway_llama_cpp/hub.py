@@ -1,0 +1,52 @@
+"""Files from the Hugging Face hub. What its cache holds is used without asking the network."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+
+from gateway import SettingError, StartupError
+
+
+def fetch_file(repository: str, name: str, revision: str | None) -> Path:
+    with _explaining(repository, name):
+        cached = try_to_load_from_cache(repository, name, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hf_hub_download(repository, name, revision=revision))
+
+
+def fetch_files(repository: str, patterns: Sequence[str], commit: str) -> None:
+    """Add files to the snapshot of a commit. Without a network, it stays as it is."""
+    with _explaining(repository, "its files"):
+        snapshot_download(
+            repository, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+        )
+
+
+@contextmanager
+def _explaining(repository: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        problem = f"'{repository}' is neither a file, a folder nor a hub id."
+        raise SettingError(("source",), problem) from error
+    except errors.RevisionNotFoundError as error:
+        raise SettingError(("revision",), f"{repository} has no such revision.") from error
+    except errors.RepositoryNotFoundError as error:
+        problem = (
+            f"'{repository}' is not a folder here, and the hub does not offer it. "
+            "A private or gated model needs HF_TOKEN."
+        )
+        raise SettingError(("source",), problem) from error
+    except errors.LocalEntryNotFoundError as error:
+        raise StartupError(
+            f"'{repository}' is not a folder here, is not cached, and cannot be had from the hub: "
+            f"{error.__cause__ or error}"
+        ) from error
+    except errors.EntryNotFoundError as error:
+        problem = f"{repository} has no {name}. Name a GGUF file in it as {repository}:FILE.gguf."
+        raise SettingError(("source",), problem) from error
+    except Exception as error:  # The hub's HTTP client, and so its errors, vary by release.
+        raise StartupError(f"fetching {name} from {repository} failed: {error}") from error

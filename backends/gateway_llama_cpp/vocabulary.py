@@ -1,0 +1,98 @@
+"""A loaded GGUF's vocabulary, as the core's `Tokenizer`."""
+
+import ctypes
+import json
+import threading
+from typing import Any
+
+import llama_cpp as llama
+import tokenizers
+
+from gateway import Tokenizer
+from gateway_llama_cpp import keys
+from gateway_llama_cpp.native import metadata
+
+CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class NativeEncoder:
+    def __init__(self, vocab: llama.llama_vocab_p) -> None:
+        self._vocab: llama.llama_vocab_p | None = vocab
+        # Encoding runs on other threads, and may be under way when the model is freed.
+        self._lock = threading.Lock()
+
+    def __call__(self, text: str, /, *, control: bool) -> list[int]:
+        data = text.encode()
+        size = len(data) + 8
+        with self._lock:
+            while self._vocab:
+                ids = (llama.llama_token * size)()
+                count = llama.llama_tokenize(
+                    self._vocab, data, len(data), ids, size, False, control
+                )
+                if count >= 0:
+                    return list(ids[:count])
+                size = -count
+        raise RuntimeError("The model has been unloaded.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._vocab = None
+
+
+class EmbeddedEncoder:
+    """The checkpoint's own tokenizer. llama.cpp's imitations of those differ in the corners."""
+
+    def __init__(self, definition: str) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._lock = threading.Lock()
+
+    def __call__(self, text: str, /, *, control: bool) -> list[int]:
+        with self._lock:
+            self._tokenizer.encode_special_tokens = not control
+            # Unlike `encode`, this lets go of the GIL.
+            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
+
+
+def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokenizer:
+    vocab = vocab_of(model)
+    tokens = range(llama.llama_vocab_n_tokens(vocab))
+    pieces = [_piece(vocab, token) for token in tokens]
+    attributes = [llama.llama_vocab_get_attr(vocab, token) for token in tokens]
+
+    def having(attribute: int) -> frozenset[int]:
+        return frozenset(token for token in tokens if attributes[token] & attribute)
+
+    if stored := metadata(model, keys.END_TOKENS):
+        end_tokens = json.loads(stored)
+    else:
+        end_tokens = [token for token in tokens if llama.llama_vocab_is_eog(vocab, token)]
+    bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+    if stored := metadata(model, keys.TEMPLATE_VARIABLES):
+        variables = json.loads(stored)
+    else:
+        named = {"bos_token": bos, "eos_token": eos, "pad_token": llama.llama_vocab_pad(vocab)}
+        variables = {name: pieces[token].decode() for name, token in named.items() if token >= 0}
+    definition = metadata(model, keys.TOKENIZER_JSON)
+    return Tokenizer(
+        encode=EmbeddedEncoder(definition) if definition else native,
+        pieces=pieces,
+        end_tokens=frozenset(end_tokens),
+        control_tokens=having(CONTROL),
+        added_tokens=having(llama.LLAMA_TOKEN_ATTR_USER_DEFINED),
+        prompt_prefix=(bos,) if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else (),
+        chat_template=metadata(model, "tokenizer.chat_template"),
+        template_variables=variables,
+    )
+
+
+def vocab_of(model: llama.llama_model_p) -> llama.llama_vocab_p:
+    vocab: Any = llama.llama_model_get_vocab(model)
+    return llama.llama_vocab_p(vocab)
+
+
+def _piece(vocab: llama.llama_vocab_p, token: int, size: int = 64) -> bytes:
+    buffer: Any = ctypes.create_string_buffer(size)
+    count = llama.llama_token_to_piece(vocab, token, buffer, size, 0, True)
+    return _piece(vocab, token, -count) if count < 0 else bytes(buffer.raw[:count])

@@ -1,0 +1,52 @@
+"""An OpenAI-compatible LLM server whose decoding features are plugins that run on every engine.
+
+These names are the public API. Every module beneath is private.
+"""
+
+from gateway.backend import Backend, Capacity, Feed, Generator, Runner
+from gateway.core import Gateway
+from gateway.decoding.branch import Branch, LogitsProcessor
+from gateway.decoding.logits import Logits
+from gateway.decoding.search import Decoding, Search, Step
+from gateway.errors import GatewayError, RequestError, SettingError, StartupError
+from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
+from gateway.generation import Chat, Generation, Sampling
+from gateway.hookspecs import hookimpl
+from gateway.models import Model
+from gateway.settings.schema import ModelSettings
+from gateway.text.tokenizer import Tokenizer
+
+PLUGIN_API_VERSION = 1
+
+__all__ = [
+    "PLUGIN_API_VERSION",
+    "Backend",
+    "Branch",
+    "Capacity",
+    "Chat",
+    "Decoding",
+    "Delta",
+    "Event",
+    "Feed",
+    "Gateway",
+    "GatewayError",
+    "Generation",
+    "Generator",
+    "Logits",
+    "LogitsProcessor",
+    "Model",
+    "ModelSettings",
+    "Prompt",
+    "RequestError",
+    "Runner",
+    "Sampling",
+    "Search",
+    "SettingError",
+    "StartupError",
+    "Step",
+    "Token",
+    "Tokenizer",
+    "Transform",
+    "Usage",
+    "hookimpl",
+]

@@ -1,0 +1,110 @@
+"""Reads a request's body, and gives each field to its owner: the core or a plugin."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic_core import from_json
+
+from gateway.api.vocabulary import BOOKKEEPING, FEATURES, asks_for_nothing
+from gateway.errors import RequestError, StartupError, nearest
+from gateway.fields import PluginFields
+from gateway.generation import Sampling
+from gateway.validation import validate_request
+
+
+class Part(BaseModel):
+    """An object inside a body."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: object) -> object:
+        return _without_nulls(data) if isinstance(data, dict) else data
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    include_obfuscation: bool = Field(False, description="Only false is supported.")
+
+
+class Body(Sampling):
+    """The fields that both generating routes have."""
+
+    model: str = "default"
+    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    @model_validator(mode="after")
+    def _check_stream_options(self) -> "Body":
+        if self.stream_options and not self.stream:
+            raise RequestError("stream_options needs `stream: true`.", param="stream_options")
+        if self.stream_options and self.stream_options.include_obfuscation:
+            param = "stream_options.include_obfuscation"
+            raise RequestError(f"{param} is not supported.", param=param)
+        return self
+
+    def sampling(self) -> Sampling:
+        """It knows which fields were given, so that a model's defaults can fill in the rest."""
+        values = {name: getattr(self, name) for name in Sampling.model_fields}
+        given = self.model_fields_set & values.keys()
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = self.max_completion_tokens
+            given.add("max_tokens")
+        return Sampling.model_construct(given, **values)
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+class BodyReader(Generic[BodyT]):
+    def __init__(self, model: type[BodyT], fields: PluginFields, *, ignore_unknown: bool) -> None:
+        for name in model.model_fields.keys() & fields.owners.keys():
+            raise StartupError(f"The plugin '{fields.owners[name]}' claims the core's '{name}'.")
+        self._model = model
+        self._fields = fields
+        self._ignore_unknown = ignore_unknown
+        self._known = model.model_fields.keys() | fields.owners.keys() | BOOKKEEPING
+
+    def read(self, raw: bytes) -> tuple[BodyT, dict[str, Any]]:
+        """The core's fields, and the plugins'."""
+        try:
+            data = from_json(raw, allow_inf_nan=False)
+        except ValueError as error:
+            raise RequestError(f"The body is not valid JSON: {error}.") from None
+        if not isinstance(data, dict):
+            raise RequestError("The body must be a JSON object.")
+        data = _without_nulls(data)
+        for name in data:
+            if name not in self._known:
+                self._check_unclaimed(name, data[name])
+        return validate_request(self._model, data), self._fields.from_request(data)
+
+    def documented(self) -> type[BaseModel]:
+        """The body with the plugins' fields in it."""
+        declared: dict[str, Any] = {
+            name: (field.annotation, field)
+            for model in self._fields.models
+            for name, field in model.model_fields.items()
+        }
+        return create_model(self._model.__name__, __base__=self._model, **declared)
+
+    def _check_unclaimed(self, name: str, value: object) -> None:
+        if name in FEATURES:
+            if not asks_for_nothing(name, value):
+                raise RequestError(
+                    f"{name} is not supported on this route: no plugin that provides it is on.",
+                    param=name,
+                    code="unsupported_parameter",
+                )
+        elif not self._ignore_unknown:
+            hint = f" Did you mean '{match}'?" if (match := nearest(name, self._known)) else ""
+            raise RequestError(
+                f"Unknown field '{name}'.{hint}", param=name, code="unknown_parameter"
+            )
+
+
+def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in data.items() if value is not None}

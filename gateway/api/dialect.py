@@ -1,0 +1,35 @@
+"""What the generating routes share: a body becomes generations, and their deltas become choices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeAlias
+
+from gateway.api.body import BodyT
+from gateway.events import Delta
+from gateway.generation import Chat
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Dialect(ABC, Generic[BodyT]):
+    route: ClassVar[str]
+    path: ClassVar[str]
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    body: type[BodyT]
+
+    @abstractmethod
+    def prompts(self, body: BodyT) -> Sequence[Chat | str | tuple[int, ...]]: ...
+
+    @abstractmethod
+    def content(self, delta: Delta) -> Json:
+        """Where the text goes in a streamed choice."""
+
+    def opening(self) -> Json | None:
+        """What each streamed choice begins with."""
+        return None
+
+    def whole(self, choice: Json) -> Json:
+        """A choice of a whole reply, from its chunks joined together."""
+        return choice

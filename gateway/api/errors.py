@@ -1,0 +1,53 @@
+"""Gives every error OpenAI's shape."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gateway.errors import GatewayError, RequestError, spell_path
+
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def error_body(error: GatewayError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    if error.status == 429:
+        kind = "rate_limit_error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def error_response(error: GatewayError) -> JSONResponse:
+    return JSONResponse(error_body(error), error.status, HEADERS.get(error.status))
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(GatewayError)
+    async def own(request: Request, error: GatewayError) -> JSONResponse:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def routing(request: Request, error: HTTPException) -> JSONResponse:
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        response = error_response(GatewayError(message, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def plugin_route(request: Request, error: RequestValidationError) -> JSONResponse:
+        detail = error.errors()[0]
+        param = spell_path(tuple(detail["loc"][1:])) or None
+        return error_response(RequestError(f"{param or 'body'}: {detail['msg']}.", param=param))
+
+    @app.exception_handler(ClientDisconnect)
+    async def half_sent(request: Request, error: ClientDisconnect) -> JSONResponse:
+        return error_response(RequestError("The body ended early."))
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> JSONResponse:
+        return error_response(GatewayError("The server failed. See its log."))

@@ -1,0 +1,52 @@
+"""Fields that clients send and the core does not own."""
+
+from typing import Any
+
+BOOKKEEPING = frozenset(
+    {
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+
+# The features of OpenAI's and vLLM's APIs, each with the values that ask for nothing. Where no
+# plugin claims one, those values pass and any other is refused, even with `unknown_fields: ignore`.
+FEATURES: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "early_stopping": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1, 1.0),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "parallel_tool_calls": (False, True),
+    "prediction": (),
+    "prompt_embeds": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+
+def asks_for_nothing(feature: str, value: object) -> bool:
+    # The types must match too: `logprobs: 0` asks for logprobs, although 0 == False.
+    return any(type(value) is type(idle) and value == idle for idle in FEATURES[feature])

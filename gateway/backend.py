@@ -1,0 +1,104 @@
+"""What a backend supplies: a `Runner`, or a `Generator` that schedules for itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.decoding.logits import Logits
+from gateway.decoding.search import Decoding
+from gateway.events import Event
+from gateway.generation import Generation
+from gateway.settings.schema import ModelSettings
+from gateway.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A runner's limits. The engine never exceeds them."""
+
+    context_length: int
+    """The longest sequence."""
+    tokens: int
+    """Positions held at once, at least `context_length`. A prefix that forks share counts once."""
+    sequences: int
+    """Sequences held at once. Their ids are `range(sequences)`."""
+    batch_tokens: int
+    """Tokens in one `forward`."""
+    batch_logits: int
+    """Rows of logits from one `forward`."""
+    can_trim: bool = True
+    """False where state cannot be rolled back, as in a recurrent model."""
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Tokens to append to one sequence."""
+
+    sequence: int
+    position: int
+    """Of the first token, which is also how many the sequence holds so far."""
+    tokens: Sequence[int]
+    logits: int
+    """Return the logits that follow this many of the last tokens. May be 0."""
+
+
+class Runner(ABC):
+    """A model, one step at a time. Once loaded, only the engine's thread calls it."""
+
+    tokenizer: Tokenizer
+    capacity: Capacity
+
+    @abstractmethod
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """Run one batch, with no sequence in it twice. The caller keeps the rows, in order.
+
+        If this raises, the engine releases every sequence of the batch.
+        """
+
+    @abstractmethod
+    def fork(self, source: int, target: int) -> None:
+        """Make the empty sequence `target` continue from all that `source` holds."""
+
+    @abstractmethod
+    def trim(self, sequence: int, length: int) -> None:
+        """Keep the first `length` tokens. Called only where `capacity.can_trim`."""
+
+    @abstractmethod
+    def release(self, sequence: int) -> None:
+        """Make a sequence empty. It may be so already."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the model."""
+
+
+class Generator(ABC):
+    """A model that serves whole generations. The engine makes one of every `Runner`."""
+
+    tokenizer: Tokenizer | None = None
+
+    @abstractmethod
+    def generate(
+        self, generation: Generation, decoding: Decoding
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Entering starts the work, or raises for all that cannot be honoured. Leaving cancels."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Fail open generations and free the model."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    """What `backend:` calls it."""
+    options: type[BaseModel]
+    """Validates a model's `options`."""
+    load: Callable[[ModelSettings, Any], Runner | Generator]
+    """Takes a model's settings and its validated options. Import the engine here, not before."""
+    suits: Callable[[str], bool] = lambda source: False
+    """Whether `backend: auto` may choose it for a source."""

@@ -1,0 +1,78 @@
+"""Turns an exception from a plugin or a backend into one request's error, naming the culprit."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import Self
+
+from gateway.decoding.branch import Branch, LogitsProcessor
+from gateway.decoding.logits import Logits
+from gateway.decoding.sampler import Floats
+from gateway.decoding.search import Search, Steps
+from gateway.errors import GatewayError
+from gateway.events import Delta, Event, Transform
+
+logger = logging.getLogger("gateway")
+
+
+def to_gateway_error(cause: Exception, culprit: str) -> GatewayError:
+    if isinstance(cause, GatewayError):
+        return cause
+    logger.error("%s failed", culprit, exc_info=cause)
+    # The exception's own text may hold paths or secrets, so only the log gets it.
+    return GatewayError(f"{culprit} failed with {type(cause).__name__}. See the server's log.")
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:
+        raise to_gateway_error(cause, culprit) from None
+
+
+async def blamed_events(
+    culprit: str, events: AsyncIterator[Event], transform: Transform | None = None
+) -> AsyncGenerator[Event, None]:
+    with blame(culprit):
+        if transform is None:
+            async for event in events:
+                yield event
+            return
+        async with aclosing(transform(events)) as transformed:
+            async for event in transformed:
+                yield event
+
+
+class BlamedProcessor(LogitsProcessor):
+    def __init__(self, culprit: str, processor: LogitsProcessor) -> None:
+        self._culprit = culprit
+        self._processor = processor
+
+    def apply(self, logits: Floats, branch: Branch) -> None:
+        with blame(self._culprit):
+            self._processor.apply(logits, branch)
+
+    def advance(self, token: int) -> None:
+        with blame(self._culprit):
+            self._processor.advance(token)
+
+    def forced(self) -> Sequence[int]:
+        with blame(self._culprit):
+            return self._processor.forced()
+
+    def fork(self) -> Self:
+        with blame(self._culprit):
+            return type(self)(self._culprit, self._processor.fork())
+
+
+class BlamedSearch:
+    def __init__(self, culprit: str, search: Search) -> None:
+        self._culprit = culprit
+        self._search = search
+        with blame(culprit):
+            self.width = int(search.width)
+
+    def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
+        with blame(self._culprit):
+            yield from self._search.run(root, logits, emit)

@@ -1,0 +1,126 @@
+"""One continuation of a prompt, with all the state that must fork with it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.decoding.logits import Logits
+from gateway.decoding.sampler import Floats
+from gateway.events import Delta, Token
+from gateway.generation import Generation
+from gateway.text.detokenizer import Detokenizer
+from gateway.text.tokenizer import Tokenizer
+
+Ids: TypeAlias = NDArray[np.int32]
+
+
+class LogitsProcessor:
+    """Steers one branch. Its methods run on the engine's thread, so they must be quick."""
+
+    def apply(self, logits: Floats, branch: "Branch") -> None:
+        """Change the next token's logits in place. `-inf` forbids a token."""
+
+    def advance(self, token: int) -> None:
+        """Note the token that was appended."""
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that `apply` will insist on next, so that one pass can feed them all."""
+        return ()
+
+    def fork(self) -> Self:
+        """An independent copy. Override this where a deep copy is slow or wrong."""
+        return copy.deepcopy(self)
+
+
+class Branch:
+    """Searches fork branches and append to them. The engine keeps the model's state in step."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        generation: Generation,
+        tokenizer: Tokenizer,
+        processors: Sequence[LogitsProcessor],
+        max_tokens: int,
+    ) -> None:
+        self.ids: Ids = np.array(prompt, np.int32)
+        """The prompt and the output so far. Replaced as it grows, never changed."""
+        self.prompt_length = len(prompt)
+        self.deltas: list[Delta] = []
+        """The output that no stop string can take back. Forks share the entries they inherit."""
+        self.finish_reason: str | None = None
+        self.engine_hint: object = None
+        """Where the engine last held this branch or its parent. Not for plugins."""
+        self._tokenizer = tokenizer
+        self._processors = processors
+        self._logprobs = generation.logprobs
+        self._min_tokens = generation.sampling.min_tokens
+        self._max_tokens = max_tokens
+        self._end_tokens = tokenizer.ending(generation.sampling)
+        self._text = Detokenizer(generation.sampling.stop)
+
+    @property
+    def output(self) -> Ids:
+        return self.ids[self.prompt_length :]
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - len(self.output)
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.deltas = self.deltas.copy()
+        twin._processors = [processor.fork() for processor in self._processors]
+        twin._text = copy.copy(self._text)
+        return twin
+
+    def process(self, logits: Logits) -> Logits:
+        """`logits` after the bias, the penalties and every plugin's processor."""
+        if not self._processors:
+            return logits
+        values = logits.values.copy()
+        for processor in self._processors:
+            processor.apply(values, self)
+        return Logits(values)
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that a processor expects next, as far as the length limit allows."""
+        longest = max((processor.forced() for processor in self._processors), key=len, default=())
+        return longest[: self.tokens_left - 1]
+
+    def append(self, token: int, logits: Logits) -> Delta | None:
+        """Add a token, scored by the model's own `logits`. Returns what this adds to `deltas`."""
+        if self.finish_reason or token < 0:
+            raise ValueError(f"Token {token} cannot be appended to this branch.")
+        self.ids = np.append(self.ids, np.int32(token))
+        length = len(self.ids) - self.prompt_length
+        is_end = token in self._end_tokens
+        report = describe(token, logits, self._logprobs, self._tokenizer, hide=is_end)
+        met_stop = self._text.push(report, may_stop=length > self._min_tokens)
+        if is_end or met_stop:
+            self.finish_reason = "stop"
+        elif length == self._max_tokens:
+            self.finish_reason = "length"
+        else:
+            for processor in self._processors:
+                processor.advance(token)
+        text, tokens = self._text.release(everything=self.finish_reason is not None)
+        if not tokens:
+            return None
+        self.deltas.append(Delta(0, text, tokens, self.finish_reason))
+        return self.deltas[-1]
+
+
+def describe(
+    token: int, logits: Logits | None, top: int | None, tokenizer: Tokenizer, *, hide: bool = False
+) -> Token:
+    """A token as events report it: scored, with `top` alternatives, unless either is None."""
+    pieces = tokenizer.pieces
+    visible = not hide and token not in tokenizer.control_tokens
+    if logits is None or top is None:
+        return Token(token, pieces[token], visible=visible)
+    likeliest = tuple(Token(other, pieces[other], logprob) for other, logprob in logits.top(top))
+    return Token(token, pieces[token], logits.logprob(token), likeliest, visible)

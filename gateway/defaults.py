@@ -1,0 +1,57 @@
+"""A model's `defaults`: values for the fields that a request leaves out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gateway.errors import KeyPath, RequestError, SettingError, suggest
+from gateway.fields import PluginFields
+from gateway.generation import Chat, Generation, Sampling
+from gateway.settings.section import validate_section
+
+
+class _CoreDefaults(Sampling):
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Defaults:
+    def __init__(
+        self, section: Mapping[str, Any], fields: Mapping[str, PluginFields], path: KeyPath
+    ) -> None:
+        known = set(_CoreDefaults.model_fields).union(*(each.owners for each in fields.values()))
+        for name in section.keys() - known:
+            raise SettingError((*path, name), f"unknown key. {suggest(name, known)}")
+        own = {name: section[name] for name in _CoreDefaults.model_fields if name in section}
+        core = validate_section(_CoreDefaults, own, path)
+        self._sampling = {
+            name: getattr(core, name) for name in Sampling.model_fields if name in own
+        }
+        self._template_kwargs = core.chat_template_kwargs
+        self._fields = {route: each.from_settings(section, path) for route, each in fields.items()}
+
+    def apply(self, generation: Generation) -> Generation:
+        """Fill in a generation, and check the rules that span fields."""
+        given = generation.sampling.model_fields_set
+        missing = {name: value for name, value in self._sampling.items() if name not in given}
+        sampling = generation.sampling.model_copy(update=missing)
+        _check(sampling)
+        prompt = generation.prompt
+        if isinstance(prompt, Chat):
+            kwargs = {**self._template_kwargs, **prompt.template_kwargs}
+            prompt = replace(prompt, template_kwargs=kwargs)
+        fields = {**self._fields.get(generation.route, {}), **generation.fields}
+        return replace(generation, prompt=prompt, sampling=sampling, fields=fields)
+
+
+def _check(sampling: Sampling) -> None:
+    if sampling.best_of is not None and sampling.best_of < sampling.n:
+        raise RequestError(
+            f"best_of is {sampling.best_of}, and must be at least n, which is {sampling.n}.",
+            param="best_of",
+        )
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise RequestError(
+            f"min_tokens is {sampling.min_tokens}, and must be at most max_tokens, which is "
+            f"{sampling.max_tokens}.",
+            param="min_tokens",
+        )

@@ -1,0 +1,1 @@
+"""Turns a runner into a server: batching, scheduling and the prefix cache."""

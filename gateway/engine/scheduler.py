@@ -1,0 +1,141 @@
+"""Decides which jobs run and what goes into each batch. It knows nothing of threads."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from gateway.backend import Feed, Runner
+from gateway.blame import to_gateway_error
+from gateway.decoding.logits import Logits
+from gateway.engine.cache import PrefixCache
+from gateway.engine.job import Job
+from gateway.engine.lanes import Chunk, Lane, Lanes
+from gateway.errors import GatewayError, RequestError
+
+
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    steps: Generator[Sequence[Lane], None, None]
+    lanes: Lanes
+    served_at: int = 0
+
+
+class Scheduler:
+    """Admits jobs in order of arrival. When the cache is full, the newest waits again."""
+
+    def __init__(self, runner: Runner, *, deterministic: bool = False) -> None:
+        self._runner = runner
+        self._capacity = runner.capacity
+        self._deterministic = deterministic
+        self._cache = PrefixCache(runner, reuse=not deterministic)
+        self._waiting: deque[_Task] = deque()
+        self._running: list[_Task] = []
+        self._clock = 0  # Tokens fed so far.
+
+    def add(self, job: Job) -> None:
+        task = _Task(job, job.steps(), Lanes(self._cache, can_trim=self._capacity.can_trim))
+        task.lanes.begin(next(task.steps))
+        self._waiting.append(task)
+
+    def cancel(self, job: Job) -> None:
+        for task in (*self._running, *self._waiting):
+            if task.job is job:
+                self._remove(task)
+
+    def step(self) -> None:
+        """Run one batch. Its events and errors go to the jobs' outboxes."""
+        for task in self._running:
+            task.lanes.place()
+        while not self._fits():
+            self._preempt()
+        self._admit()
+        if batch := self._plan():
+            self._run(batch)
+
+    def _fits(self) -> bool:
+        return self._cache.fits(sum(task.lanes.pending for task in self._running))
+
+    def _preempt(self) -> None:
+        task = self._running.pop()
+        task.lanes.vacate(keep=True)
+        self._waiting.appendleft(task)
+
+    def _admit(self) -> None:
+        while self._waiting and not (self._deterministic and self._running):
+            task = self._waiting[0]
+            reserved = sum(running.job.width for running in self._running)
+            if reserved + task.job.width > self._capacity.sequences:
+                return
+            # Its cost depends on what it can share, which is known once it has been placed.
+            self._running.append(self._waiting.popleft())
+            task.served_at = self._clock
+            task.lanes.place()
+            if self._fits():
+                continue
+            if len(self._running) > 1:
+                self._preempt()
+                return
+            limit = self._capacity.tokens
+            message = f"The search needs more than the model's whole cache of {limit} tokens."
+            self._remove(task, RequestError(message, code="context_length_exceeded"))
+
+    def _plan(self) -> dict[_Task, list[tuple[Chunk, Feed]]]:
+        tokens, rows = self._capacity.batch_tokens, self._capacity.batch_logits
+        batch: dict[_Task, list[tuple[Chunk, Feed]]] = {}
+        # Least work first, so that streams and short prompts pass long prompts; counted from each
+        # job's last turn, so that long prompts are never starved.
+        for task in sorted(self._running, key=lambda task: task.served_at + task.lanes.pending):
+            for chunk in task.lanes.plan(tokens, rows):
+                feed = chunk.feed()
+                tokens -= len(feed.tokens)
+                rows -= feed.logits
+                batch.setdefault(task, []).append((chunk, feed))
+        return batch
+
+    def _run(self, batch: dict[_Task, list[tuple[Chunk, Feed]]]) -> None:
+        feeds = [feed for work in batch.values() for _, feed in work]
+        size = sum(len(feed.tokens) for feed in feeds)
+        self._cache.make_room(size)
+        try:
+            rows = iter(self._runner.forward(feeds))
+        except Exception as cause:
+            error = to_gateway_error(cause, "The backend")
+            for task in batch:
+                task.lanes.vacate(keep=False)
+                self._remove(task, error)
+            return
+        self._clock += size
+        for task, work in batch.items():
+            for chunk, feed in work:
+                self._cache.extend(chunk.slot, chunk.lane.tokens[: chunk.end])
+                task.job.tokens_fed += len(feed.tokens)
+            task.served_at = self._clock
+        for task, work in batch.items():
+            own = list(islice(rows, sum(feed.logits for _, feed in work)))
+            self._advance(task, work, iter(own))
+
+    def _advance(self, task: _Task, work: list[tuple[Chunk, Feed]], rows: Iterator[Logits]) -> None:
+        try:
+            for chunk, feed in work:
+                for _ in range(feed.logits):
+                    chunk.lane.receive(next(rows))
+                chunk.lane.next_row += feed.logits
+            if not task.lanes.done:
+                return
+            task.lanes.finish_step()
+            lanes = next(task.steps, None)
+        except Exception as cause:
+            self._remove(task, to_gateway_error(cause, "The engine"))
+            return
+        if lanes is None:
+            self._remove(task)
+        else:
+            task.lanes.begin(lanes)
+
+    def _remove(self, task: _Task, error: GatewayError | None = None) -> None:
+        (self._running if task in self._running else self._waiting).remove(task)
+        task.lanes.vacate(keep=True)
+        if error:
+            task.job.outbox.append(error)

@@ -1,0 +1,125 @@
+"""The engine's thread, and the mail between it and the event loop."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from typing import TypeAlias
+
+from gateway.backend import Runner
+from gateway.blame import to_gateway_error
+from gateway.engine.job import Job
+from gateway.engine.scheduler import Scheduler
+from gateway.errors import GatewayError
+from gateway.events import Event, Usage
+
+# Unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
+Mailbox: TypeAlias = asyncio.Queue[Event | GatewayError]
+Mail: TypeAlias = list[tuple[Mailbox, Event | GatewayError]]
+
+
+class Worker:
+    def __init__(self, runner: Runner, *, max_requests: int, deterministic: bool) -> None:
+        self._runner = runner
+        self._max_requests = max_requests
+        self._deterministic = deterministic
+        self._scheduler = Scheduler(runner, deterministic=deterministic)
+        self._scheduled: list[Job] = []
+        # Guards the two below. The thread never holds it while the model runs.
+        self._changed = threading.Condition()
+        self._open: dict[Job, tuple[asyncio.AbstractEventLoop, Mailbox]] = {}
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, name="gateway-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> Mailbox:
+        mailbox: Mailbox = asyncio.Queue()
+        with self._changed:
+            if self._closing:
+                raise _closed()
+            others = {other.generation.request_id for other in self._open}
+            if job.generation.request_id not in others and len(others) >= self._max_requests:
+                raise GatewayError(
+                    f"The model's queue is full, with {len(others)} requests. Try again shortly.",
+                    code="queue_full",
+                    status=429,
+                )
+            self._open[job] = asyncio.get_running_loop(), mailbox
+            self._changed.notify()
+        return mailbox
+
+    def withdraw(self, job: Job) -> None:
+        """Cancel a job, unless it has ended."""
+        with self._changed:
+            self._open.pop(job, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._open or self._scheduled or self._closing)
+                jobs, closing = dict(self._open), self._closing
+            if closing:
+                self._fail(list(jobs), _closed())
+                return
+            try:
+                self._catch_up(list(jobs))
+                self._scheduler.step()
+            except Exception as cause:
+                self._fail(list(jobs), to_gateway_error(cause, "The engine"))
+                self._start_afresh()
+            else:
+                self._deliver(self._scheduled)
+
+    def _catch_up(self, jobs: list[Job]) -> None:
+        if jobs == self._scheduled:
+            return
+        known = set(self._scheduled)
+        for job in known.difference(jobs):
+            self._scheduler.cancel(job)
+        for job in jobs:
+            if job not in known:
+                self._scheduler.add(job)
+        self._scheduled = jobs
+
+    def _start_afresh(self) -> None:
+        """After a failure outside `forward`, nothing is known of what the runner holds."""
+        for sequence in range(self._runner.capacity.sequences):
+            with suppress(Exception):
+                self._runner.release(sequence)
+        self._scheduler = Scheduler(self._runner, deterministic=self._deterministic)
+        self._scheduled = []
+
+    def _fail(self, jobs: list[Job], error: GatewayError) -> None:
+        for job in jobs:
+            job.outbox.append(error)
+        self._deliver(jobs)
+
+    def _deliver(self, jobs: list[Job]) -> None:
+        """Wakes each loop once, however many jobs have news."""
+        mail: dict[asyncio.AbstractEventLoop, Mail] = defaultdict(list)
+        with self._changed:
+            for job in jobs:
+                if job.outbox and job in self._open:
+                    loop, mailbox = self._open[job]
+                    mail[loop] += [(mailbox, event) for event in job.outbox]
+                    if isinstance(job.outbox[-1], Usage | GatewayError):
+                        del self._open[job]
+                    job.outbox.clear()
+        for loop, letters in mail.items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_post, letters)
+
+
+def _post(letters: Mail) -> None:
+    for mailbox, event in letters:
+        mailbox.put_nowait(event)
+
+
+def _closed() -> GatewayError:
+    return GatewayError("The model is shutting down.", code="shutting_down", status=503)

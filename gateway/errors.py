@@ -1,0 +1,69 @@
+"""Every error that the gateway reports.
+
+GatewayError          a request failed through no fault of the client's (500 unless said)
+└── RequestError      a request cannot be served as it stands (400 unless said)
+StartupError          the server cannot start; shown without a traceback
+└── SettingError      ... because of one setting
+"""
+
+import difflib
+from collections.abc import Iterable
+from typing import TypeAlias
+
+KeyPath: TypeAlias = tuple[str | int, ...]
+
+
+class GatewayError(Exception):
+    """Fails one request. The client sees the message, `param` and `code`."""
+
+    status = 500
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        status: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status or self.status
+
+
+class RequestError(GatewayError):
+    """Refuses one request. Name the field at fault in `param`."""
+
+    status = 400
+
+
+class StartupError(Exception):
+    """Stops start-up. The message should say what to do about it."""
+
+
+class SettingError(StartupError):
+    """A backend gives the path from its model's settings, as in `("options", "threads")`."""
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{spell_path(path)}: {problem}")
+        self.path = path
+        self.problem = problem
+
+
+def spell_path(path: KeyPath) -> str:
+    """("messages", 0, "role") as messages[0].role."""
+    parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return "".join(parts).removeprefix(".")
+
+
+def nearest(name: object, valid: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(str(name), list(valid), n=1)), None)
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence with the nearest valid name, or with all of them when none is near."""
+    names = sorted(valid)
+    if match := nearest(name, names):
+        return f"Did you mean '{match}'?"
+    return f"Valid here: {', '.join(names) or 'nothing'}."

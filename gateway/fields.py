@@ -1,0 +1,44 @@
+"""The request fields that plugins declare."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.errors import KeyPath, StartupError
+from gateway.generation import Sampling
+from gateway.plugins import Plugins
+from gateway.settings.section import validate_section
+from gateway.validation import validate_request
+
+ROUTES = ("chat", "completions")
+
+
+class PluginFields:
+    """Those of one route."""
+
+    def __init__(self, plugins: Plugins, route: str) -> None:
+        self.models: list[type[BaseModel]] = []
+        self.owners: dict[str, str] = {}
+        for plugin, model in plugins.gather("gateway_request_fields", route=route):
+            self.models.append(model)
+            for name in model.model_fields:
+                if name in self.owners or name in Sampling.model_fields:
+                    other = f"'{self.owners[name]}'" if name in self.owners else "the core"
+                    raise StartupError(f"The plugin '{plugin}' and {other} both claim '{name}'.")
+                self.owners[name] = plugin
+
+    def from_request(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The validated values of the fields that `body` has."""
+        return _given([validate_request(model, _part(model, body)) for model in self.models])
+
+    def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
+        return _given([validate_section(each, _part(each, section), path) for each in self.models])
+
+
+def _part(model: type[BaseModel], data: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: data[name] for name in model.model_fields if name in data}
+
+
+def _given(parts: list[BaseModel]) -> dict[str, Any]:
+    return {name: getattr(part, name) for part in parts for name in part.model_fields_set}

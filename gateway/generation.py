@@ -1,0 +1,72 @@
+"""A request, normalised: plain data that is the same for every dialect and every backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeAlias
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+Message: TypeAlias = Mapping[str, Any]
+"""A `role`, a `content` that is a string, and whatever else the client sent."""
+
+
+class Sampling(BaseModel):
+    """How tokens are chosen, and when to stop."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    max_tokens: int | None = Field(None, ge=0, description="Capped at the end of the context.")
+    min_tokens: int = Field(0, ge=0, description="No end token or stop applies before this many.")
+    n: int = Field(1, ge=1, le=128, description="How many choices to return.")
+    best_of: int | None = Field(
+        None, ge=1, le=128, description="Sample this many, and return the likeliest `n`."
+    )
+    seed: int | None = None
+    temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, description="0 and -1 mean no filter.")
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100, description="Counts the prompt too.")
+    logit_bias: dict[
+        Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation that has not met a chat template yet."""
+
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One prompt, and all that is asked about it. Change it with `dataclasses.replace`."""
+
+    prompt: Chat | str | tuple[int, ...]
+    model: str = "default"
+    sampling: Sampling = field(default_factory=Sampling)
+    route: str = "completions"
+    """The dialect that the reply will be written in: "chat" or "completions"."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The plugins' fields that the request, or the model's `defaults`, gave."""
+    logprobs: int | None = None
+    """Score every reported token, along with this many of the likeliest at its position."""
+    report_prompt: bool = False
+    """Begin the events with a `Prompt`."""
+    request_id: str = field(default_factory=lambda: uuid4().hex)
+    """Shared by the prompts of one batched request."""

@@ -1,0 +1,86 @@
+"""Every hook. A hook runs once for an app, a model or a request, and never for a token.
+
+An implementation takes only the arguments that it wants, and returns None to stand aside. Those
+that take a `generation` run on the event loop, and may be `async`.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from pydantic import BaseModel
+
+    from gateway.backend import Backend
+    from gateway.core import Gateway
+    from gateway.decoding.branch import LogitsProcessor
+    from gateway.decoding.search import Search
+    from gateway.errors import GatewayError
+    from gateway.events import Transform, Usage
+    from gateway.generation import Generation
+    from gateway.models import Model
+
+hookspec = pluggy.HookspecMarker("gateway")
+hookimpl = pluggy.HookimplMarker("gateway")
+
+
+@hookspec
+def gateway_backend() -> "Backend | None":
+    """Register a backend."""
+
+
+@hookspec
+def gateway_request_fields(route: str) -> "type[BaseModel] | None":
+    """Declare fields for the route "chat" or "completions". They arrive in `generation.fields`."""
+
+
+@hookspec
+def gateway_routes(app: "FastAPI", gateway: "Gateway") -> None:
+    """Add routes, or middleware that guards every route."""
+
+
+@hookspec
+def gateway_lifespan(gateway: "Gateway") -> AbstractAsyncContextManager[object] | None:
+    """Return a context that is entered before the first request, and left after the last."""
+
+
+@hookspec
+def gateway_model_lifespan(model: "Model") -> AbstractContextManager[object] | None:
+    """Return a context that is entered when a model has loaded, and left before it unloads."""
+
+
+@hookspec(firstresult=True)
+def gateway_choose_model(generation: "Generation", models: "Sequence[Model]") -> "Model | None":
+    """Choose the model. The default goes by `generation.model`."""
+
+
+@hookspec
+def gateway_prepare(generation: "Generation", model: "Model") -> "Generation | None":
+    """Return a changed generation, which later plugins then see, or raise `RequestError`."""
+
+
+@hookspec
+def gateway_logits_processor(generation: "Generation", model: "Model") -> "LogitsProcessor | None":
+    """Supply a processor. It runs after the bias and the penalties, and before the temperature."""
+
+
+@hookspec(firstresult=True)
+def gateway_search(generation: "Generation", model: "Model") -> "Search | None":
+    """Replace the search. The default is sampling."""
+
+
+@hookspec
+def gateway_transform(generation: "Generation", model: "Model") -> "Transform | None":
+    """Supply an async generator function that rewrites the events. Later plugins see its output."""
+
+
+@hookspec
+def gateway_finished(
+    generation: "Generation", model: "Model", usage: "Usage | None", error: "GatewayError | None"
+) -> None:
+    """Observe the end of a generation. With no usage and no error, its reader left early."""

@@ -1,0 +1,72 @@
+"""Reads the YAML file, and remembers the line of every key."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gateway.errors import KeyPath, StartupError, spell_path
+
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.origins: dict[KeyPath, str] = {(): str(path)}
+        self.variables: set[str] = set()
+        """Those that the file reads with `${NAME}`."""
+        self._path = path
+        try:
+            # Given bytes, the parser works out the encoding from a byte-order mark.
+            loader = yaml.SafeLoader(path.read_bytes())
+            root = loader.get_single_node()
+            self._index(root, ())
+            data = self._expand(loader.construct_document(root), ()) if root else None
+        except OSError as error:
+            raise StartupError(f"{path}: {error.strerror}.") from error
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise StartupError(f"{path}{line}: not valid YAML: {error.problem}.") from error
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            raise StartupError(f"{path}: not valid YAML in UTF-8 or UTF-16: {error}") from error
+        if not isinstance(data, dict | None):
+            raise StartupError(f"{path}: should be a mapping, with keys such as 'models'.")
+        self.data: dict[str, Any] = data or {}
+
+    def _index(self, node: yaml.Node | None, path: KeyPath) -> None:
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._index(item, (*path, index))
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.tag == MERGE_TAG:
+                    continue
+                # A key is a name, even one that looks like `1.5` or `on`.
+                key.tag = "tag:yaml.org,2002:str"
+                inner = (*path, str(key.value))
+                origin = f"{self._path}, line {key.start_mark.line + 1}"
+                if inner in self.origins:
+                    raise StartupError(f"{origin}: {spell_path(inner)}: this key is repeated.")
+                self.origins[inner] = origin
+                self._index(value, inner)
+
+    def _expand(self, value: Any, path: KeyPath) -> Any:
+        """Runs after parsing, so that a variable's value is never read as YAML."""
+        if isinstance(value, dict):
+            present = {key: item for key, item in value.items() if item is not None}
+            return {key: self._expand(item, (*path, key)) for key, item in present.items()}
+        if isinstance(value, list):
+            return [self._expand(item, path) for item in value]
+        if isinstance(value, str):
+            return VARIABLE.sub(lambda found: self._read_variable(found[1], path), value)
+        return value
+
+    def _read_variable(self, name: str, path: KeyPath) -> str:
+        self.variables.add(name)
+        if name not in os.environ:
+            origin = self.origins.get(path, self._path)
+            raise StartupError(f"{origin}: {spell_path(path)}: the variable {name} is not set.")
+        return os.environ[name]

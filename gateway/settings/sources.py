@@ -1,0 +1,131 @@
+"""Lays flags over `GATEWAY_*` variables over the file, and knows where each value came from."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from gateway.errors import KeyPath, SettingError, StartupError, suggest
+from gateway.settings.file import ConfigFile
+from gateway.settings.schema import DEFAULT_SOURCE, ModelSettings, ServerSettings, Settings
+from gateway.settings.section import validate_section
+
+logger = logging.getLogger("gateway")
+
+PREFIX = "GATEWAY_"
+FLAGS = ("config", "source", "backend", "host", "port")
+
+
+class _Variables(BaseSettings):
+    """The shape of the nested variables, which tells pydantic-settings which ones hold JSON."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True
+    )
+
+    server: ServerSettings
+    models: dict[str, ModelSettings]
+    plugins: dict[str, Any]
+
+
+class Sources:
+    def __init__(self, flags: Mapping[str, str | None]) -> None:
+        """`flags` has the values of `FLAGS`. Each also has a variable, such as GATEWAY_PORT."""
+        self._data: dict[str, Any] = {}
+        self._origins: dict[KeyPath, str] = {}
+        variables = {name: _variable(name) for name in FLAGS}
+        referenced: set[str] = set()
+        if config := flags.get("config") or variables["config"]:
+            file = ConfigFile(Path(config))
+            self._data, self._origins, referenced = file.data, file.origins, file.variables
+        self._lay_nested_variables()
+        if not self._data.get("models"):
+            source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
+            self._data["models"] = {_name_of(source): {"source": source, "aliases": ["*"]}}
+        models = self._data["models"]
+        first = ("models", next(iter(models)) if isinstance(models, dict) else "")
+        for name in FLAGS[1:]:
+            path = ("server", name) if name in ServerSettings.model_fields else (*first, name)
+            self._lay(path, variables[name], f"{PREFIX}{name.upper()}")
+            self._lay(path, flags.get(name), "the command line")
+        _warn_of_unread_variables(referenced)
+
+    def settings(self) -> Settings:
+        return validate_section(Settings, self._data, ())
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Adds the file and line, the variable or the flag to every `SettingError`."""
+        try:
+            yield
+        except SettingError as error:
+            paths = (error.path[:length] for length in range(len(error.path), -1, -1))
+            origin = next((self._origins[path] for path in paths if path in self._origins), None)
+            raise StartupError(f"{origin}: {error}" if origin else str(error)) from error
+
+    def _lay_nested_variables(self) -> None:
+        try:
+            nested = EnvSettingsSource(_Variables)()
+        except SettingsError as error:
+            raise StartupError(
+                f"A {PREFIX}* variable for a list or a section must hold JSON: {error}."
+            ) from error
+        for path, value in _leaves(nested, ()):
+            self._lay(path, value, PREFIX + "__".join(path).upper())
+
+    def _lay(self, path: tuple[str, ...], value: object, origin: str) -> None:
+        if value is None:
+            return
+        section = self._data
+        laid: KeyPath = ()
+        for depth, wanted in enumerate(path, 1):
+            # A variable cannot spell `Llama-3.2`, so LLAMA_3_2 stands for it.
+            alike = (key for key in section if _fold(key) == _fold(wanted))
+            key = wanted if wanted in section else next(alike, wanted)
+            laid = (*laid, key)
+            if depth == len(path):
+                section[key], self._origins[laid] = value, origin
+            elif key not in section or isinstance(section[key], bool):
+                section[key], self._origins[laid] = {}, origin
+            elif not isinstance(section[key], dict):
+                return  # Validation will report what stands in the way.
+            section = section[key]
+
+
+def _variable(flag: str) -> str | None:
+    value = os.environ.get(PREFIX + flag.upper()) or None
+    # Kubernetes sets GATEWAY_PORT=tcp://... wherever a service is called "gateway".
+    return None if value and value.startswith("tcp://") else value
+
+
+def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def _fold(key: str) -> str:
+    return re.sub(r"[^a-z0-9]", "_", key.lower())
+
+
+def _name_of(source: str) -> str:
+    """A hub id as it is, and a path without its folders, which clients have no need to see."""
+    path = Path(source).expanduser()
+    if source.lower().endswith(".gguf"):
+        return Path(source.rpartition(":")[2]).stem
+    return path.resolve().name if path.exists() else source
+
+
+def _warn_of_unread_variables(referenced: set[str]) -> None:
+    """Only a warning: other programs use this prefix too."""
+    known = [PREFIX + name.upper() for name in (*FLAGS, *_Variables.model_fields)]
+    for name in os.environ.keys() - referenced:
+        if name.startswith(PREFIX) and name.partition("__")[0] not in known:
+            logger.warning("The variable %s is not a setting. %s", name, suggest(name, known))

@@ -1,0 +1,39 @@
+"""Turns any form of prompt into the ids that the model reads."""
+
+import jinja2
+
+from gateway.errors import StartupError
+from gateway.generation import Chat
+from gateway.text.markers import Markers
+from gateway.text.template import PLAIN_STOP, PLAIN_TEMPLATE, ChatTemplate
+from gateway.text.tokenizer import Tokenizer
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        source = chat_template or tokenizer.chat_template
+        variables = dict(tokenizer.template_variables)
+        self.chat_stops: list[str] = []
+        """Stop strings that every chat needs in order to end its turn."""
+        if not source:
+            source, self.chat_stops = PLAIN_TEMPLATE, [PLAIN_STOP]
+            prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
+            variables["prefix"] = prefix.decode()
+        try:
+            self._template = ChatTemplate(source, variables)
+        except jinja2.TemplateError as error:
+            raise StartupError(
+                f"its chat template does not compile ({error}). Set another as `chat_template`."
+            ) from error
+        self._markers = Markers(tokenizer, source)
+
+    def encode(self, prompt: Chat | str | tuple[int, ...]) -> list[int]:
+        if isinstance(prompt, Chat):
+            # No prefix here: a template that wants a BOS writes its own.
+            return self._markers.encode(self._template.render(self._markers.hide(prompt)))
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt, control=True)
+            prefix = list(self._tokenizer.prompt_prefix)
+            return ids if ids[: len(prefix)] == prefix else prefix + ids
+        return list(prompt)

@@ -1,0 +1,39 @@
+# Sourced by the other scripts. `ensure_venv EXTRAS` leaves .venv with those extras installed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+find_python() {
+    for python in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$python"
+            return
+        fi
+    done
+    echo "Python 3.11 or newer is needed. Install it, or set PYTHON to its path." >&2
+    return 1
+}
+
+ensure_venv() {
+    local extras=$1 extra python wanted missing=
+    wanted=$(cksum <"$root/pyproject.toml")
+    for extra in ${extras//,/ }; do
+        [ "$(cat "$venv/.installed-$extra" 2>/dev/null)" = "$wanted" ] || missing=yes
+    done
+    [ -n "$missing" ] || return 0
+
+    if [ ! -x "$venv/bin/pip" ]; then
+        python=$(find_python)
+        "$python" -m venv "$venv"
+    fi
+    echo "Installing into $venv." >&2
+    if ! "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then
+        echo "The first install compiles llama.cpp. It needs a C++ compiler and takes minutes." >&2
+    fi
+    # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=on.
+    SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
+        "$venv/bin/pip" install --quiet --editable "${root}[$extras]" >&2
+    for extra in ${extras//,/ }; do
+        echo "$wanted" >"$venv/.installed-$extra"
+    done
+}

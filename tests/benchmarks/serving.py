@@ -1,0 +1,142 @@
+"""What the gateway costs on top of llama.cpp: python -m tests.benchmarks.serving [SOURCE]
+
+Every round runs each workload once, so that a drift in the machine's speed touches them alike.
+"""
+
+import argparse
+import asyncio
+import ctypes
+import json
+import os
+import random
+import statistics
+import time
+from urllib.parse import urlsplit
+
+import llama_cpp as llama
+import numpy as np
+
+from gateway import ModelSettings
+from gateway.settings.schema import DEFAULT_SOURCE
+from gateway_llama_cpp.cores import usable_cores
+from gateway_llama_cpp.native import metadata
+from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.source import find_gguf
+from tests.support.process import gateway_process, peak_memory
+
+PROMPT_TOKENS = 8
+NEW_TOKENS = 128
+CACHE_TOKENS = 8192
+MB = 1e6
+
+
+class BareLoop:
+    """One sequence on llama.cpp's C API with its default settings: decode, argmax, repeat."""
+
+    def __init__(self, path):
+        self.model = llama.llama_model_load_from_file(
+            bytes(path), llama.llama_model_default_params()
+        )
+        self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
+        settings = llama.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = usable_cores()
+        self.context = llama.llama_init_from_model(self.model, settings)
+        self.batch = llama.llama_batch_ext_init(self.context)
+
+    def generate(self, prompt):
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        tokens, fed = list(prompt), 0
+        for _ in range(NEW_TOKENS):
+            llama.llama_batch_ext_clear(self.batch)
+            for position in range(fed, len(tokens)):
+                index = llama.llama_batch_ext_add_token(self.batch, 0, tokens[position])
+                llama.llama_batch_ext_set_pos(self.batch, index, ctypes.c_int32(position))
+            llama.llama_batch_ext_set_output_logits(self.batch, index, True)
+            assert (
+                llama.llama_process(self.context, llama.LLAMA_PROCESS_TYPE_DECODE, self.batch) == 0
+            )
+            logits = llama.llama_get_logits_ith(self.context, index)
+            fed = len(tokens)
+            tokens.append(int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax()))
+
+    def cache_bytes(self):
+        """Of the server's cache: keys and values, in 16 bits."""
+        width = int(metadata(self.model, "llama.attention.key_length"))
+        heads = llama.llama_model_n_head_kv(self.model)
+        return CACHE_TOKENS * llama.llama_model_n_layer(self.model) * heads * width * 2 * 2
+
+
+async def stream(url, prompt, **fields):
+    """A bare HTTP client, since it shares the cores with the server."""
+    request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps(request | options | fields).encode()
+    address = urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    writer.write(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    lines = [line async for line in reader]
+    writer.close()
+    usage = json.loads([line for line in lines if line.startswith(b"data: {")][-1][6:])["usage"]
+    assert usage["completion_tokens"] == NEW_TOKENS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", default=DEFAULT_SOURCE)
+    parser.add_argument("--rounds", type=int, default=9)
+    flags = parser.parse_args()
+    path = find_gguf(ModelSettings(source=flags.source), Options())
+    bare = BareLoop(path)
+    seeded = random.Random(0)
+
+    def fresh_prompt(length=PROMPT_TOKENS):
+        return [seeded.randrange(100, bare.vocabulary) for _ in range(length)]
+
+    def streams(count, length=PROMPT_TOKENS, **fields):
+        async def together():
+            prompts = [fresh_prompt(length) for _ in range(count)]
+            await asyncio.gather(*(stream(server.url, each, **fields) for each in prompts))
+
+        asyncio.run(together())
+
+    workloads = {
+        "bare loop": (1, lambda: bare.generate(fresh_prompt())),
+        "one stream": (1, lambda: streams(1)),
+        "one stream, top-p": (1, lambda: streams(1, temperature=1, top_p=0.9)),
+        "one stream, 5 logprobs": (1, lambda: streams(1, logprobs=5)),
+        "eight streams": (8, lambda: streams(8)),
+    }
+    speeds = {name: [] for name in workloads}
+    options = json.dumps({"m": {"source": flags.source, "options": {"cache_tokens": CACHE_TOKENS}}})
+    with gateway_process(env=os.environ | {"GATEWAY_MODELS": options}) as server:
+        # Fills the prefix cache, as on a server that has been up for a while.
+        with peak_memory(server) as memory:
+            streams(8, length=CACHE_TOKENS // 8 - NEW_TOKENS)
+        bare.generate(fresh_prompt())
+        for _ in range(flags.rounds):
+            for name, (count, run) in workloads.items():
+                start = time.perf_counter()
+                run()
+                speeds[name].append(count * NEW_TOKENS / (time.perf_counter() - start))
+                memory.append(server.memory())
+
+    print(f"{path.name}, {usable_cores()} threads, median and range of {flags.rounds} rounds")
+    for name, own in speeds.items():
+        peer = "one stream" if name == "eight streams" else "bare loop"
+        ratios = [mine / theirs for mine, theirs in zip(own, speeds[peer], strict=True)]
+        print(
+            f"{name:24}{statistics.median(own):6.1f} tokens/s  {statistics.median(ratios):.2f} x "
+            f"{peer} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+    weights, cache = path.stat().st_size, bare.cache_bytes()
+    print(
+        f"peak memory {max(memory) / MB:.0f} MB: weights {weights / MB:.0f}, cache "
+        f"{cache / MB:.0f}, the rest {(max(memory) - weights - cache) / MB:.0f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""`gateway serve` as a process of its own."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "gateway", "serve"]
+
+
+@dataclass
+class Process:
+    popen: subprocess.Popen
+    url: str
+
+    def memory(self):
+        return psutil.Process(self.popen.pid).memory_info().rss
+
+
+@contextmanager
+def gateway_process(*arguments, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        with log.open("w") as file:
+            popen = subprocess.Popen([*COMMAND, "--port", "0", *arguments], stderr=file, env=env)
+        try:
+            while not (serving := re.search(r"Serving at (\S+)/v1", log.read_text())):
+                assert popen.poll() is None, log.read_text()
+                time.sleep(0.05)
+            yield Process(popen, serving[1])
+        finally:
+            popen.terminate()
+            popen.wait()
+
+
+@contextmanager
+def peak_memory(process):
+    """Yields a list that ends up holding samples of the process's resident memory."""
+    samples = [process.memory()]
+    done = threading.Event()
+
+    def sample():
+        while not done.wait(0.05):
+            samples.append(process.memory())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
