@@ -63,7 +63,7 @@ class Plugins:
         declared = getattr(plugin, "Settings", None) if inspect.isclass(plugin) else None
         settings = validate_section(declared or Section, section, ("plugins", name))
         if inspect.isclass(plugin):
-            plugin = plugin(settings) if declared else plugin()
+            plugin = plugin(*([settings] if declared else []))
         self._manager.register(plugin, name)
         for caller in self._manager.get_hookcallers(plugin) or ():
             hooks = [hook for hook in vars(hookspecs) if hook.startswith("gateway_")]

@@ -56,6 +56,9 @@ class ConfigFile:
     def _expand(self, value: Any, path: KeyPath) -> Any:
         """Runs after parsing, so that a variable's value is never read as YAML."""
         if isinstance(value, dict):
+            # A key with nothing after it is absent, but a model that has been named is not.
+            if path == ("models",):
+                value = {name: model or {} for name, model in value.items()}
             present = {key: item for key, item in value.items() if item is not None}
             return {key: self._expand(item, (*path, key)) for key, item in present.items()}
         if isinstance(value, list):

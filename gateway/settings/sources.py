@@ -44,7 +44,7 @@ class Sources:
             file = ConfigFile(Path(config))
             self._data, self._origins, referenced = file.data, file.origins, file.variables
         self._lay_nested_variables()
-        if not self._data.get("models"):
+        if "models" not in self._data:
             source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
             self._data["models"] = {_name_of(source): {"source": source, "aliases": ["*"]}}
         models = self._data["models"]

@@ -28,36 +28,52 @@ PROMPT_TOKENS = 8
 NEW_TOKENS = 128
 CACHE_TOKENS = 8192
 MB = 1e6
+COMPARISONS = [
+    ("one stream", "bare loop"),
+    ("one stream, top-p", "bare loop"),
+    ("one stream, 5 logprobs", "bare loop"),
+    ("eight streams", "one stream"),
+    ("bare loop of eight", "bare loop"),
+    ("eight streams", "bare loop of eight"),
+]
 
 
 class BareLoop:
-    """One sequence on llama.cpp's C API with its default settings: decode, argmax, repeat."""
+    """llama.cpp's C API and nothing else: decode, argmax, repeat."""
 
-    def __init__(self, path):
+    def __init__(self, path, sequences):
         self.model = llama.llama_model_load_from_file(
             bytes(path), llama.llama_model_default_params()
         )
         self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         settings = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = usable_cores()
+        settings.n_seq_max, settings.n_ctx = sequences, 256 * sequences
         self.context = llama.llama_init_from_model(self.model, settings)
         self.batch = llama.llama_batch_ext_init(self.context)
 
-    def generate(self, prompt):
+    def generate(self, prompts):
         llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
-        tokens, fed = list(prompt), 0
+        feeds, start = prompts, 0
         for _ in range(NEW_TOKENS):
             llama.llama_batch_ext_clear(self.batch)
-            for position in range(fed, len(tokens)):
-                index = llama.llama_batch_ext_add_token(self.batch, 0, tokens[position])
-                llama.llama_batch_ext_set_pos(self.batch, index, ctypes.c_int32(position))
-            llama.llama_batch_ext_set_output_logits(self.batch, index, True)
-            assert (
-                llama.llama_process(self.context, llama.LLAMA_PROCESS_TYPE_DECODE, self.batch) == 0
+            rows = [self._add(sequence, start, tokens) for sequence, tokens in enumerate(feeds)]
+            assert not llama.llama_process(
+                self.context, llama.LLAMA_PROCESS_TYPE_DECODE, self.batch
             )
-            logits = llama.llama_get_logits_ith(self.context, index)
-            fed = len(tokens)
-            tokens.append(int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax()))
+            start += len(feeds[0])
+            feeds = [[self._best(row)] for row in rows]
+
+    def _add(self, sequence, start, tokens):
+        for position, token in enumerate(tokens, start):
+            index = llama.llama_batch_ext_add_token(self.batch, sequence, token)
+            llama.llama_batch_ext_set_pos(self.batch, index, ctypes.c_int32(position))
+        llama.llama_batch_ext_set_output_logits(self.batch, index, True)
+        return index
+
+    def _best(self, row):
+        logits = llama.llama_get_logits_ith(self.context, row)
+        return int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax())
 
     def cache_bytes(self):
         """Of the server's cache: keys and values, in 16 bits."""
@@ -89,7 +105,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
     path = find_gguf(ModelSettings(source=flags.source), Options())
-    bare = BareLoop(path)
+    bare, bare_eight = BareLoop(path, 1), BareLoop(path, 8)
     seeded = random.Random(0)
 
     def fresh_prompt(length=PROMPT_TOKENS):
@@ -103,11 +119,12 @@ def main():
         asyncio.run(together())
 
     workloads = {
-        "bare loop": (1, lambda: bare.generate(fresh_prompt())),
+        "bare loop": (1, lambda: bare.generate([fresh_prompt()])),
         "one stream": (1, lambda: streams(1)),
         "one stream, top-p": (1, lambda: streams(1, temperature=1, top_p=0.9)),
         "one stream, 5 logprobs": (1, lambda: streams(1, logprobs=5)),
         "eight streams": (8, lambda: streams(8)),
+        "bare loop of eight": (8, lambda: bare_eight.generate([fresh_prompt() for _ in range(8)])),
     }
     speeds = {name: [] for name in workloads}
     options = json.dumps({"m": {"source": flags.source, "options": {"cache_tokens": CACHE_TOKENS}}})
@@ -115,7 +132,8 @@ def main():
         # Fills the prefix cache, as on a server that has been up for a while.
         with peak_memory(server) as memory:
             streams(8, length=CACHE_TOKENS // 8 - NEW_TOKENS)
-        bare.generate(fresh_prompt())
+        for _, warm_up in workloads.values():
+            warm_up()
         for _ in range(flags.rounds):
             for name, (count, run) in workloads.items():
                 start = time.perf_counter()
@@ -124,12 +142,12 @@ def main():
                 memory.append(server.memory())
 
     print(f"{path.name}, {usable_cores()} threads, median and range of {flags.rounds} rounds")
-    for name, own in speeds.items():
-        peer = "one stream" if name == "eight streams" else "bare loop"
-        ratios = [mine / theirs for mine, theirs in zip(own, speeds[peer], strict=True)]
+    print(f"{'bare loop':24}{statistics.median(speeds['bare loop']):6.1f} tokens/s")
+    for name, peer in COMPARISONS:
+        ratios = [mine / theirs for mine, theirs in zip(speeds[name], speeds[peer], strict=True)]
         print(
-            f"{name:24}{statistics.median(own):6.1f} tokens/s  {statistics.median(ratios):.2f} x "
-            f"{peer} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{name:24}{statistics.median(speeds[name]):6.1f} tokens/s  "
+            f"{statistics.median(ratios):.2f} x {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
         )
     weights, cache = path.stat().st_size, bare.cache_bytes()
     print(

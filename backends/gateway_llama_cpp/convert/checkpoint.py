@@ -42,6 +42,7 @@ def unconvertible(what: str) -> StartupError:
 
 @dataclass(frozen=True)
 class Architecture:
+    family: str
     vocabulary: int
     context: int
     width: int
@@ -73,6 +74,7 @@ class Architecture:
         try:
             heads, context = config["num_attention_heads"], config["max_position_embeddings"]
             return cls(
+                family=config["model_type"],
                 vocabulary=config["vocab_size"],
                 # llama.cpp's Llama has no sliding window, so it is right only within one.
                 context=min(context, config.get("sliding_window") or context),

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
-from safetensors import SafetensorError
 
 from gateway import StartupError
 from gateway_llama_cpp.convert.checkpoint import Architecture
@@ -58,7 +57,7 @@ def _convert(
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise StartupError(f"converting {folder} into {path.parent} failed: {error}") from error
     finally:
         partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import gguf
 import tokenizers
 
 from gateway_llama_cpp import keys
-from gateway_llama_cpp.convert.checkpoint import read_json, unconvertible
+from gateway_llama_cpp.convert.checkpoint import Architecture, read_json, unconvertible
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -22,7 +22,8 @@ PRE_TOKENIZERS = {
 }
 
 
-def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Architecture) -> None:
+    size = architecture.vocabulary
     config = {
         **read_json(folder / "special_tokens_map.json", optional=True),
         **read_json(folder / "tokenizer_config.json", optional=True),
@@ -30,7 +31,9 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     definition = read_json(folder / "tokenizer.json")
     if definition["model"].get("type") != "BPE":
         raise unconvertible("a tokenizer that is not BPE")
-    tokenizer = _as_transformers_loads_it(definition, config)
+    changes = _transformers_changes(definition, config) if architecture.family == "llama" else {}
+    as_loaded = {**definition, "truncation": None, "padding": None, **changes}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(as_loaded))
     if tokenizer.get_vocab_size() > size:
         raise unconvertible(f"{tokenizer.get_vocab_size()} tokens for {size} embeddings")
     writer.add_string(keys.TOKENIZER_JSON, tokenizer.to_str())
@@ -44,20 +47,21 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         writer.add_chat_template(template)
 
 
-def _as_transformers_loads_it(definition: dict[str, Any], config: dict[str, Any]) -> Any:
-    definition = {**definition, "truncation": None, "padding": None}
-    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if is_llama and definition["model"].get("byte_fallback"):
-        # For this class, the config decides where a space is added, whatever the file says.
-        scheme = "always" if config.get("legacy") else "first"
-        definition["normalizer"] = None
-        definition["pre_tokenizer"] = {
+def _transformers_changes(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """For two classes, transformers 5 splits text by the class's rule, whatever the file says."""
+    kind, space = str(config.get("tokenizer_class")), config.get("add_prefix_space")
+    splitter: dict[str, Any] = {}
+    if kind.startswith("LlamaTokenizer") and definition["model"].get("byte_fallback"):
+        scheme = "never" if space is False else "always" if config.get("legacy") else "first"
+        splitter = {
             "type": "Metaspace",
             "replacement": "▁",
-            "prepend_scheme": "never" if config.get("add_prefix_space") is False else scheme,
+            "prepend_scheme": scheme,
             "split": False,
         }
-    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+    elif kind.startswith("GPT2Tokenizer"):
+        splitter = {"type": "ByteLevel", "add_prefix_space": bool(space), "trim_offsets": True}
+    return {"normalizer": None, "pre_tokenizer": splitter} if splitter else {}
 
 
 def _write_vocabulary(

@@ -14,7 +14,7 @@ import llama_cpp as llama
 import ml_dtypes  # noqa: F401  (Teaches numpy the bfloat16 type.)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from gateway import StartupError
@@ -40,7 +40,7 @@ def write_gguf(folder: Path, architecture: Architecture, path: Path, *, half: bo
     with closing(gguf.GGUFWriter(path, "llama")) as writer:
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
         _write_architecture(writer, architecture)
-        write_tokenizer(writer, folder, architecture.vocabulary)
+        write_tokenizer(writer, folder, architecture)
         for tensor, kind, size in zip(tensors, types, sizes, strict=True):
             writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
         writer.write_header_to_file()
@@ -83,9 +83,7 @@ def _write_architecture(writer: gguf.GGUFWriter, architecture: Architecture) -> 
 def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, architecture.layers)
     for file in _weight_files(folder):
-        with safe_open(file, "numpy") as weights:
-            shapes = {key: tuple(weights.get_slice(key).get_shape()) for key in weights.keys()}  # noqa: SIM118
-        for key, shape in shapes.items():
+        for key, shape in _shapes(file).items():
             if key.endswith("inv_freq") or (key == "lm_head.weight" and architecture.tied):
                 continue
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
@@ -104,6 +102,15 @@ def _weight_files(folder: Path) -> list[Path]:
         if not (folder / name).exists():
             raise StartupError(f"{folder / name} is missing: the weights must be in safetensors.")
     return [folder / name for name in names]
+
+
+def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(file, "numpy") as weights:
+            keys = weights.keys()
+            return {key: tuple(weights.get_slice(key).get_shape()) for key in keys}
+    except SafetensorError as error:
+        raise StartupError(f"{file} is damaged: {error}") from error
 
 
 def _read(file: Path, key: str, head_width: int) -> NDArray[Any]:

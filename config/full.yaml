@@ -1,0 +1,38 @@
+# Every setting, with its default unless said. docs/configuration.md explains each.
+# TEAM_KEY=some-secret scripts/serve --config config/full.yaml
+
+server:
+  host: 127.0.0.1
+  port: 8000
+  api_keys: ["${TEAM_KEY}"]       # default: none, and no key is asked for
+  unknown_fields: refuse          # or ignore
+  keep_alive_seconds: 10
+
+models:
+  smol:                           # the first model also answers to "default"
+    source: HuggingFaceTB/SmolLM2-360M-Instruct
+    revision: main
+    backend: llama_cpp            # default: auto
+    aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
+    context_length: 4096          # default: the model's own, up to 16384
+    max_requests: 256
+    defaults:                     # default: OpenAI's values
+      temperature: 0.7
+    options:
+      quantization: f16
+      threads: 2                  # default: the cores that the process may use
+      gpu_layers: -1              # all of them, where the build has Metal or CUDA
+      cache_tokens: 8192
+      max_sequences: 64
+      batch_tokens: 256           # default on a GPU: 2048
+
+  repeatable:                     # for evaluations: a request always gets the same bits
+    source: HuggingFaceTB/SmolLM2-135M-Instruct
+    deterministic: true           # default: false
+    chat_template: >-             # default: the model's own
+      {% for message in messages %}<|im_start|>{{ message.role + '\n' + message.content
+      }}<|im_end|>{{ '\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}
+
+plugins:                          # every installed plugin is on unless it is false here
+  echo: true
+  logprobs: true

@@ -1,0 +1,206 @@
+"""The scheduler, driven step by step, with no thread."""
+
+import random
+
+import numpy as np
+import pytest
+
+from gateway import Branch, Delta, Generation, LogitsProcessor, Prompt, Sampling, Usage
+from gateway.decoding.sampling import SamplingSearch
+from gateway.engine.job import Job
+from gateway.engine.scheduler import Scheduler
+from tests.support.scripted import END, TOKENIZER, ScriptedRunner, babble
+from tests.support.searches import Beams
+
+
+class Guesser(LogitsProcessor):
+    """Names tokens that it does not enforce, so most of what is fed ahead must be rolled back."""
+
+    def forced(self):
+        return list(b"abc")
+
+
+def make_job(runner, prompt, *, search=None, guess=False, score=False, **fields):
+    sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
+    generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
+    root = Branch(prompt, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
+    capacity = runner.capacity
+    search = search or SamplingSearch(
+        sampling, max_width=capacity.sequences, room=capacity.tokens - len(prompt)
+    )
+    return Job(generation, root, search, TOKENIZER)
+
+
+def ended(job):
+    return bool(job.outbox) and isinstance(job.outbox[-1], Usage | Exception)
+
+
+def run(scheduler, *jobs):
+    for job in jobs:
+        scheduler.add(job)
+    finish(scheduler, *jobs)
+
+
+def finish(scheduler, *jobs):
+    for _ in range(5000):
+        if all(map(ended, jobs)):
+            return
+        scheduler.step()
+    raise AssertionError("The scheduler makes no progress.")
+
+
+def outcome(job):
+    assert isinstance(job.outbox[-1], Usage), job.outbox[-1]
+    deltas = [event for event in job.outbox if isinstance(event, Delta)]
+    prompts = [event for event in job.outbox if isinstance(event, Prompt)]
+    return prompts, sorted(deltas, key=lambda delta: delta.index)
+
+
+def sometimes_ending(tokens):
+    logits = babble(tokens)
+    logits[END] = 2
+    return logits
+
+
+@pytest.mark.parametrize("can_trim", [True, False])
+@pytest.mark.parametrize("seed", range(40))
+def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_trim):
+    chance = random.Random(seed)
+    runner = ScriptedRunner(
+        sometimes_ending,
+        context_length=48,
+        tokens=chance.choice([48, 64, 150]),
+        sequences=chance.choice([2, 3, 6]),
+        batch_tokens=chance.choice([1, 5, 32]),
+        batch_logits=chance.choice([1, 3, 8]),
+        can_trim=can_trim,
+    )
+    scheduler = Scheduler(runner)
+    stems = [chance.choices(b"ab", k=24) for _ in range(2)]
+    kept = []
+    for _ in range(14):
+        prompt = chance.choice(stems)[: chance.randint(1, 24)] + chance.choices(
+            b"xy", k=chance.randint(0, 3)
+        )
+        fields = {"seed": chance.randrange(9), "score": chance.random() < 0.3}
+        if chance.random() < 0.25:
+            fields |= {"search": Beams(2), "n": 2, "max_tokens": chance.randint(1, 9)}
+        else:
+            fields |= {"n": chance.choice([1, 1, 2, 7]), "max_tokens": chance.randint(1, 20)}
+        job = make_job(runner, prompt, guess=chance.random() < 0.3, **fields)
+        scheduler.add(job)
+        kept.append((job, prompt, fields))
+        for _ in range(chance.randrange(12)):
+            scheduler.step()
+        if chance.random() < 0.2:
+            scheduler.cancel(kept.pop(chance.randrange(len(kept)))[0])
+    finish(scheduler, *(job for job, _, _ in kept))
+
+    for job, prompt, fields in kept:
+        roomy = ScriptedRunner(sometimes_ending)
+        alone = make_job(roomy, prompt, **fields)
+        run(Scheduler(roomy), alone)
+        assert outcome(job) == outcome(alone)
+
+    # Nothing has leaked if a job that needs every sequence and every position still runs.
+    count = runner.capacity.sequences
+    last = make_job(runner, list(b"z" * (48 - count)), n=count, max_tokens=2)
+    run(scheduler, last)
+    assert outcome(last)
+    assert scheduler._cache._used == runner.cells_used
+    assert not scheduler._cache._live
+
+
+def test_greedy_output_follows_the_script():
+    runner = ScriptedRunner(batch_tokens=4)
+    job = make_job(runner, list(b"a long prompt"), temperature=0)
+    run(Scheduler(runner), job)
+    tokens = list(b"a long prompt")
+    for _ in range(8):
+        tokens.append(int(np.argmax(babble(tokens))))
+    assert "".join(delta.text for delta in outcome(job)[1]) == bytes(tokens[-8:]).decode()
+
+
+def test_choices_share_one_prefill_and_then_step_together():
+    runner = ScriptedRunner()
+    run(Scheduler(runner), make_job(runner, list(b"x" * 30), n=4, max_tokens=5))
+    assert [sum(len(feed.tokens) for feed in batch) for batch in runner.batches] == [30, 4, 4, 4, 4]
+
+
+def test_a_newcomer_joins_the_running_batch():
+    runner = ScriptedRunner()
+    scheduler = Scheduler(runner)
+    scheduler.add(make_job(runner, list(b"first")))
+    scheduler.step()
+    scheduler.add(make_job(runner, list(b"second")))
+    scheduler.step()
+    assert sorted(len(feed.tokens) for feed in runner.batches[-1]) == [1, 6]
+
+
+def test_streams_and_short_prompts_pass_a_long_prompt():
+    runner = ScriptedRunner()
+    scheduler = Scheduler(runner)
+    long, short = make_job(runner, list(b"x" * 2000)), make_job(runner, list(b"hi"))
+    scheduler.add(long)
+    scheduler.step()
+    run(scheduler, short)
+    assert len(runner.batches) == 1 + 8
+    assert not long.outbox
+
+
+def test_a_long_prompt_is_not_starved_by_short_ones():
+    runner = ScriptedRunner()
+    scheduler = Scheduler(runner)
+    long = make_job(runner, list(b"x" * 200), max_tokens=1)
+    scheduler.add(long)
+    for number in range(100):
+        scheduler.add(make_job(runner, [number] * 32, max_tokens=1))
+        scheduler.step()
+    assert ended(long)
+
+
+def test_a_prefix_is_read_once_even_by_requests_that_arrive_together():
+    runner = ScriptedRunner()
+    jobs = [make_job(runner, [*b"x" * 320, number], max_tokens=1) for number in range(6)]
+    run(Scheduler(runner), *jobs)
+    assert len(runner.fed) < 320 + 6 * 32
+    assert sum(job.outbox[-1].cached_tokens for job in jobs) == 6 * 321 - len(runner.fed)
+
+
+@pytest.mark.parametrize(("can_trim", "expected"), [(True, [0, 9, 5, 10]), (False, [0, 0, 0, 10])])
+def test_cached_tokens_count_the_longest_prefix_that_can_be_reused(can_trim, expected):
+    runner = ScriptedRunner(can_trim=can_trim)
+    scheduler = Scheduler(runner)
+    cached = []
+    for prompt in (b"0123456789", b"0123456789", b"01234xxxxx", b"0123456789 and on"):
+        job = make_job(runner, list(prompt), max_tokens=1)
+        run(scheduler, job)
+        cached.append(job.outbox[-1].cached_tokens)
+    assert cached == expected
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used_prompt():
+    runner = ScriptedRunner(context_length=200, tokens=250, batch_tokens=10)
+    scheduler = Scheduler(runner)
+    jobs = [make_job(runner, [letter] * 100, max_tokens=1) for letter in b"abacab"]
+    for job in jobs:
+        run(scheduler, job)
+    # "b" loses 50 tokens to "c", and a batch's worth more as "a" reads its last token again.
+    assert [job.outbox[-1].cached_tokens for job in jobs] == [0, 0, 99, 0, 99, 40]
+
+
+def test_a_search_that_outgrows_the_whole_cache_fails_alone():
+    runner = ScriptedRunner(context_length=40, tokens=40)
+    greedy = make_job(runner, list(b"x" * 30), search=Beams(8), n=8, max_tokens=10)
+    other = make_job(runner, list(b"hi"))
+    run(Scheduler(runner), greedy, other)
+    assert greedy.outbox[-1].code == "context_length_exceeded"
+    assert len(outcome(other)[1]) == 8
+
+
+def test_deterministic_mode_gives_a_request_the_same_batches_whatever_else_happens():
+    runner = ScriptedRunner()
+    run(Scheduler(runner, deterministic=True), *(make_job(runner, list(b"x" * 40)) for _ in "abc"))
+    batches = [[(feed.position, feed.tokens) for feed in batch] for batch in runner.batches]
+    assert batches == batches[: len(batches) // 3] * 3
+    assert runner.cells_used == 0

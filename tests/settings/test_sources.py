@@ -1,0 +1,188 @@
+"""The file, the variables and the flags, and what start-up says when they are wrong."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gateway import Gateway
+from gateway.cli import main
+from gateway.settings.sources import Sources
+from tests.support.process import gateway_process
+from tests.support.reference import SMOL
+from tests.support.server import Client
+
+MODEL = "models:\n  Smol-1.5:\n    source: a.gguf\n"
+EXAMPLES = sorted((Path(__file__).parents[2] / "config").glob("*.yaml"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "gateway.yaml").write_bytes(text.encode(encoding))
+        return str(tmp_path / "gateway.yaml")
+
+    return write
+
+
+def load(**flags):
+    return Sources(flags).settings()
+
+
+def test_without_a_file_one_model_answers_to_any_name(tmp_path):
+    [(name, model)] = load().models.items()
+    assert name == model.source == "HuggingFaceTB/SmolLM2-360M-Instruct"
+    assert model.aliases == ["*"]
+    assert list(load(source="/models/tiny-q4.gguf").models) == ["tiny-q4"]
+    assert list(load(source="org/repo:q4/tiny.gguf").models) == ["tiny"]
+    assert list(load(source=str(tmp_path)).models) == [tmp_path.name]
+
+
+def test_flags_override_variables_which_override_the_file(write, monkeypatch):
+    config = write(MODEL + "server: {port: 1, host: file}")
+    assert load(config=config).server.port == 1
+    monkeypatch.setenv("GATEWAY_SERVER__PORT", "2")
+    assert load(config=config).server.port == 2
+    monkeypatch.setenv("GATEWAY_PORT", "3")
+    monkeypatch.setenv("GATEWAY_CONFIG", config)
+    assert load().server.port == 3
+    settings = load(port="0", source="b.gguf", backend="llama_cpp")
+    assert (settings.server.port, settings.server.host) == (0, "file")
+    assert settings.models["Smol-1.5"].source == "b.gguf"
+    assert settings.models["Smol-1.5"].backend == "llama_cpp"
+
+
+def test_variables_reach_every_level(write, monkeypatch):
+    monkeypatch.setenv("GATEWAY_MODELS__SMOL_1_5__OPTIONS__THREADS", "3")
+    monkeypatch.setenv("GATEWAY_SERVER__API_KEYS", '["k"]')
+    monkeypatch.setenv("GATEWAY_PLUGINS__ECHO", "false")
+    settings = load(config=write(MODEL))
+    assert int(settings.models["Smol-1.5"].options["threads"]) == 3
+    assert settings.server.api_keys[0].get_secret_value() == "k"
+    assert settings.plugins == {"echo": False}
+
+
+def test_a_variable_in_the_file_is_text_and_never_yaml(write, monkeypatch, caplog):
+    monkeypatch.setenv("GATEWAY_KEY", "a: [b # ${C}")
+    monkeypatch.setenv("PORT", "81")
+    server = load(config=write("server:\n  port: ${PORT}\n  api_keys: ['x${GATEWAY_KEY}']")).server
+    assert (server.port, server.api_keys[0].get_secret_value()) == (81, "xa: [b # ${C}")
+    assert not caplog.text
+
+
+def test_variables_that_are_not_ours_do_not_stop_start_up(monkeypatch, caplog):
+    monkeypatch.setenv("GATEWAY_PROT", "1")
+    monkeypatch.setenv("GATEWAY_PORT", "tcp://10.0.0.1:80")
+    assert load().server.port == 8000
+    assert "GATEWAY_PROT is not a setting. Did you mean 'GATEWAY_PORT'?" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_false_and_zero_survive_in_any_encoding(write, encoding):
+    text = MODEL + "    defaults: {temperature: 0}\nplugins:\n  echo: false\nserver:\n"
+    settings = load(config=write(text.replace("\n", "\r\n"), encoding))
+    assert settings.plugins == {"echo": False}
+    assert settings.models["Smol-1.5"].defaults == {"temperature": 0}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("server:\n  prot: 1", "line 2: server.prot: unknown key. Did you mean 'port'?"),
+        ("port: 1", "line 1: port: unknown key. Does it belong under 'server'?"),
+        ("server:\n  port: many", "line 2: server.port: should be a valid integer"),
+        ("server:\n  port: yes", "line 2: server.port: should be a number"),
+        ("server:\n  api_keys: secret", "line 2: server.api_keys: should be a valid list"),
+        ("server:\n  port: ${NO_SUCH}", "line 2: server.port: the variable NO_SUCH is not set"),
+        ("server:\n  port: 1\n  port: 2", "line 3: server.port: this key is repeated"),
+        ("server:\n\tport: 1", "line 2: not valid YAML"),
+        ("server: 5", "line 1: server: should be a mapping"),
+        ("- a", "should be a mapping"),
+        ("models: [a]", "line 1: models: should be a valid dictionary"),
+        ("models:\n  a:", "line 2: models.a.source: this is required"),
+        (
+            "models:\n  a:\n    sorce: x",
+            "line 3: models.a.sorce: unknown key. Did you mean 'source'?",
+        ),
+        (
+            MODEL + "    backend: llamacpp",
+            "line 4: models.Smol-1.5.backend: no backend 'llamacpp'. Did you mean 'llama_cpp'?",
+        ),
+        (
+            MODEL + "    options: {thread: 1}",
+            "options.thread: unknown key. Did you mean 'threads'?",
+        ),
+        (MODEL + "    options: {quantization: q3}", "options.quantization: should be 'f32', 'f16'"),
+        (MODEL + "    options: {quantization: q4}", "options.quantization: a GGUF file is used as"),
+        (MODEL + "    defaults: {temp: 1, }", "line 4: models.Smol-1.5.defaults.temp: unknown key"),
+        (MODEL + "    defaults: {top_p: 2}", "defaults.top_p: should be less than or equal to 1"),
+        (MODEL + "    chat_template: no.jinja", "chat_template: is neither Jinja nor a readable"),
+        (
+            MODEL + "  b: {source: b, aliases: [Smol-1.5]}",
+            "line 4: models.b.aliases[0]: 'Smol-1.5'",
+        ),
+        (
+            MODEL + "plugins: {eco: false}",
+            "line 4: plugins.eco: no such plugin. Did you mean 'echo'?",
+        ),
+        (MODEL + "plugins: {echo: {loud: 1}}", "line 4: plugins.echo.loud: unknown key"),
+        (MODEL, "line 3: models.Smol-1.5.source: there is no file a.gguf"),
+        ("models: {a: {source: 'http://x/v1'}}", "models.a.source: no backend serves"),
+    ],
+)
+def test_a_wrong_setting_stops_start_up_and_says_where_it_is(write, capsys, text, expected):
+    config = write(text)
+    port = [] if "port" in text else ["--port", "0"]
+    assert main(["serve", "--config", config, *port]) == 2
+    message = capsys.readouterr().err
+    assert message.startswith(f"gateway: {config}")
+    assert expected in message
+
+
+def test_a_wrong_variable_or_flag_is_named(monkeypatch, capsys):
+    assert main(["serve", "--backend", "lama_cpp"]) == 2
+    assert "the command line: " in capsys.readouterr().err
+    assert main(["serve", "--config", "nothing.yaml"]) == 2
+    assert "nothing.yaml: No such file" in capsys.readouterr().err
+    monkeypatch.setenv("GATEWAY_SERVER__PROT", "1")
+    assert main(["serve"]) == 2
+    assert "GATEWAY_SERVER__PROT: server.prot: unknown key" in capsys.readouterr().err
+
+
+def test_a_taken_port_is_reported_before_any_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "missing.gguf", "--port", str(taken.getsockname()[1])]) == 2
+    assert "Address already in use" in capsys.readouterr().err
+
+
+def test_a_missing_engine_names_the_extra():
+    code = "import sys; sys.modules['llama_cpp'] = None; import gateway.__main__"
+    result = subprocess.run(
+        [sys.executable, "-c", code, "serve", "--port", "0"], capture_output=True, text=True
+    )
+    assert result.returncode == 2
+    assert "pip install '.[llama-cpp]'" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_file_alone_starts_a_server_and_a_cached_model_needs_no_network(write, smol):
+    text = f"models:\n  smol:\n    source: {SMOL}\n    options: {{quantization: f32}}\n"
+    config = write(text + "plugins:\n  echo: false")
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.setblocking(False)
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        with gateway_process("--config", config, env=environment) as process:
+            client = Client(process.url)
+            assert client.error(prompt="Hello", echo=True)["param"] == "echo"
+            assert client.reply(model="smol", prompt="Hello", echo=False, max_tokens=1)["choices"]
+        with pytest.raises(BlockingIOError):
+            hub.accept()
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_the_example_files_are_valid(path, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "secret")
+    assert Gateway(load(config=str(path))).settings.models
