@@ -32,7 +32,7 @@ class Search(Protocol):
         """Grow the choices from `root`, the bare prompt, which `logits` follow.
 
         Yield steps to receive their rows, a list for each step. Pass the branches' deltas to
-        `emit`, with `index` set, until each of the `n` choices has had a finish reason.
+        `emit`, with `index` set, for up to `n` choices. Each must end with a finish reason.
         """
 
 

@@ -32,9 +32,10 @@ class ConfigFile:
             raise StartupError(f"{path}{line}: not valid YAML: {error.problem}.") from error
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise StartupError(f"{path}: not valid YAML in UTF-8 or UTF-16: {error}") from error
-        if not isinstance(data, dict | None):
+        # An empty file is more likely a failed copy than a wish for a server with no keys.
+        if not isinstance(data, dict):
             raise StartupError(f"{path}: should be a mapping, with keys such as 'models'.")
-        self.data: dict[str, Any] = data or {}
+        self.data: dict[str, Any] = data
 
     def _index(self, node: yaml.Node | None, path: KeyPath) -> None:
         if isinstance(node, yaml.SequenceNode):

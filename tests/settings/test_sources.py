@@ -101,6 +101,7 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ("server:\n\tport: 1", "line 2: not valid YAML"),
         ("server: 5", "line 1: server: should be a mapping"),
         ("- a", "should be a mapping"),
+        ("", "should be a mapping"),
         ("models: [a]", "line 1: models: should be a valid dictionary"),
         ("models:\n  a:", "line 2: models.a.source: this is required"),
         (
@@ -180,6 +181,7 @@ def test_the_file_alone_starts_a_server_and_a_cached_model_needs_no_network(writ
             assert client.reply(model="smol", prompt="Hello", echo=False, max_tokens=1)["choices"]
         with pytest.raises(BlockingIOError):
             hub.accept()
+    assert process.popen.returncode == 0
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
