@@ -1,6 +1,7 @@
 """Turns an exception from a plugin or a backend into one request's error, naming the culprit."""
 
 import logging
+from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Self
@@ -15,7 +16,7 @@ from gateway.events import Delta, Event, Transform
 logger = logging.getLogger("gateway")
 
 
-def to_gateway_error(cause: Exception, culprit: str) -> GatewayError:
+def to_gateway_error(cause: BaseException, culprit: str) -> GatewayError:
     if isinstance(cause, GatewayError):
         return cause
     logger.error("%s failed", culprit, exc_info=cause)
@@ -27,7 +28,9 @@ def to_gateway_error(cause: Exception, culprit: str) -> GatewayError:
 def blame(culprit: str) -> Iterator[None]:
     try:
         yield
-    except Exception as cause:
+    except (GeneratorExit, CancelledError, KeyboardInterrupt):
+        raise
+    except BaseException as cause:  # A Rust library's panic is not an Exception.
         raise to_gateway_error(cause, culprit) from None
 
 
@@ -70,8 +73,11 @@ class BlamedSearch:
     def __init__(self, culprit: str, search: Search) -> None:
         self._culprit = culprit
         self._search = search
-        with blame(culprit):
-            self.width = int(search.width)
+
+    @property
+    def width(self) -> int:
+        with blame(self._culprit):
+            return int(self._search.width)
 
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         with blame(self._culprit):

@@ -8,6 +8,7 @@ from gateway.errors import KeyPath, RequestError, SettingError, suggest
 from gateway.fields import PluginFields
 from gateway.generation import Chat, Generation, Sampling
 from gateway.settings.section import validate_section
+from gateway.text.tokenizer import Tokenizer
 
 
 class _CoreDefaults(Sampling):
@@ -26,14 +27,30 @@ class Defaults:
         self._sampling = {
             name: getattr(core, name) for name in Sampling.model_fields if name in own
         }
+        self._path = path
+        try:
+            _check(core)
+        except RequestError as error:
+            raise SettingError((*path, str(error.param)), str(error)) from None
         self._template_kwargs = core.chat_template_kwargs
         self._fields = {route: each.from_settings(section, path) for route, each in fields.items()}
+
+    def check_against(self, tokenizer: Tokenizer) -> None:
+        for name in ("logit_bias", "stop_token_ids"):
+            if problem := tokenizer.unknown_id(self._sampling.get(name, ())):
+                raise SettingError((*self._path, name), problem)
 
     def apply(self, generation: Generation) -> Generation:
         """Fill in a generation, and check the rules that span fields."""
         given = generation.sampling.model_fields_set
         missing = {name: value for name, value in self._sampling.items() if name not in given}
         sampling = generation.sampling.model_copy(update=missing)
+        # A default gives way to what the request says.
+        if "best_of" in missing:
+            missing["best_of"] = max(missing["best_of"] or 0, sampling.n)
+        if "min_tokens" in missing and sampling.max_tokens is not None:
+            missing["min_tokens"] = min(missing["min_tokens"], sampling.max_tokens)
+        sampling = sampling.model_copy(update=missing)
         _check(sampling)
         prompt = generation.prompt
         if isinstance(prompt, Chat):

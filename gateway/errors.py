@@ -51,6 +51,10 @@ class SettingError(StartupError):
         self.problem = problem
 
 
+def shutting_down() -> GatewayError:
+    return GatewayError("The model is shutting down.", code="shutting_down", status=503)
+
+
 def spell_path(path: KeyPath) -> str:
     """("messages", 0, "role") as messages[0].role."""
     parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)

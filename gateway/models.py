@@ -62,6 +62,8 @@ class ModelPlan:
         except (StartupError, OSError) as error:
             raise StartupError(f"The model '{self._name}' cannot load: {error}") from error
         with closing(generator):
+            if generator.tokenizer:
+                self.defaults.check_against(generator.tokenizer)
             yield Model(self._name, self._settings, self._backend.name, generator, int(time.time()))
 
     def _start(self) -> Generator:

@@ -100,7 +100,7 @@ def test_a_replaced_search_combines_with_the_other_features(serve):
     assert client.error(prompt="Go", n=9)["param"] == "n"
 
 
-def test_beams_on_a_real_model_equal_transformers_after_one_prefill(reference):
+def test_beams_on_a_real_model_equal_transformers(reference):
     prompt = "A good name for a boat is"
     inputs = reference.tokenizer(prompt, return_tensors="pt")
     beams = reference.model.generate(
@@ -216,6 +216,10 @@ def fail(*_):
     raise ZeroDivisionError
 
 
+def panic(*_):
+    raise BaseException
+
+
 async def failing_transform(events):
     async for _ in events:
         yield fail()
@@ -243,6 +247,7 @@ def processor(method):
             for method in ("apply", "advance", "forced", "fork")
         ],
         ("gateway_search", lambda: searching(fail)),
+        ("gateway_search", lambda: searching(panic)),
         ("gateway_search", lambda: searching(lambda root: [])),
         ("gateway_search", lambda: searching(lambda root: [Step(root.fork()) for _ in range(99)])),
         ("gateway_search", lambda: searching(lambda root: [Step(root, [9999])])),

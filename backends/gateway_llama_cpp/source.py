@@ -1,20 +1,20 @@
 """From a model's `source` to a GGUF file on this machine."""
 
+import os
 import re
-from functools import partial
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError
 from gateway_llama_cpp import hub
-from gateway_llama_cpp.convert.checkpoint import FILES, Architecture
-from gateway_llama_cpp.convert.store import converted
-from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.convert import store
+from gateway_llama_cpp.convert.checkpoint import CONFIG, SMALL_FILES, WEIGHTS, Architecture
+from gateway_llama_cpp.options import Options, Quantization
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def find_gguf(settings: ModelSettings, options: Options) -> Path:
-    source, local = settings.source, Path(settings.source).expanduser()
+    source, local = settings.source, Path(os.path.expanduser(settings.source))
     if local.exists() and settings.revision:
         raise SettingError(("revision",), "only a model from the hub has one.")
     if local.is_file() or source.lower().endswith(".gguf"):
@@ -22,20 +22,29 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
             raise SettingError(("options", "quantization"), "a GGUF file is used as it is.")
         return _ready_made(settings, local)
 
-    if local.is_dir():
-        folder = local.resolve()
-        architecture = Architecture.read(folder)
-        files = sorted(file for pattern in FILES for file in folder.glob(pattern))
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        identity = f"{folder} {stamps}"
-        return converted(folder, folder.name, identity, architecture, options.quantization)
-
     # The config comes first, so that a model that cannot be converted is not downloaded.
-    folder = hub.fetch_file(source, "config.json", settings.revision).parent
-    architecture, commit = Architecture.read(folder), folder.name
-    fetch = partial(hub.fetch_files, source, FILES, commit)
-    name = source.rpartition("/")[2]
-    return converted(folder, name, f"{source} {commit}", architecture, options.quantization, fetch)
+    is_local = local.is_dir()
+    folder = (
+        local.resolve() if is_local else hub.fetch_file(source, CONFIG, settings.revision).parent
+    )
+    architecture = Architecture.read(folder)
+    quantization = options.quantization or store.default_quantization(architecture)
+
+    if is_local:
+        files = sorted(file for pattern in (*SMALL_FILES, WEIGHTS) for file in folder.glob(pattern))
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        path = store.path_for(folder.name, (str(folder), stamps), quantization)
+    elif not (path := _snapshot_path(source, folder, quantization)).exists():
+        hub.fetch_files(source, (*SMALL_FILES, WEIGHTS), commit=folder.name)
+        path = _snapshot_path(source, folder, quantization)
+    return store.convert_once(folder, architecture, quantization, path)
+
+
+def _snapshot_path(repository: str, snapshot: Path, quantization: Quantization) -> Path:
+    # A snapshot converted offline, with a file missing, is converted again once it is whole.
+    present = [name for name in SMALL_FILES if (snapshot / name).exists()]
+    identity = (repository, snapshot.name, present)
+    return store.path_for(repository.rpartition("/")[2], identity, quantization)
 
 
 def _ready_made(settings: ModelSettings, local: Path) -> Path:

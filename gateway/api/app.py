@@ -24,6 +24,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     generating.add_route(app, gateway, CompletionDialect())
     models.add_routes(app, gateway)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}

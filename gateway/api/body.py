@@ -93,7 +93,9 @@ class BodyReader(Generic[BodyT]):
 
     def _check_unclaimed(self, name: str, value: object) -> None:
         if name in FEATURES:
-            if not asks_for_nothing(name, value):
+            if not asks_for_nothing(
+                name, _without_nulls(value) if isinstance(value, dict) else value
+            ):
                 raise RequestError(
                     f"{name} is not supported on this route: no plugin that provides it is on.",
                     param=name,

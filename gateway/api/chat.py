@@ -42,8 +42,10 @@ class Message(Part):
         given = self.model_fields_set
         if "audio" in given:
             raise ValueError("audio is not supported")
-        if not given & {"content", "tool_calls", "function_call", "refusal"}:
-            raise ValueError("content is required")
+        if "content" not in given:
+            if self.role != "assistant" or not given & {"tool_calls", "function_call", "refusal"}:
+                raise ValueError("content is required")
+            self.content = str(getattr(self, "refusal", ""))
         return self
 
 

@@ -11,6 +11,8 @@ from gateway.api.dialect import Dialect, Json
 from gateway.core import Reply
 from gateway.events import Delta, Event, Usage
 
+TOKENS_BETWEEN_BREAKS = 256
+
 
 class Chunks:
     def __init__(self, dialect: Dialect[Any], request_id: str, replies: Sequence[Reply]) -> None:
@@ -46,6 +48,7 @@ class Chunks:
 
     async def _choices(self) -> AsyncGenerator[Json, None]:
         opened: set[int] = set()
+        unbroken = 0
         async with aclosing(_interleave([reply.events for reply in self._replies])) as events:
             async for position, event in events:
                 if isinstance(event, Usage):
@@ -60,6 +63,11 @@ class Chunks:
                 choice = {**blank, **self._dialect.content(event)}
                 _join(choice, {**event.extra, "finish_reason": event.finish_reason})
                 yield choice
+                # Events that are ready never wait, so a backlog would keep the loop to itself.
+                unbroken += 1 + len(event.tokens)
+                if unbroken > TOKENS_BETWEEN_BREAKS:
+                    unbroken = 0
+                    await asyncio.sleep(0)
 
     def _usage(self) -> Json:
         prompt = sum(usage.prompt_tokens for usage in self._usages)
@@ -103,6 +111,7 @@ async def _interleave(
     async def pump(position: int) -> None:
         async for event in streams[position]:
             queue.put_nowait((position, event))
+            await asyncio.sleep(0)
 
     pumps = [asyncio.create_task(pump(position)) for position in range(len(streams))]
     try:

@@ -24,9 +24,9 @@ def bind(settings: ServerSettings) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((settings.host, settings.port))
-    except OSError as error:
+    except (OSError, TypeError) as error:  # The second is for a host that cannot be encoded.
         listener.close()
-        problem = f"cannot listen on {settings.host}, port {settings.port}: {error.strerror}."
+        problem = f"cannot listen on {settings.host}, port {settings.port}: {error}."
         raise SettingError(("server",), problem) from error
     return listener
 

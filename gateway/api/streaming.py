@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.errors import error_body
 from gateway.blame import to_gateway_error
+from gateway.errors import shutting_down
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -79,16 +80,17 @@ class WhileConnected(Response):
         listening = asyncio.create_task(_cancel_on_disconnect(receive, responding))
         try:
             await responding
-        except asyncio.CancelledError:
+        except (Exception, asyncio.CancelledError) as raised:
             if not listening.done():
-                raise
-            if not writer.started:
+                # With the client still there, only a server that is stopping cancels a request.
+                stopping = isinstance(raised, asyncio.CancelledError)
+                error = shutting_down() if stopping else to_gateway_error(raised, "The server")
+                if not writer.started:
+                    raise error from None
+                await writer.event(error_body(error))
+            elif not writer.started:
                 # Nobody will read it, but middleware insists on a response. 499 is nginx's code.
                 await writer.start(499, [])
-        except Exception as error:
-            if not writer.started:
-                raise
-            await writer.event(error_body(to_gateway_error(error, "The server")))
         finally:
             listening.cancel()
         await writer.end()

@@ -60,7 +60,8 @@ class Branch:
         self._min_tokens = generation.sampling.min_tokens
         self._max_tokens = max_tokens
         self._end_tokens = tokenizer.ending(generation.sampling)
-        self._text = Detokenizer(generation.sampling.stop)
+        control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
+        self._text = Detokenizer(generation.sampling.stop, control_pieces)
 
     @property
     def output(self) -> Ids:

@@ -37,6 +37,7 @@ class SamplingSearch:
         for sample in samples:
             self._extend(sample, [logits], (), emit)
         while live := [sample for sample in samples if not sample.branch.finish_reason]:
+            self.width = min(self.width, len(live))
             steps = self._steps_that_fit(live)
             answers = yield steps
             for sample, step, rows in zip(live, steps, answers, strict=False):

@@ -26,7 +26,10 @@ class Search(Protocol):
 
     @property
     def width(self) -> int:
-        """The most steps that `run` yields at once. The engine reserves that many sequences."""
+        """The most steps that `run` will yield at once. The engine reserves that many sequences.
+
+        It may fall as the search goes on, which frees them.
+        """
 
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         """Grow the choices from `root`, the bare prompt, which `logits` follow.

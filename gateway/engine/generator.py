@@ -1,7 +1,7 @@
 """The engine as the layers above see it: a `Generator` that checks requests and queues them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
@@ -58,10 +58,13 @@ class Engine(Generator):
         param = "messages" if is_chat else "prompt"
         max_tokens = self._token_limit(len(prompt), sampling, param)
         self._check_ids(prompt, param)
-        self._check_ids(list(sampling.logit_bias), "logit_bias")
+        self._check_ids(sampling.logit_bias, "logit_bias")
         self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        ending = self.tokenizer.ending(sampling)
+        if sampling.min_tokens and len(ending) == len(self.tokenizer.pieces):
+            raise RequestError("min_tokens cannot be met: every token stops.", param="min_tokens")
 
-        own = processors_for(sampling, self.tokenizer.ending(sampling))
+        own = processors_for(sampling, ending)
         root = Branch(prompt, generation, self.tokenizer, [*own, *decoding.processors], max_tokens)
         search = self._search(decoding, sampling, len(prompt)) if max_tokens else None
         return Job(generation, root, search, self.tokenizer)
@@ -80,19 +83,17 @@ class Engine(Generator):
             )
         return room if sampling.max_tokens is None else min(sampling.max_tokens, room)
 
-    def _check_ids(self, ids: list[int], param: str) -> None:
-        size = len(self.tokenizer.pieces)
-        for token in ids:
-            if not 0 <= token < size:
-                raise RequestError(
-                    f"{param}: there is no token {token}. This model has ids 0 to {size - 1}.",
-                    param=param,
-                )
+    def _check_ids(self, ids: Iterable[int], param: str) -> None:
+        if problem := self.tokenizer.unknown_id(ids):
+            raise RequestError(f"{param}: {problem}", param=param)
 
     def _search(self, decoding: Decoding, sampling: Sampling, prompt_length: int) -> Search:
         sequences = self._capacity.sequences
+        # Samples can take turns, so they leave some sequences for other requests.
         search = decoding.search or SamplingSearch(
-            sampling, max_width=sequences, room=self._capacity.tokens - prompt_length
+            sampling,
+            max_width=sequences - sequences // 4,
+            room=self._capacity.tokens - prompt_length,
         )
         if search.width > sequences:
             raise RequestError(

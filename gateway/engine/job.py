@@ -66,7 +66,7 @@ class Job:
             steps = next(running)
             while True:
                 try:
-                    lanes, answers = self._lanes_for(steps)
+                    lanes, answers = self._lanes_for(steps, search.width)
                 except Exception as error:
                     # Raised inside the search, the error is put down to the plugin behind it.
                     steps = running.throw(error)
@@ -74,8 +74,11 @@ class Job:
                     yield lanes
                     steps = running.send(answers)
 
-    def _lanes_for(self, steps: Sequence[Step]) -> tuple[list[Lane], list[list[Logits]]]:
+    def _lanes_for(
+        self, steps: Sequence[Step], width: int
+    ) -> tuple[list[Lane], list[list[Logits]]]:
         """Checks all that could otherwise fail a batch, and with it other people's requests."""
+        self.width = min(self.width, width)
         if not 0 < len(steps) <= self.width:
             raise ValueError(f"A search of width {self.width} yielded {len(steps)} steps.")
         answers: list[list[Logits]] = [[] for _ in steps]

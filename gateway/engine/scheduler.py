@@ -1,6 +1,6 @@
 """Decides which jobs run and what goes into each batch. It knows nothing of threads."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -64,12 +64,15 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self._waiting and not (self._deterministic and self._running):
-            task = self._waiting[0]
+            # A request with many prompts takes turns with the others.
+            shares = Counter(task.job.generation.request_id for task in self._running)
+            task = min(self._waiting, key=lambda task: shares[task.job.generation.request_id])
             reserved = sum(running.job.width for running in self._running)
             if reserved + task.job.width > self._capacity.sequences:
                 return
             # Its cost depends on what it can share, which is known once it has been placed.
-            self._running.append(self._waiting.popleft())
+            self._waiting.remove(task)
+            self._running.append(task)
             task.served_at = self._clock
             task.lanes.place()
             if self._fits():

@@ -10,7 +10,7 @@ from gateway.backend import Runner
 from gateway.blame import to_gateway_error
 from gateway.engine.job import Job
 from gateway.engine.scheduler import Scheduler
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, shutting_down
 from gateway.events import Event, Usage
 
 # Unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
@@ -36,7 +36,7 @@ class Worker:
         mailbox: Mailbox = asyncio.Queue()
         with self._changed:
             if self._closing:
-                raise _closed()
+                raise shutting_down()
             others = {other.generation.request_id for other in self._open}
             if job.generation.request_id not in others and len(others) >= self._max_requests:
                 raise GatewayError(
@@ -65,12 +65,12 @@ class Worker:
                 self._changed.wait_for(lambda: self._open or self._scheduled or self._closing)
                 jobs, closing = dict(self._open), self._closing
             if closing:
-                self._fail(list(jobs), _closed())
+                self._fail(list(jobs), shutting_down())
                 return
             try:
                 self._catch_up(list(jobs))
                 self._scheduler.step()
-            except Exception as cause:
+            except BaseException as cause:  # If this thread ended, every request would hang.
                 self._fail(list(jobs), to_gateway_error(cause, "The engine"))
                 self._start_afresh()
             else:
@@ -90,7 +90,7 @@ class Worker:
     def _start_afresh(self) -> None:
         """After a failure outside `forward`, nothing is known of what the runner holds."""
         for sequence in range(self._runner.capacity.sequences):
-            with suppress(Exception):
+            with suppress(BaseException):
                 self._runner.release(sequence)
         self._scheduler = Scheduler(self._runner, deterministic=self._deterministic)
         self._scheduled = []
@@ -119,7 +119,3 @@ class Worker:
 def _post(letters: Mail) -> None:
     for mailbox, event in letters:
         mailbox.put_nowait(event)
-
-
-def _closed() -> GatewayError:
-    return GatewayError("The model is shutting down.", code="shutting_down", status=503)

@@ -1,5 +1,6 @@
 """Every setting of the core."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -37,7 +38,7 @@ class ModelSettings(Section):
         if template is None or "{{" in template or "{%" in template:
             return template
         try:
-            return Path(template).expanduser().read_text(encoding="utf-8-sig")
+            return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"is neither Jinja nor a readable file: {error}") from error
 

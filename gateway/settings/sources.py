@@ -48,7 +48,7 @@ class Sources:
             source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
             self._data["models"] = {_name_of(source): {"source": source, "aliases": ["*"]}}
         models = self._data["models"]
-        first = ("models", next(iter(models)) if isinstance(models, dict) else "")
+        first = ("models", next(iter(models), "") if isinstance(models, dict) else "")
         for name in FLAGS[1:]:
             path = ("server", name) if name in ServerSettings.model_fields else (*first, name)
             self._lay(path, variables[name], f"{PREFIX}{name.upper()}")
@@ -72,8 +72,9 @@ class Sources:
         try:
             nested = EnvSettingsSource(_Variables)()
         except SettingsError as error:
+            names = ", ".join(name for name in os.environ if name.startswith(PREFIX))
             raise StartupError(
-                f"A {PREFIX}* variable for a list or a section must hold JSON: {error}."
+                f"""One of {names} is a list or a section, and must be JSON, as in '["a"]'."""
             ) from error
         for path, value in _leaves(nested, ()):
             self._lay(path, value, PREFIX + "__".join(path).upper())
@@ -117,7 +118,7 @@ def _fold(key: str) -> str:
 
 def _name_of(source: str) -> str:
     """A hub id as it is, and a path without its folders, which clients have no need to see."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if source.lower().endswith(".gguf"):
         return Path(source.rpartition(":")[2]).stem
     return path.resolve().name if path.exists() else source

@@ -1,7 +1,7 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gateway.events import Token
@@ -13,58 +13,80 @@ class Detokenizer:
     Its state is immutable, so a shallow copy is a fork.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop.encode() for stop in stops]
+    def __init__(self, stops: Sequence[str], control_pieces: Iterable[bytes] = ()) -> None:
+        # Control tokens never reach the text, so a stop that spells one is sought among all tokens.
+        encoded = [stop.encode() for stop in stops]
+        spelling = {stop for piece in control_pieces for stop in encoded if piece and piece in stop}
+        self._stops = [(stop, stop in spelling) for stop in encoded]
         self._tokens: tuple[Token, ...] = ()
-        self._bytes = b""
+        self._text = b""
+        self._spelt = b""
 
     def push(self, token: Token, *, may_stop: bool) -> bool:
         """Add a token. If it completes a stop string, cut the text there and return True."""
         self._tokens += (token,)
-        if not token.visible:
-            return False
-        before = len(self._bytes)
-        self._bytes += token.bytes
-        if not may_stop:
-            return False
-        found = (self._bytes.find(stop, max(before - len(stop) + 1, 0)) for stop in self._stops)
-        start = min((start for start in found if start >= 0), default=None)
-        if start is not None:
-            self._cut(start)
-        return start is not None
+        self._text += _shown(token)
+        self._spelt += token.bytes
+        cuts = []
+        for stop, spells in self._stops if may_stop else ():
+            data, new = (self._spelt, token.bytes) if spells else (self._text, _shown(token))
+            start = data.find(stop, max(len(data) - len(new) - len(stop) + 1, 0))
+            if start >= 0:
+                cuts.append(self._text_before(start) if spells else start)
+        if cuts:
+            self._cut(min(cuts))
+        return bool(cuts)
 
     def release(self, *, everything: bool) -> tuple[str, tuple[Token, ...]]:
         """Give up the tokens that are settled, with their text."""
-        count, size = (len(self._tokens), len(self._bytes)) if everything else self._settled()
-        released = self._bytes[:size].decode(errors="replace"), self._tokens[:count]
-        self._bytes, self._tokens = self._bytes[size:], self._tokens[count:]
-        return released
+        count, size = (len(self._tokens), len(self._text)) if everything else self._settled()
+        text, tokens = self._text[:size], self._tokens[:count]
+        self._text, self._tokens = self._text[size:], self._tokens[count:]
+        self._spelt = self._spelt[sum(len(token.bytes) for token in tokens) :]
+        return text.decode(errors="replace"), tokens
+
+    def _text_before(self, spelt: int) -> int:
+        """How many of the first `spelt` bytes of the tokens are text."""
+        size = 0
+        for token in self._tokens:
+            size += len(_shown(token)[: max(spelt, 0)])
+            spelt -= len(token.bytes)
+        return size
 
     def _cut(self, size: int) -> None:
-        self._bytes = self._bytes[:size]
+        self._text = self._text[:size]
         tokens = []
         for token in self._tokens:
             tokens.append(token if size > 0 else replace(token, visible=False))
-            size -= len(token.bytes) * token.visible
+            size -= len(_shown(token))
         self._tokens = tuple(tokens)
 
     def _settled(self) -> tuple[int, int]:
-        """How many tokens can go, and how many bytes they have."""
-        size = len(self._bytes)
-        safe = size - max(map(self._overlap, self._stops), default=0)
+        """How many tokens can go, and how many bytes of text they have."""
+        # How much of the end of the text, and of the spelling, must stay.
+        text = max((_overlap(self._text, s) for s, spells in self._stops if not spells), default=0)
+        spelt = max((_overlap(self._spelt, s) for s, spells in self._stops if spells), default=0)
+        size = len(self._text)
         for count in range(len(self._tokens), 0, -1):
-            if size <= safe and self._between_characters(size):
+            if text <= 0 and spelt <= 0 and self._between_characters(size):
                 return count, size
             last = self._tokens[count - 1]
-            size -= len(last.bytes) * last.visible
+            size -= len(_shown(last))
+            text -= len(_shown(last))
+            spelt -= len(last.bytes)
         return 0, 0
 
-    def _overlap(self, stop: bytes) -> int:
-        """The length of the longest beginning of `stop` that the text ends with."""
-        sizes = range(min(len(stop) - 1, len(self._bytes)), 0, -1)
-        return next((size for size in sizes if self._bytes.endswith(stop[:size])), 0)
-
     def _between_characters(self, size: int) -> bool:
-        if size < len(self._bytes) and self._bytes[size] & 0xC0 != 0x80:
+        if size < len(self._text) and self._text[size] & 0xC0 != 0x80:
             return True
-        return codecs.utf_8_decode(self._bytes[:size], "replace", False)[1] == size
+        return codecs.utf_8_decode(self._text[:size], "replace", False)[1] == size
+
+
+def _shown(token: Token) -> bytes:
+    return token.bytes if token.visible else b""
+
+
+def _overlap(data: bytes, stop: bytes) -> int:
+    """The length of the longest beginning of `stop` that `data` ends with."""
+    sizes = range(min(len(stop) - 1, len(data)), 0, -1)
+    return next((size for size in sizes if data.endswith(stop[:size])), 0)

@@ -1,5 +1,7 @@
 """Turns any form of prompt into the ids that the model reads."""
 
+import logging
+
 import jinja2
 
 from gateway.errors import StartupError
@@ -7,6 +9,8 @@ from gateway.generation import Chat
 from gateway.text.markers import Markers
 from gateway.text.template import PLAIN_STOP, PLAIN_TEMPLATE, ChatTemplate
 from gateway.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("gateway")
 
 
 class PromptEncoder:
@@ -17,6 +21,7 @@ class PromptEncoder:
         self.chat_stops: list[str] = []
         """Stop strings that every chat needs in order to end its turn."""
         if not source:
+            logger.warning("The model has no chat template, so chats get a plain one.")
             source, self.chat_stops = PLAIN_TEMPLATE, [PLAIN_STOP]
             prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
             variables["prefix"] = prefix.decode()

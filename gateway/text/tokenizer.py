@@ -1,8 +1,7 @@
 """What the core needs to know of a model's vocabulary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
 from gateway.generation import Sampling
@@ -34,12 +33,13 @@ class Tokenizer:
 
     def ending(self, sampling: Sampling) -> frozenset[int]:
         """The tokens that end a choice of this request."""
-        spelt = self._control_by_piece
-        # Control tokens never reach the text, so a stop string that spells one means the token.
-        named = {spelt[stop] for stop in map(str.encode, sampling.stop) if stop in spelt}
         own = frozenset() if sampling.ignore_eos else self.end_tokens
-        return own.union(sampling.stop_token_ids, named)
+        return own.union(sampling.stop_token_ids)
 
-    @cached_property
-    def _control_by_piece(self) -> dict[bytes, int]:
-        return {self.pieces[token]: token for token in self.control_tokens}
+    def unknown_id(self, ids: Iterable[int]) -> str | None:
+        """A sentence about the first id that is not in the vocabulary, if there is one."""
+        size = len(self.pieces)
+        for token in ids:
+            if not 0 <= token < size:
+                return f"there is no token {token}. This model has ids 0 to {size - 1}."
+        return None

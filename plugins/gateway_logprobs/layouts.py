@@ -56,14 +56,18 @@ def _starts(delta: Delta) -> Iterator[int]:
     """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     text, cursor = delta.text, 0
-    for token in delta.tokens:
-        yield cursor
-        if not token.visible:
-            spelling = token.bytes.decode(errors="replace")
-            cursor += len(spelling) if text.startswith(spelling, cursor) else 0
-            continue
-        piece = decoder.decode(token.bytes)
-        if not text.startswith(piece, cursor) and text.startswith(piece.lstrip(), cursor):
-            piece = piece.lstrip()
-        found = text.find(piece, cursor, cursor + len(piece) + 8)
-        cursor = min(max(found, cursor) + len(piece), len(text))
+    for position, token in enumerate(delta.tokens):
+        piece = (
+            decoder.decode(token.bytes) if token.visible else token.bytes.decode(errors="replace")
+        )
+        if not text.startswith(piece, cursor):
+            if position == 0 and not token.visible:
+                piece = ""
+            elif text.startswith(piece.removeprefix(" "), cursor):
+                piece = piece.removeprefix(" ")
+        found = text.find(piece, cursor)
+        yield max(found, cursor)
+        if found >= 0:
+            cursor = found + len(piece)
+        elif token.visible:
+            cursor = min(cursor + len(piece), len(text))

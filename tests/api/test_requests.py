@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from gateway import StartupError
 from tests.support import openapi
 from tests.support.scripted import ScriptedBackend, ScriptedRunner
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user
@@ -68,6 +69,8 @@ def test_a_bad_field_is_named(fake, prompt, fields, param):
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user\nx", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "contents": "Hi"}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "tool_calls": []}]}, "messages[0]"),
+        ({"prompt": "Go", "min_tokens": 1, "stop_token_ids": list(range(259))}, "min_tokens"),
         ({"messages": user(5)}, "messages[0].content"),
         ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content"),
@@ -111,7 +114,7 @@ def test_nulls_bookkeeping_and_features_that_are_not_asked_for_change_nothing(fa
     nulls = dict.fromkeys(["temperature", "stop", "n", "logprobs", "stream", "model", "colour"])
     bookkeeping = {"user": "u", "metadata": {"a": "b"}, "store": False, "service_tier": "auto"}
     idle = {"use_beam_search": False, "echo": False, "tools": [], "suffix": "", "logprobs": False}
-    idle["response_format"] = {"type": "text"}
+    idle["response_format"] = {"type": "text", "json_schema": None}
     for fields in (nulls, bookkeeping, idle):
         assert fake.choice(**request, **fields) == fake.choice(**request)
 
@@ -160,6 +163,23 @@ def test_defaults_fill_in_only_what_a_request_leaves_out(serve, fake):
     assert client.texts(prompt=["Go", "Go"], max_tokens=None) == [greedy] * 4
     given = {"temperature": 1, "max_completion_tokens": 5, "n": 1, "echo": False, "seed": 1}
     assert client.texts(prompt="Go", **given) == fake.texts(prompt="Go", **given)
+
+
+def test_a_default_gives_way_to_the_request(serve):
+    client = serve(model={"defaults": {"best_of": 2, "min_tokens": 20}})
+    assert [len(text) for text in client.texts(prompt="Go", n=3, max_tokens=4)] == [4] * 3
+
+
+@pytest.mark.parametrize("defaults", [{"best_of": 2, "n": 3}, {"logit_bias": {999: 1}}])
+def test_defaults_that_no_request_could_meet_stop_start_up(serve, defaults):
+    with pytest.raises(StartupError, match=rf"models\.fake\.defaults\.{next(iter(defaults))}"):
+        serve(model={"defaults": defaults})
+
+
+def test_a_refusal_in_the_history_is_its_messages_text(serve):
+    client = serve()
+    client.reply(messages=[{"role": "assistant", "content": None, "refusal": "No."}], max_tokens=1)
+    assert bytes(client.runner.fed[:14]) == b"assistant: No."
 
 
 def test_models_answer_to_their_names_and_aliases():

@@ -120,13 +120,14 @@ def test_a_failure_in_mid_stream_is_an_error_frame_and_harms_no_later_request(se
     assert len(client.text(prompt="Go")) == 16
 
 
-def test_the_engine_recovers_from_a_failure_outside_a_batch(serve):
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_the_engine_recovers_from_a_failure_outside_a_batch(serve, error):
     class Unforkable(ScriptedRunner):
         def fork(self, source, target):
-            raise OSError
+            raise error
 
     client = serve(Unforkable())
-    assert "OSError" in client.error(500, prompt="Go", n=2)["message"]
+    assert error.__name__ in client.error(500, prompt="Go", n=2)["message"]
     assert len(client.text(prompt="On")) == 16
 
 
@@ -202,3 +203,17 @@ def test_unloading_ends_a_stream_with_an_error_and_frees_the_model(serve):
         client.gateway.__exit__()
     assert json.loads(frames.result()[-1][6:])["error"]["code"] == "shutting_down"
     assert client.runner.closed
+
+
+def test_a_server_that_stops_tells_the_requests_that_outlast_its_patience(serve, monkeypatch):
+    monkeypatch.setattr("gateway.api.server.SHUTDOWN_SECONDS", 0.1)
+    client = serve(ScriptedRunner(delay=0.01))
+    with ThreadPoolExecutor(2) as pool:
+        frames, error = (
+            pool.submit(client.frames, **ENDLESS),
+            pool.submit(client.error, 503, **ENDLESS),
+        )
+        wait_until(lambda: any(len(batch) == 2 for batch in client.runner.batches))
+        client.server.should_exit = True
+    assert json.loads(frames.result()[-1][6:])["error"] == error.result()
+    assert error.result()["code"] == "shutting_down"

@@ -1,6 +1,7 @@
 """The scheduler, driven step by step, with no thread."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -157,6 +158,32 @@ def test_a_long_prompt_is_not_starved_by_short_ones():
         scheduler.add(make_job(runner, [number] * 32, max_tokens=1))
         scheduler.step()
     assert ended(long)
+
+
+def test_finished_choices_free_their_sequences():
+    def script(tokens):
+        logits = babble(tokens)
+        logits[END] = 5 if len(tokens) == 3 else -50
+        return logits
+
+    runner = ScriptedRunner(script)
+    scheduler = Scheduler(runner)
+    wide, late = make_job(runner, list(b"Go"), n=8, max_tokens=100), make_job(runner, list(b"Late"))
+    scheduler.add(wide)
+    run(scheduler, late)
+    assert not ended(wide)
+
+
+def test_a_request_with_many_prompts_takes_turns_with_the_others():
+    runner = ScriptedRunner()
+    scheduler = Scheduler(runner)
+    batch = [make_job(runner, [number]) for number in range(100)]
+    for job in batch:
+        job.generation = replace(job.generation, request_id="batch")
+        scheduler.add(job)
+    scheduler.step()
+    run(scheduler, make_job(runner, list(b"Late")))
+    assert sum(map(ended, batch)) < 16
 
 
 def test_a_prefix_is_read_once_even_by_requests_that_arrive_together():

@@ -49,9 +49,9 @@ def test_a_batch_of_token_arrays_is_scored_as_it_is_given(smol, bias):
 
 def test_the_echo_is_the_text_that_was_sent_whatever_the_tokenizer_made_of_it(smol, serve):
     # SmolLM2 has no token for the byte 0x04.
-    choice = smol.choice(prompt="a\x04 cat<|im_end|> é dog", echo=True, logprobs=0, max_tokens=0)
-    assert choice["text"] == "a\x04 cat<|im_end|> é dog"
-    assert choice["logprobs"]["text_offset"][-1] == choice["text"].index(" dog")
+    prompt = "a\x04\x04<|im_end|> b" + "\x04" * 12 + " c d"
+    choice = smol.choice(prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (prompt, [0, 3, 13, 27, 29])
     with_bos = serve(ScriptedRunner(tokenizer=replace(TOKENIZER, prompt_prefix=(BOS,))))
     choice = with_bos.choice(prompt="<b>", echo=True, logprobs=0, max_tokens=0)
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("<b>", [0, 0, 1, 2])

@@ -102,6 +102,9 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ("server: 5", "line 1: server: should be a mapping"),
         ("- a", "should be a mapping"),
         ("", "should be a mapping"),
+        ("models: {}", "line 1: models: "),
+        ("models: {a: {source: ~nobody-here/a.gguf}}", "there is no file ~nobody-here/a.gguf"),
+        ("server: {host: é..x}", "cannot listen on é..x"),
         ("models: [a]", "line 1: models: should be a valid dictionary"),
         ("models:\n  a:", "line 2: models.a.source: this is required"),
         (
@@ -151,6 +154,9 @@ def test_a_wrong_variable_or_flag_is_named(monkeypatch, capsys):
     monkeypatch.setenv("GATEWAY_SERVER__PROT", "1")
     assert main(["serve"]) == 2
     assert "GATEWAY_SERVER__PROT: server.prot: unknown key" in capsys.readouterr().err
+    monkeypatch.setenv("GATEWAY_SERVER__API_KEYS", "abc")
+    assert main(["serve"]) == 2
+    assert "GATEWAY_SERVER__API_KEYS" in capsys.readouterr().err
 
 
 def test_a_taken_port_is_reported_before_any_model_loads(capsys):

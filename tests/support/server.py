@@ -98,7 +98,7 @@ def running(config, plugins=None):
     server = make_server(create_app(gateway))
     with bind(gateway.settings.server) as socket, gateway:
         client = Client(f"http://127.0.0.1:{socket.getsockname()[1]}")
-        client.gateway = gateway
+        client.gateway, client.server = gateway, server
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:

@@ -1,20 +1,22 @@
 """Reads a checkpoint's config, and decides whether it can be converted."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic.dataclasses import dataclass
+
 from gateway import StartupError
 
-FILES = (
-    "config.json",
+CONFIG = "config.json"
+WEIGHTS = "model*.safetensors"
+SMALL_FILES = (
+    CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "model*.safetensors",
     "model.safetensors.index.json",
 )
 
@@ -59,7 +61,7 @@ class Architecture:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = read_json(folder / "config.json")
+        config = read_json(folder / CONFIG)
         # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
@@ -90,8 +92,8 @@ class Architecture:
                 rope_type=rope_type,
                 rope=rope,
             )
-        except KeyError as error:
-            raise StartupError(f"{folder / 'config.json'} has no {error}.") from error
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise StartupError(f"{folder / CONFIG} is not a Llama's: {error!r}") from error
 
     @property
     def parameters(self) -> int:

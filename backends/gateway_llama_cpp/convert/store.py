@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,28 +17,26 @@ FORMAT_VERSION = 1
 SMALL_MODEL_PARAMETERS = 2_000_000_000
 
 
-def converted(
-    folder: Path,
-    name: str,
-    identity: str,
-    architecture: Architecture,
-    quantization: Quantization | None,
-    fetch: Callable[[], None] = lambda: None,
-) -> Path:
-    """The GGUF for a checkpoint. `identity` changes when it does; `fetch` completes `folder`."""
-    if not quantization:
-        quantization = "f16" if architecture.parameters < SMALL_MODEL_PARAMETERS else "q8_0"
+def default_quantization(architecture: Architecture) -> Quantization:
+    return "f16" if architecture.parameters < SMALL_MODEL_PARAMETERS else "q8_0"
+
+
+def path_for(name: str, identity: object, quantization: Quantization) -> Path:
+    """Where a conversion is kept. `identity` must change when the checkpoint does."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    path = cache / "gateway" / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
-    if path.exists():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():  # Another process may have held the lock to make it.
-            fetch()
-            logger.info("Converting %s, once, to %s", name, path)
-            _convert(folder, architecture, quantization, path)
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return cache / "gateway" / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
+
+
+def convert_once(
+    folder: Path, architecture: Architecture, quantization: Quantization, path: Path
+) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():  # Another process may have held the lock to make it.
+                logger.info("Converting it, once, to %s", path)
+                _convert(folder, architecture, quantization, path)
     return path
 
 
@@ -57,8 +54,10 @@ def _convert(
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise StartupError(f"converting {folder} into {path.parent} failed: {error}") from error
+    except StartupError:
+        raise
+    except Exception as error:  # A full disk, or any of the ways in which a checkpoint can be odd.
+        raise StartupError(f"converting {folder} into {path.parent} failed: {error!r}") from error
     finally:
         partial.unlink(missing_ok=True)
         unquantized.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import gguf
 import tokenizers
 
 from gateway_llama_cpp import keys
-from gateway_llama_cpp.convert.checkpoint import Architecture, read_json, unconvertible
+from gateway_llama_cpp.convert.checkpoint import CONFIG, Architecture, read_json, unconvertible
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -26,7 +26,7 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Archite
     size = architecture.vocabulary
     config = {
         **read_json(folder / "special_tokens_map.json", optional=True),
-        **read_json(folder / "tokenizer_config.json", optional=True),
+        **read_json(folder / "tokenizer_config.json"),
     }
     definition = read_json(folder / "tokenizer.json")
     if definition["model"].get("type") != "BPE":
@@ -113,6 +113,6 @@ def _write_special_tokens(
     writer.add_add_bos_token(tokenizer.encode("").ids[:1] == [bos])
 
     generation = read_json(folder / "generation_config.json", optional=True)
-    ends = (generation or read_json(folder / "config.json")).get("eos_token_id")
+    ends = (generation or read_json(folder / CONFIG)).get("eos_token_id")
     end_tokens = {eos, *(ends if isinstance(ends, list) else [ends])} - {None}
     writer.add_string(keys.END_TOKENS, json.dumps(sorted(end_tokens)))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gateway import Feed, ModelSettings, StartupError
+from gateway_llama_cpp import hub
 from gateway_llama_cpp.convert import weights
 from gateway_llama_cpp.convert.checkpoint import Architecture
 from gateway_llama_cpp.options import Options
@@ -128,7 +129,9 @@ def test_what_cannot_be_converted_gets_advice(copy, changes, cause):
         convert(copy)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+)
 def test_a_damaged_or_missing_file_is_named(copy, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:100])
     with pytest.raises(StartupError, match=name):
@@ -136,6 +139,29 @@ def test_a_damaged_or_missing_file_is_named(copy, name):
     (copy / name).unlink()
     with pytest.raises(StartupError, match=f"{name} is missing"):
         convert(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("config.json", {"num_hidden_layers": "many"}),
+        ("config.json", {"rope_parameters": {"rope_type": "llama3"}}),
+        ("tokenizer.json", {"decoder": {"type": "FromTheFuture"}}),
+    ],
+)
+def test_an_odd_checkpoint_is_a_start_up_error(copy, name, changes):
+    edit_json(copy / name, **changes)
+    with pytest.raises(StartupError, match=str(copy)):
+        convert(copy)
+
+
+def test_a_snapshot_that_gains_a_file_is_converted_again(tiny, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(tiny, tmp_path / "commit", ignore=lambda *_: ["chat_template.jinja"])
+    monkeypatch.setattr(hub, "fetch_file", lambda _, name, revision: snapshot / name)
+    monkeypatch.setattr(hub, "fetch_files", lambda *_, commit: None)
+    assert "tokenizer.chat_template" not in gguf.GGUFReader(convert("someone/tiny")).fields
+    shutil.copy(tiny / "chat_template.jinja", snapshot)
+    assert "tokenizer.chat_template" in gguf.GGUFReader(convert("someone/tiny")).fields
 
 
 def test_end_tokens_come_from_the_generation_config(copy, load):
