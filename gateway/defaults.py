@@ -42,15 +42,7 @@ class Defaults:
 
     def apply(self, generation: Generation) -> Generation:
         """Fill in a generation, and check the rules that span fields."""
-        given = generation.sampling.model_fields_set
-        missing = {name: value for name, value in self._sampling.items() if name not in given}
-        sampling = generation.sampling.model_copy(update=missing)
-        # A default gives way to what the request says.
-        if "best_of" in missing:
-            missing["best_of"] = max(missing["best_of"] or 0, sampling.n)
-        if "min_tokens" in missing and sampling.max_tokens is not None:
-            missing["min_tokens"] = min(missing["min_tokens"], sampling.max_tokens)
-        sampling = sampling.model_copy(update=missing)
+        sampling = self._fill(generation.sampling)
         _check(sampling)
         prompt = generation.prompt
         if isinstance(prompt, Chat):
@@ -58,6 +50,17 @@ class Defaults:
             prompt = replace(prompt, template_kwargs=kwargs)
         fields = {**self._fields.get(generation.route, {}), **generation.fields}
         return replace(generation, prompt=prompt, sampling=sampling, fields=fields)
+
+    def _fill(self, asked: Sampling) -> Sampling:
+        given = asked.model_fields_set
+        missing = {name: value for name, value in self._sampling.items() if name not in given}
+        # A default gives way to what the request says.
+        if "best_of" in missing:
+            missing["best_of"] = max(missing["best_of"] or 0, missing.get("n", asked.n))
+        max_tokens = missing.get("max_tokens", asked.max_tokens)
+        if "min_tokens" in missing and max_tokens is not None:
+            missing["min_tokens"] = min(missing["min_tokens"], max_tokens)
+        return asked.model_copy(update=missing)
 
 
 def _check(sampling: Sampling) -> None:

@@ -60,10 +60,11 @@ class Plugins:
     def _register(self, name: str, plugin: Any, section: dict[str, Any]) -> None:
         if isinstance(plugin, EntryPoint):
             plugin = plugin.load()
-        declared = getattr(plugin, "Settings", None) if inspect.isclass(plugin) else None
+        is_class: bool = inspect.isclass(plugin)
+        declared = getattr(plugin, "Settings", None) if is_class else None
         settings = validate_section(declared or Section, section, ("plugins", name))
-        if inspect.isclass(plugin):
-            plugin = plugin(*([settings] if declared else []))
+        if is_class:
+            plugin = plugin(settings) if declared else plugin()
         self._manager.register(plugin, name)
         for caller in self._manager.get_hookcallers(plugin) or ():
             hooks = [hook for hook in vars(hookspecs) if hook.startswith("gateway_")]

@@ -1,6 +1,5 @@
 """Reads a request's body, and gives each field to its owner: the core or a plugin."""
 
-from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
@@ -21,7 +20,7 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: object) -> object:
-        return _without_nulls(data) if isinstance(data, dict) else data
+        return _without_nulls(data)
 
 
 class StreamOptions(Part):
@@ -93,9 +92,7 @@ class BodyReader(Generic[BodyT]):
 
     def _check_unclaimed(self, name: str, value: object) -> None:
         if name in FEATURES:
-            if not asks_for_nothing(
-                name, _without_nulls(value) if isinstance(value, dict) else value
-            ):
+            if not asks_for_nothing(name, _without_nulls(value)):
                 raise RequestError(
                     f"{name} is not supported on this route: no plugin that provides it is on.",
                     param=name,
@@ -108,5 +105,8 @@ class BodyReader(Generic[BodyT]):
             )
 
 
-def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
+def _without_nulls(data: Any) -> Any:
+    """A JSON object without its null fields. Any other value is left as it is."""
+    if not isinstance(data, dict):
+        return data
     return {name: value for name, value in data.items() if value is not None}

@@ -1,10 +1,17 @@
-"""Rewrites a GGUF file as other people's tools would have written it."""
+"""GGUF files: the converter's, and as other people's tools would have written them."""
 
 import gguf
 
+from gateway import ModelSettings
 from gateway_llama_cpp import keys
+from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.source import find_gguf
 
 OURS = (keys.TOKENIZER_JSON, keys.END_TOKENS, keys.TEMPLATE_VARIABLES)
+
+
+def convert(source, **options):
+    return find_gguf(ModelSettings(source=str(source)), Options(**options))
 
 
 def rewrite(source, target, **splitting):

@@ -9,13 +9,12 @@ import gguf
 import numpy as np
 import pytest
 
-from gateway import Feed, ModelSettings, StartupError
+from gateway import Feed, StartupError
 from gateway_llama_cpp import hub
 from gateway_llama_cpp.convert import weights
 from gateway_llama_cpp.convert.checkpoint import Architecture
-from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.source import find_gguf
 from tests.support.checkpoints import edit_json, save_checkpoint
+from tests.support.gguf_files import convert
 from tests.support.reference import Reference
 
 IDS = np.random.default_rng(0).integers(3, 300, 48).tolist()
@@ -27,10 +26,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def convert(folder, **options):
-    return find_gguf(ModelSettings(source=str(folder)), Options(**options))
 
 
 def error_against_transformers(runner, folder):

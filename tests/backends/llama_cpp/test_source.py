@@ -8,17 +8,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gateway import Feed, ModelSettings, StartupError
-from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.source import find_gguf
-from tests.support.gguf_files import rewrite
+from gateway import Feed, StartupError
+from tests.support.gguf_files import convert, rewrite
 from tests.support.process import COMMAND, gateway_process
 from tests.support.server import Client
 
 
 @pytest.fixture
 def whole(tiny):
-    return find_gguf(ModelSettings(source=str(tiny)), Options())
+    return convert(tiny)
 
 
 @pytest.fixture

@@ -5,12 +5,10 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from gateway import Chat, ModelSettings
+from gateway import Chat
 from gateway.text.prompt import PromptEncoder
-from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.source import find_gguf
 from tests.support.checkpoints import edit_json, save_checkpoint
-from tests.support.gguf_files import rewrite
+from tests.support.gguf_files import convert, rewrite
 from tests.support.server import user
 
 FRAGMENTS = [*"aB1 \n\t.'é🦙中\x00\x04", "  ", "the", " fox", "234", "'s", "e\u0301", "<", "|>"]
@@ -54,7 +52,7 @@ def test_so_does_it_with_a_file_like_llama_2s(load, tmp_path, sentencepiece, fam
 
 @pytest.mark.parametrize("native", [False, True])
 def test_there_is_one_bos_however_many_parties_would_add_it(load, tiny, tmp_path, native):
-    path = find_gguf(ModelSettings(source=str(tiny)), Options())
+    path = convert(tiny)
     encoder = PromptEncoder(load(rewrite(path, tmp_path / "a.gguf") if native else path).tokenizer)
     for prompt in (chat(user("Hello")), chat(user("<s>Hello")), "Hello", "<s>Hello"):
         ids = encoder.encode(prompt)
@@ -81,7 +79,7 @@ def test_a_quoted_marker_is_text_but_a_raw_prompts_is_a_token(smol_encoder, refe
 
 def test_llama_cpps_own_tokenizer_serves_other_peoples_files(load, tmp_path, reference):
     folder = save_checkpoint(tmp_path / "checkpoint", reference.tokenizer)
-    path = find_gguf(ModelSettings(source=str(folder)), Options())
+    path = convert(folder)
     tokenizer = load(rewrite(path, tmp_path / "theirs.gguf")).tokenizer
     encoder = PromptEncoder(tokenizer)
     messages = user("Où est le café? 🦙 It's 2024.")
