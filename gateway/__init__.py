@@ -3,14 +3,14 @@
 These names are the public API. Every module beneath is private.
 """
 
-from gateway.backend import Backend, Capacity, Feed, Generator, Runner
+from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding, Search, Step
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
-from gateway.generation import Chat, Generation, Sampling
+from gateway.generation import Chat, Embeddings, Generation, Sampling
 from gateway.hookspecs import hookimpl
 from gateway.models import Model
 from gateway.settings.schema import ModelSettings
@@ -26,8 +26,10 @@ __all__ = [
     "Chat",
     "Decoding",
     "Delta",
+    "Embeddings",
     "Event",
     "Feed",
+    "Fit",
     "Gateway",
     "GatewayError",
     "Generation",

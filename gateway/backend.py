@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gateway.decoding.logits import Logits
+from gateway.decoding.sampler import Floats
 from gateway.decoding.search import Decoding
 from gateway.events import Event
 from gateway.generation import Generation
@@ -32,6 +33,8 @@ class Capacity:
     """Rows of logits from one `forward`."""
     can_trim: bool = True
     """False where state cannot be rolled back, as in a recurrent model."""
+    embedding_width: int | None = None
+    """The width of the rows that it takes in place of tokens. None if it takes none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,8 @@ class Feed:
     tokens: Sequence[int]
     logits: int
     """Return the logits that follow this many of the last tokens. May be 0."""
+    embeddings: Floats | None = None
+    """A row to read in place of each token, whose ids are then 0: transformers' `inputs_embeds`."""
 
 
 class Runner(ABC):
@@ -51,6 +56,8 @@ class Runner(ABC):
 
     tokenizer: Tokenizer
     capacity: Capacity
+    tolerance: float = 0.01
+    """How far rounding may move a logprob when batches differ. Raise it below float32."""
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -64,10 +71,6 @@ class Runner(ABC):
         """Make the empty sequence `target` continue from all that `source` holds."""
 
     @abstractmethod
-    def trim(self, sequence: int, length: int) -> None:
-        """Keep the first `length` tokens. Called only where `capacity.can_trim`."""
-
-    @abstractmethod
     def release(self, sequence: int) -> None:
         """Make a sequence empty. It may be so already."""
 
@@ -75,11 +78,21 @@ class Runner(ABC):
     def close(self) -> None:
         """Free the model."""
 
+    def trim(self, sequence: int, length: int) -> None:
+        """Keep the first `length` tokens. Needed where `capacity.can_trim`."""
+        raise NotImplementedError
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        """The rows that mean these tokens. Needed where `capacity.embedding_width` is set."""
+        raise NotImplementedError
+
 
 class Generator(ABC):
     """A model that serves whole generations. The engine makes one of every `Runner`."""
 
     tokenizer: Tokenizer | None = None
+    tolerance: float = 0.01
+    """As for a runner."""
 
     @abstractmethod
     def generate(
@@ -93,6 +106,16 @@ class Generator(ABC):
 
 
 @dataclass(frozen=True)
+class Fit:
+    """How well a backend suits a model on this machine. `backend: auto` takes the highest rank."""
+
+    rank: int
+    """0 if it cannot serve it, 1 if it can, 2 if it is fast, 3 if nothing could do better."""
+    reason: str
+    """For the log, or for the error if no backend can."""
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str
     """What `backend:` calls it."""
@@ -100,5 +123,7 @@ class Backend:
     """Validates a model's `options`."""
     load: Callable[[ModelSettings, Any], Runner | Generator]
     """Takes a model's settings and its validated options. Import the engine here, not before."""
-    suits: Callable[[str], bool] = lambda source: False
-    """Whether `backend: auto` may choose it for a source."""
+    fit: Callable[[ModelSettings], Fit] = lambda settings: Fit(0, "it is used only when named")
+    """Asked by `backend: auto`, whether or not the engine is installed."""
+    missing: Callable[[], str | None] = lambda: None
+    """What to install, if the engine is not here."""

@@ -4,6 +4,7 @@ import argparse
 import logging
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,21 +12,23 @@ from gateway.core import Gateway
 from gateway.errors import StartupError
 from gateway.settings.schema import DEFAULT_SOURCE
 from gateway.settings.sources import Sources
+from gateway.testing.conformance import run_checks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(arguments)
+    flags = parse_arguments(arguments)
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("gateway").setLevel(logging.INFO)
     try:
-        with _exiting_on_sigterm():
-            _serve(Sources(vars(flags)))
+        sources = Sources(vars(flags))
+        with _exiting_on_sigterm(), sources.locating_errors():
+            status: int = flags.command(Gateway(sources.settings()), flags)
     except StartupError as error:
         print(f"gateway: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status
 
 
 @contextmanager
@@ -38,34 +41,62 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _serve(sources: Sources) -> None:
+def _serve(gateway: Gateway, flags: argparse.Namespace) -> int:
     # FastAPI is slow to import, and `--help` has no use for it.
     from gateway.api.app import create_app
     from gateway.api.server import bind, run
 
-    with sources.locating_errors():
-        gateway = Gateway(sources.settings())
-        app = create_app(gateway)
-        # The port comes first, so that a taken one is reported before a long download.
-        with bind(gateway.settings.server) as socket, gateway:
-            run(app, socket)
+    app = create_app(gateway)
+    # The port comes first, so that a taken one is reported before a long download.
+    with bind(gateway.settings.server) as socket, gateway:
+        run(app, socket)
+    return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gateway", description="An OpenAI-compatible server.")
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "serve",
-        help="serve models over HTTP",
-        epilog="Flags override GATEWAY_* variables, which override the file.",
-    )
-    serve.add_argument(
+def _check(gateway: Gateway, flags: argparse.Namespace) -> int:
+    outcomes: Counter[str] = Counter()
+    for plan in gateway.plans.values():
+        for result in run_checks(plan, flags.tolerance):
+            print(result, flush=True)
+            outcomes[result.outcome] += 1
+    print(f"{outcomes['pass']} passed, {outcomes['fail']} failed, {outcomes['skip']} skipped")
+    return 1 if outcomes["fail"] else 0
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument(
         "source",
         nargs="?",
         metavar="SOURCE",
         help=f"a hub id, a folder, a .gguf file or hub-id:file.gguf (default: {DEFAULT_SOURCE})",
     )
-    serve.add_argument("--backend", metavar="NAME", help="the engine to run it on (default: auto)")
-    serve.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+    model.add_argument("--backend", metavar="NAME", help="the engine to run it on (default: auto)")
+    model.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+
+    parser = argparse.ArgumentParser(prog="gateway", description="An OpenAI-compatible server.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = commands.add_parser(
+        "serve",
+        parents=[model],
+        help="serve models over HTTP",
+        epilog="Flags override GATEWAY_* variables, which override the file.",
+    )
+    serve.set_defaults(command=_serve)
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", help="the port to listen on (default: 8000)")
-    return parser
+
+    check = commands.add_parser(
+        "check",
+        parents=[model],
+        help="hold a model's backend to the conformance suite",
+        epilog="The last checks fill the cache and the context, which takes minutes on a CPU.",
+    )
+    check.set_defaults(command=_check)
+    check.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="LOGPROB",
+        help="how far two logprobs may differ (default: what the backend declares)",
+    )
+    return parser.parse_args(arguments)

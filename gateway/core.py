@@ -38,7 +38,7 @@ class Gateway:
         for plugin, backend in self.plugins.gather("gateway_backend"):
             if backends.setdefault(backend.name, backend) is not backend:
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
-        self._plans = {
+        self.plans = {
             name: ModelPlan(name, model, backends, self.fields)
             for name, model in settings.models.items()
         }
@@ -47,7 +47,7 @@ class Gateway:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self.models.clear)
-            for plan in self._plans.values():
+            for plan in self.plans.values():
                 model = stack.enter_context(plan.load())
                 for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
                     with starting(plugin):
@@ -114,7 +114,7 @@ class Gateway:
         return chosen[0][1] if chosen else self.find_model(generation.model)
 
     async def _prepare(self, generation: Generation, model: Model) -> Generation:
-        generation = self._plans[model.name].defaults.apply(generation)
+        generation = self.plans[model.name].defaults.apply(generation)
         for plugin in self.plugins.implementations("gateway_prepare"):
             generation = await ask_one(plugin, generation=generation, model=model) or generation
         return generation

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias
 from uuid import uuid4
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 Message: TypeAlias = Mapping[str, Any]
@@ -53,11 +55,22 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """A prompt of rows in place of tokens, as transformers' `inputs_embeds`."""
+
+    rows: NDArray[np.float32]
+    """Of the shape (positions, the model's width)."""
+
+
+AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings
+
+
 @dataclass(frozen=True)
 class Generation:
     """One prompt, and all that is asked about it. Change it with `dataclasses.replace`."""
 
-    prompt: Chat | str | tuple[int, ...]
+    prompt: AnyPrompt
     model: str = "default"
     sampling: Sampling = field(default_factory=Sampling)
     route: str = "completions"

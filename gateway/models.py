@@ -3,16 +3,16 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from gateway.backend import Backend, Generator, Runner
+from gateway.candidates import Candidates
 from gateway.defaults import Defaults
 from gateway.engine.generator import Engine
-from gateway.errors import SettingError, StartupError, suggest
+from gateway.errors import SettingError, StartupError
 from gateway.fields import PluginFields
 from gateway.settings.schema import ModelSettings
-from gateway.settings.section import validate_section
 from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
@@ -44,49 +44,36 @@ class ModelPlan:
         fields: Mapping[str, PluginFields],
     ) -> None:
         self._name = name
-        self._settings = settings
-        self._backend = self._choose(backends)
+        self.settings = settings
         path = ("models", name)
-        self._options = validate_section(
-            self._backend.options, settings.options, (*path, "options")
-        )
+        self.candidates = Candidates(settings, backends, path)
         self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))
 
     @contextmanager
     def load(self) -> Iterator[Model]:
-        logger.info("Loading %s on %s", self._name, self._backend.name)
+        with self.open() as (backend, loaded), ExitStack() as stack:
+            if isinstance(loaded, Runner):
+                with self._naming_errors():
+                    loaded = stack.enter_context(closing(Engine(loaded, self.settings)))
+            if loaded.tokenizer:
+                self.defaults.check_against(loaded.tokenizer)
+            yield Model(self._name, self.settings, backend, loaded, int(time.time()))
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[str, Runner | Generator]]:
+        """The backend's name, and what it loads."""
+        with self._naming_errors():
+            backend, options, reason = self.candidates.choose()
+            logger.info("Loading %s on %s%s", self._name, backend.name, reason and f": {reason}")
+            loaded = backend.load(self.settings, options)
+        with closing(loaded):
+            yield backend.name, loaded
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
         try:
-            generator = self._start()
+            yield
         except SettingError as error:
             raise SettingError(("models", self._name, *error.path), error.problem) from error
-        except (StartupError, OSError) as error:
+        except (StartupError, OSError, ImportError) as error:
             raise StartupError(f"The model '{self._name}' cannot load: {error}") from error
-        with closing(generator):
-            if generator.tokenizer:
-                self.defaults.check_against(generator.tokenizer)
-            yield Model(self._name, self._settings, self._backend.name, generator, int(time.time()))
-
-    def _start(self) -> Generator:
-        loaded = self._backend.load(self._settings, self._options)
-        if not isinstance(loaded, Runner):
-            return loaded
-        try:
-            return Engine(loaded, self._settings)
-        except BaseException:
-            loaded.close()
-            raise
-
-    def _choose(self, backends: Mapping[str, Backend]) -> Backend:
-        wanted, source = self._settings.backend, self._settings.source
-        if wanted in backends:
-            return backends[wanted]
-        if wanted != "auto":
-            hint = suggest(wanted, ["auto", *backends])
-            raise SettingError(("models", self._name, "backend"), f"no backend '{wanted}'. {hint}")
-        for backend in backends.values():
-            if backend.suits(source):
-                return backend
-        raise SettingError(
-            ("models", self._name, "source"),
-            f"no backend serves such a source. Installed: {', '.join(backends) or 'none'}.",
-        )

@@ -1,4 +1,4 @@
-# Sourced by the other scripts. `ensure_venv EXTRAS` leaves .venv with those extras installed.
+# Sourced by the other scripts. `ensure_venv EXTRAS` leaves .venv with the core and those extras.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
@@ -16,8 +16,8 @@ find_python() {
 
 ensure_venv() {
     local extras=$1 extra python wanted missing=
-    wanted=$(cksum <"$root/pyproject.toml")
-    for extra in ${extras//,/ }; do
+    wanted=$(cat "$root/pyproject.toml" "$root/scripts/constraints.txt" | cksum)
+    for extra in core ${extras//,/ }; do
         [ "$(cat "$venv/.installed-$extra" 2>/dev/null)" = "$wanted" ] || missing=yes
     done
     [ -n "$missing" ] || return 0
@@ -27,13 +27,14 @@ ensure_venv() {
         "$python" -m venv "$venv"
     fi
     echo "Installing into $venv." >&2
-    if ! "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then
+    if [[ $extras == *llama-cpp* ]] && ! "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then
         echo "The first install compiles llama.cpp. It needs a C++ compiler and takes minutes." >&2
     fi
     # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=on.
     SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
-        "$venv/bin/pip" install --quiet --editable "${root}[$extras]" >&2
-    for extra in ${extras//,/ }; do
+        "$venv/bin/pip" install --quiet --constraint "$root/scripts/constraints.txt" \
+        --editable "$root${extras:+[$extras]}" >&2
+    for extra in core ${extras//,/ }; do
         echo "$wanted" >"$venv/.installed-$extra"
     done
 }

@@ -1,12 +1,26 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import cache
 
 import pytest
+import torch
 from huggingface_hub import constants
 
+from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
+from gateway.testing.serving import make_gateway
+from gateway_local.cores import usable_cores
+from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
 from tests.support.reference import SMOL, Reference
-from tests.support.scripted import ScriptedBackend, ScriptedRunner
-from tests.support.server import running
+from tests.support.server import BACKENDS, Client, float32, running
+
+
+def pytest_configure(config):
+    """Gives each xdist worker its own cores. Engines' threads spin, so sharing is far slower."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        index = int(worker["workerid"].removeprefix("gw")) % len(cores)
+        os.sched_setaffinity(0, cores[index :: worker["workercount"]])
+        torch.set_num_threads(usable_cores())
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,12 +41,43 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def smol():
-    """SmolLM2-135M on llama.cpp, in float32."""
-    with running(
-        {"models": {"smol": {"source": SMOL, "options": {"quantization": "f32"}}}}
-    ) as client:
+def both():
+    """One server with SmolLM2-135M on each backend, in float32, under the backend's name."""
+    with running({"models": {name: float32(SMOL, name) for name in BACKENDS}}) as client:
         yield client
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def smol(both, request):
+    with closing(Client(both.url, model=request.param)) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """Gives a tiny random model of an architecture, with the scripted runner's vocabulary."""
+
+    @cache
+    def make(model_type="llama"):
+        folder = tmp_path_factory.mktemp(model_type)
+        return save_checkpoint(folder, byte_tokenizer(), model_type, max_position_embeddings=1024)
+
+    return make
+
+
+@pytest.fixture
+def load():
+    """Loads a runner."""
+    with ExitStack() as stack:
+
+        def load(source, context_length=None, *, backend="llama_cpp", **options):
+            model = {"source": str(source), "backend": backend, "options": options}
+            gateway = make_gateway(
+                {"models": {"m": model | {"context_length": context_length}}}, {}
+            )
+            return stack.enter_context(gateway.plans["m"].open())[1]
+
+        yield load
 
 
 @pytest.fixture
@@ -51,9 +96,13 @@ def serve():
         yield start
 
 
-@pytest.fixture(scope="session")
-def fake():
-    """A scripted server for the tests that need nothing special of it."""
-    config = {"models": {"fake": {"source": "fake", "backend": "scripted"}}}
-    with running(config, {"scripted": ScriptedBackend(fake=ScriptedRunner())}) as client:
+@pytest.fixture(scope="session", params=["scripted", *BACKENDS])
+def fake(request, tmp_path_factory):
+    """A server on each backend, for the tests to which it does not matter what the model says."""
+    model = {"source": "fake", "backend": "scripted"}
+    if request.param in BACKENDS:
+        folder = save_checkpoint(tmp_path_factory.mktemp("fake"), byte_tokenizer())
+        model = float32(confine_to_letters(folder), request.param) | {"deterministic": True}
+    plugins = {"scripted": ScriptedBackend(fake=ScriptedRunner())}
+    with running({"models": {"fake": model}}, plugins) as client:
         yield client

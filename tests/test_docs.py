@@ -11,8 +11,8 @@ from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
 from gateway.settings.schema import ServerSettings
 from gateway.settings.sources import Sources
+from gateway.testing.scripted import ScriptedRunner, saying
 from gateway_llama_cpp.options import Options
-from tests.support.scripted import ScriptedRunner, saying
 
 ROOT = Path(__file__).parents[1]
 

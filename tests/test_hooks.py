@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from gateway import (
     Backend,
     Delta,
+    Fit,
     Generator,
     LogitsProcessor,
     RequestError,
@@ -18,9 +19,9 @@ from gateway import (
     Usage,
     hookimpl,
 )
-from tests.support.scripted import ScriptedBackend, ScriptedRunner
+from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
 from tests.support.searches import Beams
-from tests.support.server import error_in, running, text_of
+from tests.support.server import BACKENDS, error_in, float32, running, text_of
 
 
 def plugin(**hooks):
@@ -100,13 +101,14 @@ def test_a_replaced_search_combines_with_the_other_features(serve):
     assert client.error(prompt="Go", n=9)["param"] == "n"
 
 
-def test_beams_on_a_real_model_equal_transformers(reference):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_beams_on_a_real_model_equal_transformers(reference, backend):
     prompt = "A good name for a boat is"
     inputs = reference.tokenizer(prompt, return_tensors="pt")
     beams = reference.model.generate(
         **inputs, num_beams=4, num_return_sequences=4, max_new_tokens=6
     )
-    model = {"source": reference.model.name_or_path, "options": {"quantization": "f32"}}
+    model = float32(reference.model.name_or_path, backend)
     with running(
         {"models": {"smol": model}}, {"b": plugin(gateway_search=lambda: Beams(4))}
     ) as client:
@@ -206,7 +208,7 @@ def test_a_backend_may_schedule_for_itself():
     class Options(BaseModel):
         pass
 
-    backend = Backend("parrot", Options, lambda *_: Parrot(), suits=lambda source: "://" in source)
+    backend = Backend("parrot", Options, lambda *_: Parrot(), lambda _: Fit(1, "it is a URL"))
     config = {"models": {"polly": {"source": "parrot://"}}}
     with running(config, {"parrot": plugin(gateway_backend=lambda: backend)}) as client:
         assert client.text(prompt="hello") == "HELLO"

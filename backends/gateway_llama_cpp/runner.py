@@ -3,22 +3,26 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
+from numpy.typing import NDArray
 
-from gateway import Capacity, Feed, Logits, Runner, SettingError, StartupError
-from gateway_llama_cpp.cores import usable_cores
+from gateway import Capacity, Feed, Logits, Runner, StartupError
+from gateway_llama_cpp.embeddings import Embedder
 from gateway_llama_cpp.native import logger, owned, take_errors
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
+from gateway_local.cores import usable_cores
+from gateway_local.sizing import plan_capacity
 
-# A model's full context can need more memory than its weights, so that is left for the asking.
-DEFAULT_CONTEXT_LIMIT = 16384
-SMALLEST_DEFAULT_CACHE = 8192
-# Bounds the memory that scoring a prompt takes.
-BATCH_LOGITS = 64
+# Quantised kernels round the activations too, and a change of batch moves those roundings.
+TOLERANCES = {llama.LLAMA_FTYPE_ALL_F32: 0.01, llama.LLAMA_FTYPE_MOSTLY_F16: 0.25}
+COARSE_TOLERANCE = 1.5
+# Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
+Position = llama.llama_pos * 4
 
 
 class LlamaRunner(Runner):
@@ -34,7 +38,14 @@ class LlamaRunner(Runner):
             encoder = NativeEncoder(vocab_of(model))
             stack.callback(encoder.close)
             self.tokenizer = read_tokenizer(model, encoder)
-            self.capacity = _capacity(model, context_length, options)
+            self.tolerance = TOLERANCES.get(llama.llama_model_ftype(model), COARSE_TOLERANCE)
+            self._embedder = Embedder(model, path)
+            trained = llama.llama_model_n_ctx_train(model)
+            self.capacity = replace(
+                plan_capacity(options, context_length, trained=trained, on_gpu=_offloads(options)),
+                can_trim=_can_trim(model),
+                embedding_width=self._embedder.width,
+            )
 
             threads = options.threads or usable_cores()
             context = llama.llama_init_from_model(model, _settings(model, self.capacity, threads))
@@ -62,11 +73,10 @@ class LlamaRunner(Runner):
         llama.llama_batch_ext_clear(batch)
         wanted: list[int] = []
         for feed in feeds:
-            for position, token in enumerate(feed.tokens, feed.position):
-                index = llama.llama_batch_ext_add_token(batch, feed.sequence, token)
+            for position, index in enumerate(self._add(feed), feed.position):
                 if index < 0:
-                    raise RuntimeError(f"llama.cpp refused token {token} with code {index}")
-                llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(llama.llama_pos(position)))
+                    raise RuntimeError(f"llama.cpp refused position {position} with code {index}")
+                llama.llama_batch_ext_set_pos(batch, index, Position(position, position, position))
             wanted += range(index + 1 - feed.logits, index + 1)
         for index in wanted:
             llama.llama_batch_ext_set_output_logits(batch, index, True)
@@ -87,6 +97,17 @@ class LlamaRunner(Runner):
     def close(self) -> None:
         self._resources.close()
 
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        return self._embedder.embed(tokens)
+
+    def _add(self, feed: Feed) -> list[int]:
+        """Puts a feed into the batch, and returns its indexes there."""
+        batch, sequence = self._batch, feed.sequence
+        if feed.embeddings is None:
+            return [llama.llama_batch_ext_add_token(batch, sequence, each) for each in feed.tokens]
+        rows = self._embedder.for_batch(feed.embeddings)
+        return [llama.llama_batch_ext_add_embd(batch, sequence, row) for row in rows]
+
     def _row(self, index: int) -> Logits:
         row = np.empty(len(self.tokenizer.pieces), np.float32)
         source = llama.llama_get_logits_ith(self._context, index)
@@ -105,28 +126,10 @@ def _offloads(options: Options) -> bool:
     return options.gpu_layers != 0 and llama.llama_supports_gpu_offload()
 
 
-def _capacity(model: llama.llama_model_p, context_length: int | None, options: Options) -> Capacity:
-    trained = llama.llama_model_n_ctx_train(model)
-    if context_length and context_length > trained:
-        raise SettingError(("context_length",), f"the model reads at most {trained} tokens.")
-    limit = options.cache_tokens or DEFAULT_CONTEXT_LIMIT
-    context_length = context_length or min(trained, limit)
-    tokens = options.cache_tokens or max(context_length, SMALLEST_DEFAULT_CACHE)
-    if tokens < context_length:
-        problem = f"should be at least the context_length, {context_length}."
-        raise SettingError(("options", "cache_tokens"), problem)
-    # Streams wait while a batch runs, so a CPU takes prompts in smaller bites.
-    batch_tokens = min(options.batch_tokens or (2048 if _offloads(options) else 256), tokens)
+def _can_trim(model: llama.llama_model_p) -> bool:
     # A sliding window's cache overwrites what has left the window, and a trim would need it back.
     forgets = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
-    return Capacity(
-        context_length=context_length,
-        tokens=tokens,
-        sequences=min(options.max_sequences, tokens),
-        batch_tokens=batch_tokens,
-        batch_logits=min(max(BATCH_LOGITS, options.max_sequences), batch_tokens),
-        can_trim=not forgets and not llama.llama_model_n_swa(model),
-    )
+    return not forgets and not llama.llama_model_n_swa(model)
 
 
 def _settings(

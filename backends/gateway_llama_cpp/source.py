@@ -1,36 +1,31 @@
 """From a model's `source` to a GGUF file on this machine."""
 
-import os
 import re
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError
-from gateway_llama_cpp import hub
 from gateway_llama_cpp.convert import store
-from gateway_llama_cpp.convert.checkpoint import CONFIG, SMALL_FILES, WEIGHTS, Architecture
+from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, WEIGHTS, Architecture
 from gateway_llama_cpp.options import Options, Quantization
+from gateway_local import hub
+from gateway_local.sources import checkpoint_folder, is_gguf, local_path
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def find_gguf(settings: ModelSettings, options: Options) -> Path:
-    source, local = settings.source, Path(os.path.expanduser(settings.source))
-    if local.exists() and settings.revision:
-        raise SettingError(("revision",), "only a model from the hub has one.")
-    if local.is_file() or source.lower().endswith(".gguf"):
+    source, local = settings.source, local_path(settings)
+    if is_gguf(settings):
         if options.quantization:
             raise SettingError(("options", "quantization"), "a GGUF file is used as it is.")
         return _ready_made(settings, local)
 
     # The config comes first, so that a model that cannot be converted is not downloaded.
-    is_local = local.is_dir()
-    folder = (
-        local.resolve() if is_local else hub.fetch_file(source, CONFIG, settings.revision).parent
-    )
+    folder = checkpoint_folder(settings)
     architecture = Architecture.read(folder)
     quantization = options.quantization or store.default_quantization(architecture)
 
-    if is_local:
+    if local.is_dir():
         files = sorted(file for pattern in (*SMALL_FILES, WEIGHTS) for file in folder.glob(pattern))
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         path = store.path_for(folder.name, (str(folder), stamps), quantization)
@@ -51,16 +46,16 @@ def _ready_made(settings: ModelSettings, local: Path) -> Path:
     """The file, or the first part of a split one. llama.cpp finds the others beside it."""
     repository, colon, name = settings.source.partition(":")
     if colon and not local.exists():
-        parts = [hub.fetch_file(repository, part, settings.revision) for part in _parts(name)]
+        parts = [hub.fetch_file(repository, part, settings.revision) for part in parts_of(name)]
     else:
-        parts = [local.with_name(part) for part in _parts(local.name)]
+        parts = [local.with_name(part) for part in parts_of(local.name)]
     for part in parts:
         if not part.is_file():
             raise SettingError(("source",), f"there is no file {part}.")
     return parts[0]
 
 
-def _parts(name: str) -> list[str]:
+def parts_of(name: str) -> list[str]:
     if not (split := PART.search(name)):
         return [name]
     stem, count = name[: split.start()], max(int(split[1]), 1)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeAlias
 
 from gateway.api.body import BodyT
 from gateway.events import Delta
-from gateway.generation import Chat
+from gateway.generation import AnyPrompt
 
 Json: TypeAlias = dict[str, Any]
 
@@ -20,7 +20,7 @@ class Dialect(ABC, Generic[BodyT]):
     body: type[BodyT]
 
     @abstractmethod
-    def prompts(self, body: BodyT) -> Sequence[Chat | str | tuple[int, ...]]: ...
+    def prompts(self, body: BodyT) -> Sequence[AnyPrompt]: ...
 
     @abstractmethod
     def content(self, delta: Delta) -> Json:

@@ -2,19 +2,17 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats
+from gateway.decoding.penalties import Penalties
+from gateway.decoding.sampler import Floats, Ids
 from gateway.events import Delta, Token
 from gateway.generation import Generation
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.tokenizer import Tokenizer
-
-Ids: TypeAlias = NDArray[np.int32]
 
 
 class LogitsProcessor:
@@ -40,14 +38,14 @@ class Branch:
 
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Ids,
         generation: Generation,
         tokenizer: Tokenizer,
         processors: Sequence[LogitsProcessor],
         max_tokens: int,
     ) -> None:
         self.ids: Ids = np.array(prompt, np.int32)
-        """The prompt and the output so far. Replaced as it grows, never changed."""
+        """The prompt's tokens, if it has any, and the output. Replaced as it grows, not changed."""
         self.prompt_length = len(prompt)
         self.deltas: list[Delta] = []
         """The output that no stop string can take back. Forks share the entries they inherit."""
@@ -60,6 +58,7 @@ class Branch:
         self._min_tokens = generation.sampling.min_tokens
         self._max_tokens = max_tokens
         self._end_tokens = tokenizer.ending(generation.sampling)
+        self._penalties = Penalties(generation.sampling, self._end_tokens)
         control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
         self._text = Detokenizer(generation.sampling.stop, control_pieces)
 
@@ -80,6 +79,7 @@ class Branch:
 
     def process(self, logits: Logits) -> Logits:
         """`logits` after the bias, the penalties and every plugin's processor."""
+        logits = self._penalties.apply(logits, self.ids, self.output)
         if not self._processors:
             return logits
         values = logits.values.copy()

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from gateway.decoding import sampler
-from gateway.decoding.sampler import Floats
+from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import GatewayError
 from gateway.generation import Sampling
 
@@ -16,7 +16,7 @@ LOWEST_LOGPROB = -9999.0
 class Logits:
     """A row of logits.
 
-    The core reads `values` only for a logits processor, so a backend whose rows lie on a device
+    The core reads `values` only for a plugin's processor, so a backend whose rows lie on a device
     can override the methods and keep them there.
     """
 
@@ -41,6 +41,19 @@ class Logits:
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
         """Sample with the temperature and the filters. The randomness depends on `key` alone."""
         return sampler.draw(self.values, sampling, key)
+
+    def shifted(self, tokens: Ids, amounts: Floats) -> "Logits":
+        """A copy with `amounts` added to these tokens, of which none is named twice."""
+        values = self.values.copy()
+        values[tokens] += amounts
+        return Logits(values)
+
+    def damped(self, tokens: Ids, factor: float) -> "Logits":
+        """A copy with these tokens' logits divided by `factor`, or multiplied where negative."""
+        values = self.values.copy()
+        seen = values[tokens]
+        values[tokens] = np.where(seen > 0, seen / factor, seen * factor)
+        return Logits(values)
 
     @cached_property
     def _normaliser(self) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from gateway.errors import GatewayError
 from gateway.generation import Sampling
 
 Floats: TypeAlias = NDArray[np.float32]
+Ids: TypeAlias = NDArray[np.int32]
 
 GREEDY_BELOW = 1e-5
 BLOCK = 256

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gateway.backend import Runner
-from gateway.decoding.branch import Ids
+from gateway.engine.reading import Keys, common_prefix
 
-NO_TOKENS: Ids = np.empty(0, np.int32)
+NO_TOKENS: Keys = np.empty(0, np.int64)
 
 
 @dataclass(eq=False)
@@ -15,19 +15,13 @@ class Slot:
     """One of the runner's sequences, and the tokens that it has been fed."""
 
     id: int
-    tokens: Ids
+    tokens: Keys
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __bool__(self) -> bool:
         return True
-
-
-def common_prefix(first: Ids, second: Ids) -> int:
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
 
 
 class PrefixCache:
@@ -42,7 +36,7 @@ class PrefixCache:
         self._shared = np.zeros((self._capacity.sequences,) * 2, np.int32)
         self._used = 0
 
-    def acquire(self, tokens: Ids, current: Slot | None = None) -> Slot:
+    def acquire(self, tokens: Keys, current: Slot | None = None) -> Slot:
         """A live slot that holds as long a prefix of `tokens` as any slot can supply.
 
         `current` holds a prefix already. It is returned, or released if another does better.
@@ -72,7 +66,13 @@ class PrefixCache:
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
         return slot
 
-    def extend(self, slot: Slot, tokens: Ids) -> None:
+    def checkpoint(self, slot: Slot) -> None:
+        """Keep a copy of a live slot as it is now, if there is a sequence to spare."""
+        kept = any(np.array_equal(idle.tokens, slot.tokens) for idle in self._idle.values())
+        if self._reuse and not kept and (self._free or self._idle):
+            self.retire(self.fork(slot))
+
+    def extend(self, slot: Slot, tokens: Keys) -> None:
         """Record that the runner has been fed, and that `slot` now holds `tokens`."""
         self._used += len(tokens) - len(slot)
         slot.tokens = tokens
@@ -115,7 +115,7 @@ class PrefixCache:
             else:
                 self.release(oldest)
 
-    def _longest_prefix(self, tokens: Ids, longer_than: int) -> tuple[Slot | None, int]:
+    def _longest_prefix(self, tokens: Keys, longer_than: int) -> tuple[Slot | None, int]:
         best, best_length = None, longer_than
         for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
             if min(len(slot), len(tokens)) <= best_length:

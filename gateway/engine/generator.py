@@ -2,30 +2,33 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+
+import numpy as np
 
 from gateway.backend import Generator, Runner
 from gateway.decoding.branch import Branch
-from gateway.decoding.processors import processors_for
 from gateway.decoding.sampling import SamplingSearch
 from gateway.decoding.search import Decoding, Search
 from gateway.engine.job import Job
+from gateway.engine.reading import Reading, common_prefix
 from gateway.engine.worker import Mailbox, Worker
 from gateway.errors import GatewayError, RequestError
 from gateway.events import Event, Usage
-from gateway.generation import Chat, Generation, Sampling
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
 from gateway.text.tokenizer import Tokenizer
 
 
 class Engine(Generator):
+    """It has the runner to itself until it is closed, and leaves it open."""
+
     tokenizer: Tokenizer
 
     def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self.tokenizer = runner.tokenizer
-        self._runner = runner
         self._capacity = runner.capacity
         self._encoder = PromptEncoder(runner.tokenizer, settings.chat_template)
         self._worker = Worker(
@@ -36,7 +39,7 @@ class Engine(Generator):
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        prompt = await asyncio.to_thread(self._encoder.encode, generation.prompt)
+        prompt = await asyncio.to_thread(self._encode, generation)
         job = self._make_job(prompt, generation, decoding)
         mailbox = self._worker.submit(job)
         try:
@@ -47,27 +50,43 @@ class Engine(Generator):
 
     def close(self) -> None:
         self._worker.close()
-        self._runner.close()
 
-    def _make_job(self, prompt: list[int], generation: Generation, decoding: Decoding) -> Job:
+    def _encode(self, generation: Generation) -> Reading:
+        prompt = generation.prompt
+        if isinstance(prompt, Embeddings):
+            if generation.report_prompt:
+                raise RequestError("prompt_embeds: they have no tokens.", param="prompt_embeds")
+            reading = Reading.of_rows(prompt.rows, self._capacity.embedding_width)
+        else:
+            ids = self._encoder.encode(prompt)
+            self._check_ids(ids, _param(prompt))
+            reading = Reading.of_tokens(ids)
+        if self._capacity.can_trim:
+            return reading
+        # A repeat reads the last token again. A chat's next turn may not even keep the opening of
+        # this reply, since templates write past turns differently.
+        lasting = len(reading.keys) - 1
+        if isinstance(prompt, Chat) and prompt.add_generation_prompt:
+            with suppress(RequestError):
+                history = self._encoder.encode(replace(prompt, add_generation_prompt=False))
+                lasting = common_prefix(reading.keys[:lasting], np.array(history))
+        return replace(reading, checkpoint=lasting or None)
+
+    def _make_job(self, prompt: Reading, generation: Generation, decoding: Decoding) -> Job:
         sampling = generation.sampling
-        is_chat = isinstance(generation.prompt, Chat)
-        if is_chat and self._encoder.chat_stops:
+        if isinstance(generation.prompt, Chat) and self._encoder.chat_stops:
             stop = [*sampling.stop, *self._encoder.chat_stops]
             generation = replace(generation, sampling=sampling.model_copy(update={"stop": stop}))
-        param = "messages" if is_chat else "prompt"
-        max_tokens = self._token_limit(len(prompt), sampling, param)
-        self._check_ids(prompt, param)
+        max_tokens = self._token_limit(len(prompt.keys), sampling, _param(generation.prompt))
         self._check_ids(sampling.logit_bias, "logit_bias")
         self._check_ids(sampling.stop_token_ids, "stop_token_ids")
         ending = self.tokenizer.ending(sampling)
         if sampling.min_tokens and len(ending) == len(self.tokenizer.pieces):
             raise RequestError("min_tokens cannot be met: every token stops.", param="min_tokens")
 
-        own = processors_for(sampling, ending)
-        root = Branch(prompt, generation, self.tokenizer, [*own, *decoding.processors], max_tokens)
-        search = self._search(decoding, sampling, len(prompt)) if max_tokens else None
-        return Job(generation, root, search, self.tokenizer)
+        root = Branch(prompt.ids, generation, self.tokenizer, decoding.processors, max_tokens)
+        search = self._search(decoding, sampling, len(prompt.keys)) if max_tokens else None
+        return Job(generation, prompt, root, search, self.tokenizer)
 
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:
         if not prompt_length:
@@ -102,6 +121,10 @@ class Engine(Generator):
                 param="best_of" if sampling.best_of else "n",
             )
         return search
+
+
+def _param(prompt: AnyPrompt) -> str:
+    return {Chat: "messages", Embeddings: "prompt_embeds"}.get(type(prompt), "prompt")
 
 
 async def _read(mailbox: Mailbox) -> AsyncGenerator[Event, None]:

@@ -9,6 +9,7 @@ from gateway.decoding.branch import Branch, describe
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Search, Step
 from gateway.engine.lanes import Lane
+from gateway.engine.reading import Reading
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Prompt, Usage
 from gateway.generation import Generation
@@ -17,7 +18,12 @@ from gateway.text.tokenizer import Tokenizer
 
 class Job:
     def __init__(
-        self, generation: Generation, root: Branch, search: Search | None, tokenizer: Tokenizer
+        self,
+        generation: Generation,
+        prompt: Reading,
+        root: Branch,
+        search: Search | None,
+        tokenizer: Tokenizer,
     ) -> None:
         """Without a `search`, the prompt is read and every choice is empty."""
         self.generation = generation
@@ -25,6 +31,7 @@ class Job:
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self.tokens_fed = 0
+        self._prompt = prompt
         self._root = root
         self._search = search
         self._tokenizer = tokenizer
@@ -33,16 +40,17 @@ class Job:
     def steps(self) -> Generator[Sequence[Lane], None, None]:
         """Yields the lanes of each step, and expects them to be done when it is resumed."""
         logits = yield from self._read_prompt()
-        cached = max(self._root.prompt_length - self.tokens_fed, 0)
+        length = len(self._prompt.keys)
+        cached = max(length - self.tokens_fed, 0)
         if self._search:
             yield from self._run(self._search, logits)
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
-        self.outbox.append(Usage(self._root.prompt_length, self._completion_tokens, cached))
+        self.outbox.append(Usage(length, self._completion_tokens, cached))
 
     def _read_prompt(self) -> Generator[Sequence[Lane], None, Logits]:
-        ids, top = self._root.ids, self.generation.logprobs
+        ids, top = self._prompt.keys, self.generation.logprobs
         scored = self.generation.report_prompt and top is not None
         unscored = ids[:1] if scored else ids if self.generation.report_prompt else ids[:0]
         tokens = [describe(token, None, None, self._tokenizer) for token in unscored.tolist()]
@@ -55,7 +63,7 @@ class Job:
             else:
                 last.append(logits)
 
-        yield [Lane(self._root, ids, 0 if scored else len(ids) - 1, receive)]
+        yield [Lane(self._root, self._prompt, ids, 0 if scored else len(ids) - 1, receive)]
         if self.generation.report_prompt:
             self.outbox.append(Prompt(tuple(tokens)))
         return last[0]
@@ -84,16 +92,16 @@ class Job:
         answers: list[list[Logits]] = [[] for _ in steps]
         lanes = []
         for step, rows in zip(steps, answers, strict=True):
-            ids = tokens = step.branch.ids
-            if step.branch.finish_reason:
+            branch, ahead = step.branch, np.array(step.ahead, np.int64)
+            if branch.finish_reason:
                 raise ValueError("A finished branch cannot be stepped.")
-            if len(step.ahead):
-                tokens = np.append(ids, np.array(step.ahead, np.int32))
-                if len(step.ahead) > step.branch.tokens_left:
-                    raise ValueError("A step looks further ahead than its branch may grow.")
-                if tokens.min() < 0 or tokens.max() >= len(self._tokenizer.pieces):
-                    raise ValueError("A step looks ahead to a token outside the vocabulary.")
-            lanes.append(Lane(step.branch, tokens, len(ids) - 1, rows.append))
+            if len(ahead) > branch.tokens_left:
+                raise ValueError("A step looks further ahead than its branch may grow.")
+            if self._tokenizer.unknown_id(step.ahead):
+                raise ValueError("A step looks ahead to a token outside the vocabulary.")
+            tokens = np.concatenate((self._prompt.keys, branch.output, ahead), dtype=np.int64)
+            first_row = len(tokens) - len(ahead) - 1
+            lanes.append(Lane(branch, self._prompt, tokens, first_row, rows.append))
         return lanes, answers
 
     def _emit(self, delta: Delta) -> None:

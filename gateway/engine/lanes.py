@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gateway.backend import Feed
-from gateway.decoding.branch import Branch, Ids
+from gateway.decoding.branch import Branch
 from gateway.decoding.logits import Logits
-from gateway.engine.cache import PrefixCache, Slot, common_prefix
+from gateway.engine.cache import PrefixCache, Slot
+from gateway.engine.reading import Keys, Reading, common_prefix
 
 
 @dataclass(eq=False)
@@ -14,7 +15,8 @@ class Lane:
     """Tokens that one sequence must reach. Each, from `next_row` on, gives a row to `receive`."""
 
     branch: Branch
-    tokens: Ids
+    prompt: Reading
+    tokens: Keys
     next_row: int
     receive: Callable[[Logits], None]
     slot: Slot | None = None
@@ -35,6 +37,9 @@ class Chunk:
     def feed(self) -> Feed:
         start = len(self.slot)
         rows = max(self.end - self.lane.next_row, 0)
+        if (embeddings := self.lane.prompt.embeddings) is not None and start < len(embeddings):
+            blanks = [0] * (self.end - start)
+            return Feed(self.slot.id, start, blanks, rows, embeddings[start : self.end])
         return Feed(self.slot.id, start, self.lane.tokens[start : self.end].tolist(), rows)
 
 
@@ -97,7 +102,8 @@ class Lanes:
         for lane, slot in self._active():
             waited_for = len(self._strays) > 1 and lane is self._strays[0]
             goal = self._stem if waited_for else len(lane.tokens)
-            end = min(goal, len(slot) + tokens, lane.next_row + rows)
+            pauses = (pause for pause in lane.prompt.pauses if pause > len(slot))
+            end = min(goal, len(slot) + tokens, lane.next_row + rows, *pauses)
             if end > len(slot):
                 tokens -= end - len(slot)
                 rows -= max(end - lane.next_row, 0)

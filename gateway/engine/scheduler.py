@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from gateway.backend import Feed, Runner
 from gateway.blame import to_gateway_error
@@ -100,6 +100,9 @@ class Scheduler:
     def _run(self, batch: dict[_Task, list[tuple[Chunk, Feed]]]) -> None:
         feeds = [feed for work in batch.values() for _, feed in work]
         size = sum(len(feed.tokens) for feed in feeds)
+        for chunk, feed in chain(*batch.values()):
+            if feed.position == chunk.lane.prompt.checkpoint:
+                self._cache.checkpoint(chunk.slot)
         self._cache.make_room(size)
         try:
             rows = iter(self._runner.forward(feeds))

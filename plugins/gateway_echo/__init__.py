@@ -6,7 +6,17 @@ from functools import partial
 
 from pydantic import BaseModel, Field
 
-from gateway import Chat, Delta, Event, Generation, Prompt, Transform, hookimpl
+from gateway import (
+    Chat,
+    Delta,
+    Embeddings,
+    Event,
+    Generation,
+    Prompt,
+    RequestError,
+    Transform,
+    hookimpl,
+)
 
 
 class EchoFields(BaseModel, strict=True):
@@ -24,9 +34,11 @@ def gateway_request_fields() -> type[BaseModel]:
 
 @hookimpl
 def gateway_prepare(generation: Generation) -> Generation | None:
-    if generation.fields.get("echo") and not isinstance(generation.prompt, Chat):
-        return replace(generation, report_prompt=True)
-    return None
+    if not generation.fields.get("echo") or isinstance(generation.prompt, Chat):
+        return None
+    if isinstance(generation.prompt, Embeddings):
+        raise RequestError("echo: embeddings have no text to repeat.", param="echo")
+    return replace(generation, report_prompt=True)
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scripted import BOS, END, TOKENIZER, ScriptedRunner, saying
+from gateway.testing.scripted import BOS, END, TOKENIZER, ScriptedRunner, saying
 from tests.support.server import user
 
 

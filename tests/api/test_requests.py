@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from gateway import StartupError
+from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
 from tests.support import openapi
-from tests.support.scripted import ScriptedBackend, ScriptedRunner
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user
 
 BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
@@ -157,12 +157,13 @@ def test_a_template_that_rejects_the_messages_gives_a_400(serve):
     assert "Roles must alternate" in client.error(messages=user("Hi"), stream=True)["message"]
 
 
-def test_defaults_fill_in_only_what_a_request_leaves_out(serve, fake):
+def test_defaults_fill_in_only_what_a_request_leaves_out(serve):
+    plain = serve()
     client = serve(model={"defaults": {"temperature": 0, "max_tokens": 3, "n": 2, "echo": True}})
-    greedy = fake.text(prompt="Go", temperature=0, max_tokens=3, echo=True)
+    greedy = plain.text(prompt="Go", temperature=0, max_tokens=3, echo=True)
     assert client.texts(prompt=["Go", "Go"], max_tokens=None) == [greedy] * 4
     given = {"temperature": 1, "max_completion_tokens": 5, "n": 1, "echo": False, "seed": 1}
-    assert client.texts(prompt="Go", **given) == fake.texts(prompt="Go", **given)
+    assert client.texts(prompt="Go", **given) == plain.texts(prompt="Go", **given)
 
 
 def test_a_default_gives_way_to_the_request(serve):

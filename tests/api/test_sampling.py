@@ -15,7 +15,7 @@ def test_greedy_chat_equals_transformers(smol, reference, question):
     ids = reference.chat_ids(user(question))
     expected = reference.greedy(ids, 40)
     reply = smol.sdk.chat.completions.create(
-        model="smol", messages=user(question), temperature=0, max_tokens=40, logprobs=True
+        model=smol.model, messages=user(question), temperature=0, max_tokens=40, logprobs=True
     )
     assert reply.choices[0].message.content == reference.decode(expected)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), len(expected))
@@ -133,7 +133,7 @@ def test_max_completion_tokens_ends_with_one_length(smol):
 def test_four_streams_at_once_all_finish(smol):
     with ThreadPoolExecutor(4) as pool:
         streams = [pool.submit(smol.chunks, **CATS, max_tokens=200) for _ in range(4)]
-        assert smol.sdk.models.list().data[0].id == "smol"
+        assert smol.model in [model.id for model in smol.sdk.models.list()]
         assert not any(stream.done() for stream in streams)
     for stream in streams:
         assert text_of(stream.result()) == " cat" * 200

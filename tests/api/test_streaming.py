@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from gateway import hookimpl
+from gateway.testing.scripted import ScriptedRunner, babble
 from tests.support import openapi
-from tests.support.scripted import ScriptedRunner, babble
-from tests.support.server import error_in, text_of, user, wait_until
+from tests.support.server import BACKENDS, error_in, float32, running, text_of, user, wait_until
 
 PROMPTS = [{"prompt": "Go"}, {"prompt": ["Go", "On"]}, {"messages": user("Go")}]
 ENDLESS = {"prompt": "Go", "max_tokens": 8000}
@@ -143,6 +143,17 @@ def test_a_disconnect_stops_the_work_and_frees_its_place(serve, fields, middlewa
     assert runner.fed[-5:-1] == list(b"Next")
     assert len(runner.batches) < 100
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_disconnect_frees_a_real_models_only_sequence(toy, backend):
+    observer = Observer()
+    model = float32(toy(), backend, max_sequences=1)
+    with running({"models": {"toy": model}}, {"observer": observer}) as client:
+        with connect(client, ENDLESS | {"n": 128, "ignore_eos": True, "stream": True}) as endless:
+            assert endless.recv(12) == b"HTTP/1.1 200"
+        assert client.reply(prompt="Next", ignore_eos=True)["usage"]["completion_tokens"] == 16
+        assert observer.ended[0] == ("Go", None, None)
 
 
 def test_a_request_that_disconnects_in_the_queue_never_runs(serve):

@@ -9,8 +9,9 @@ import pytest
 from gateway import Branch, Delta, Generation, LogitsProcessor, Prompt, Sampling, Usage
 from gateway.decoding.sampling import SamplingSearch
 from gateway.engine.job import Job
+from gateway.engine.reading import Reading
 from gateway.engine.scheduler import Scheduler
-from tests.support.scripted import END, TOKENIZER, ScriptedRunner, babble
+from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
 from tests.support.searches import Beams
 
 
@@ -21,15 +22,19 @@ class Guesser(LogitsProcessor):
         return list(b"abc")
 
 
-def make_job(runner, prompt, *, search=None, guess=False, score=False, **fields):
+def make_job(
+    runner, prompt, *, search=None, guess=False, score=False, rows=False, checkpoint=None, **fields
+):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
-    root = Branch(prompt, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
+    reading = Reading.of_rows(runner.embed(prompt), 2) if rows else Reading.of_tokens(prompt)
+    reading = replace(reading, checkpoint=checkpoint)
+    root = Branch(reading.ids, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
     capacity = runner.capacity
     search = search or SamplingSearch(
         sampling, max_width=capacity.sequences, room=capacity.tokens - len(prompt)
     )
-    return Job(generation, root, search, TOKENIZER)
+    return Job(generation, reading, root, search, TOKENIZER)
 
 
 def ended(job):
@@ -84,6 +89,10 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
             b"xy", k=chance.randint(0, 3)
         )
         fields = {"seed": chance.randrange(9), "score": chance.random() < 0.3}
+        if not fields["score"] and chance.random() < 0.2:
+            fields["rows"] = True
+        if not can_trim:
+            fields["checkpoint"] = chance.randrange(len(prompt)) or None
         if chance.random() < 0.25:
             fields |= {"search": Beams(2), "n": 2, "max_tokens": chance.randint(1, 9)}
         else:
@@ -110,6 +119,8 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
     assert outcome(last)
     assert scheduler._cache._used == runner.cells_used
     assert not scheduler._cache._live
+    scheduler._cache.make_room(runner.capacity.tokens)
+    assert runner.cells_used == 0
 
 
 def test_greedy_output_follows_the_script():

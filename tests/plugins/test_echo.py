@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.testing.scripted import BOS, TOKENIZER, ScriptedRunner, saying
 from tests.support.checkpoints import save_checkpoint
 from tests.support.process import gateway_process, peak_memory
-from tests.support.scripted import BOS, TOKENIZER, ScriptedRunner, saying
-from tests.support.server import Client, text_of, user
+from tests.support.server import BACKENDS, Client, text_of, user
 
 SCORING = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
 
@@ -57,11 +57,15 @@ def test_the_echo_is_the_text_that_was_sent_whatever_the_tokenizer_made_of_it(sm
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("<b>", [0, 0, 1, 2])
 
 
-def test_scoring_a_long_prompt_takes_little_memory(tmp_path, reference):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_scoring_a_long_prompt_takes_little_memory(tmp_path, reference, backend):
     # The real vocabulary on a tiny body: all the logits at once would take 1.4 GB.
     folder = save_checkpoint(tmp_path, reference.tokenizer, max_position_embeddings=8192)
     request = {"prompt": " cat" * 7000, "echo": True, "max_tokens": 1}
-    with gateway_process(str(folder)) as process, ThreadPoolExecutor(1) as pool:
+    with (
+        gateway_process(str(folder), "--backend", backend) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
         client = Client(process.url)
         client.reply(**request)
         with peak_memory(process) as samples:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.scripted import END, ScriptedRunner, babble, saying
+from gateway.testing.scripted import END, ScriptedRunner, babble, saying
 from tests.support.server import user
 
 COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")

@@ -2,8 +2,6 @@
 
 import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,7 @@ from gateway.cli import main
 from gateway.settings.sources import Sources
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL
-from tests.support.server import Client
+from tests.support.server import Client, float32
 
 MODEL = "models:\n  Smol-1.5:\n    source: a.gguf\n"
 EXAMPLES = sorted((Path(__file__).parents[2] / "config").glob("*.yaml"))
@@ -119,6 +117,12 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
             MODEL + "    options: {thread: 1}",
             "options.thread: unknown key. Did you mean 'threads'?",
         ),
+        (
+            MODEL + "    backend: torch\n    options: {quantization: f16}",
+            "options.quantization: this is an option of llama_cpp. Those of torch: threads,",
+        ),
+        (MODEL + "    backend: torch", "source: the torch backend cannot load this"),
+        (MODEL + "    options: {dtype: float32}", "llama_cpp: it refuses the option 'dtype'"),
         (MODEL + "    options: {quantization: q3}", "options.quantization: should be 'f32', 'f16'"),
         (MODEL + "    options: {quantization: q4}", "options.quantization: a GGUF file is used as"),
         (MODEL + "    defaults: {temp: 1, }", "line 4: models.Smol-1.5.defaults.temp: unknown key"),
@@ -165,18 +169,8 @@ def test_a_taken_port_is_reported_before_any_model_loads(capsys):
     assert "Address already in use" in capsys.readouterr().err
 
 
-def test_a_missing_engine_names_the_extra():
-    code = "import sys; sys.modules['llama_cpp'] = None; import gateway.__main__"
-    result = subprocess.run(
-        [sys.executable, "-c", code, "serve", "--port", "0"], capture_output=True, text=True
-    )
-    assert result.returncode == 2
-    assert "pip install '.[llama-cpp]'" in result.stderr
-    assert "Traceback" not in result.stderr
-
-
 def test_the_file_alone_starts_a_server_and_a_cached_model_needs_no_network(write, smol):
-    text = f"models:\n  smol:\n    source: {SMOL}\n    options: {{quantization: f32}}\n"
+    text = f"models:\n  smol: {float32(SMOL, smol.model)}\n"
     config = write(text + "plugins:\n  echo: false")
     with socket.create_server(("127.0.0.1", 0)) as hub:
         hub.setblocking(False)

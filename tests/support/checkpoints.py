@@ -2,8 +2,13 @@
 
 import json
 
+import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from gateway.testing.scripted import TEMPLATE
 
 TINY = {
     "hidden_size": 64,
@@ -14,12 +19,32 @@ TINY = {
     "max_position_embeddings": 256,
     "initializer_range": 0.2,
 }
+WINDOW = 10
+MIXED_LAYERS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "qwen2": {"use_sliding_window": True, **MIXED_LAYERS},
+    "qwen3": {"head_dim": 32},
+    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0}
+    | MIXED_LAYERS,
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, **MIXED_LAYERS},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **MIXED_LAYERS},
+    "mamba": {"intermediate_size": 128},
+    "rwkv": {"attention_hidden_size": 64},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "openai-gpt": {},
+}
 
 
 def save_checkpoint(folder, tokenizer, model_type="llama", *, shard="1GB", **config):
     torch.manual_seed(0)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = {**TINY, "vocab_size": len(tokenizer), **special, **config}
+    config = {
+        **TINY,
+        "vocab_size": len(tokenizer),
+        **special,
+        **ARCHITECTURES.get(model_type, {}),
+    } | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config))
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
@@ -29,5 +54,28 @@ def save_checkpoint(folder, tokenizer, model_type="llama", *, shard="1GB", **con
     return folder
 
 
+def confine_to_letters(folder):
+    """Makes a model babble in lower case, as the scripted one does."""
+    weights = load_file(folder / "model.safetensors")
+    head = torch.zeros_like(weights["lm_head.weight"])
+    head[ord("a") : ord("z") + 1] = 8 * weights["lm_head.weight"][:26]
+    save_file(weights | {"lm_head.weight": head}, folder / "model.safetensors")
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def byte_tokenizer():
+    """The scripted runner's vocabulary and template, as transformers would load them."""
+    alphabet = bytes_to_unicode()
+    model = tokenizers.models.BPE({alphabet[byte]: byte for byte in range(256)}, [])
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "<end>"])
+    inner.add_tokens(["<think>"])
+    return TokenizersBackend(
+        tokenizer_object=inner, bos_token="<s>", eos_token="<end>", chat_template=TEMPLATE
+    )

@@ -1,11 +1,17 @@
 """GGUF files: the converter's, and as other people's tools would have written them."""
 
+from functools import cache
+from types import SimpleNamespace
+
 import gguf
+import torch
 
 from gateway import ModelSettings
 from gateway_llama_cpp import keys
+from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.source import find_gguf
+from tests.support.reference import Reference
 
 OURS = (keys.TOKENIZER_JSON, keys.END_TOKENS, keys.TEMPLATE_VARIABLES)
 
@@ -24,8 +30,60 @@ def rewrite(source, target, **splitting):
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    return _finish(writer, target)
+
+
+@cache
+def as_gguf(folder):
+    """A tiny Mamba or Gemma, which the converter does not take, in llama.cpp's conventions."""
+    path, model = folder.with_suffix(".gguf"), Reference(folder).model
+    config = model.config
+    name = config.model_type.removesuffix("_text")
+    writer = gguf.GGUFWriter(path, name)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    (_describe_mamba if name == "mamba" else _describe_gemma)(writer, config)
+    write_tokenizer(writer, folder, SimpleNamespace(vocabulary=config.vocab_size, family=name))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
+    for key, weight in model.named_parameters():
+        if key.endswith("A_log"):
+            weight = -torch.exp(weight)
+        elif key.endswith("norm.weight") and name != "mamba":
+            weight = weight + 1
+        target = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(target, weight.detach().squeeze().numpy())
+    return _finish(writer, path)
+
+
+def _describe_mamba(writer, config):
+    writer.add_feed_forward_length(0)
+    writer.add_head_count(0)
+    writer.add_layer_norm_rms_eps(config.layer_norm_epsilon)
+    writer.add_ssm_conv_kernel(config.conv_kernel)
+    writer.add_ssm_inner_size(config.intermediate_size)
+    writer.add_ssm_state_size(config.state_size)
+    writer.add_ssm_time_step_rank(config.time_step_rank)
+
+
+def _describe_gemma(writer, config):
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_sliding_window_pattern(2)
+    if config.model_type == "gemma2":
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    else:
+        writer.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return target
+    return path

@@ -1,16 +1,24 @@
 """Expected values, from transformers in float32."""
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gateway import Feed
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 CAT = 2644
 
 
 class Reference:
-    def __init__(self, source):
+    def __init__(self, source, **options):
         self.tokenizer = AutoTokenizer.from_pretrained(source)
-        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
+
+    @torch.no_grad()
+    def embed(self, ids):
+        return self.model.get_input_embeddings()(torch.tensor(ids))
 
     def chat_ids(self, messages, **options):
         options.setdefault("add_generation_prompt", True)
@@ -35,3 +43,19 @@ class Reference:
 
     def decode(self, ids):
         return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def assert_reads_like(runner, reference, tolerance=1e-3):
+    """Sixty tokens, as rows, a chunk and single steps, across a fork and beside other traffic."""
+    ids = np.random.default_rng(0).integers(3, 250, 60).tolist()
+    embeddings = reference.embed(ids[:25]).numpy()
+    assert np.allclose(runner.embed(ids[:25]), embeddings, atol=1e-5)
+    rows = runner.forward([Feed(1, 0, ids[5:12], 0), Feed(0, 0, [0] * 25, 25, embeddings)])
+    runner.fork(0, 2)
+    rows += runner.forward([Feed(0, 25, [7, 8], 0), Feed(2, 25, ids[25:50], 25)])
+    for position in range(50, 60):
+        rows += runner.forward(
+            [Feed(1, position - 43, [9], 0), Feed(2, position, [ids[position]], 1)]
+        )
+    found = torch.tensor(np.stack([row.values for row in rows])).log_softmax(-1).numpy()
+    assert np.abs(found - reference.logprobs(ids)).max() < tolerance

@@ -1,22 +1,26 @@
 """A gateway on a real socket, in a thread, and a client that checks every reply's shape."""
 
-import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 import openai
 
-from gateway import Gateway
-from gateway.api.app import create_app
-from gateway.api.server import bind, make_server
-from gateway.settings.schema import Settings
-from gateway.settings.section import validate_section
+from gateway.testing.serving import listening, make_gateway
 from tests.support import openapi
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 REPLY_SCHEMAS = {CHAT: "CreateChatCompletionResponse", COMPLETIONS: "CreateCompletionResponse"}
 CHUNK_SCHEMAS = {CHAT: "CreateChatCompletionStreamResponse", COMPLETIONS: "CompletionChunk"}
+
+
+BACKENDS = ["llama_cpp", "torch"]
+
+
+def float32(source, backend, **options):
+    """A model's settings."""
+    precision = {"quantization": "f32"} if backend == "llama_cpp" else {"dtype": "float32"}
+    return {"source": str(source), "backend": backend, "options": precision | options}
 
 
 def user(text):
@@ -46,13 +50,21 @@ def wait_until(condition, seconds=20):
 class Client:
     """`messages` in a body sends it to the chat route."""
 
-    def __init__(self, url):
+    def __init__(self, url, model=None):
         self.url = url
+        self.model = model
         self.http = httpx.Client(base_url=url, timeout=120)
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
+    def close(self):
+        self.http.close()
+        self.sdk.close()
+
+    def post(self, body):
+        return self.http.post(path_for(body), json={"model": self.model, **body})
+
     def reply(self, **body):
-        response = self.http.post(path_for(body), json=body)
+        response = self.post(body)
         assert response.status_code == 200, response.text
         return openapi.parse(response.text, REPLY_SCHEMAS[path_for(body)])
 
@@ -69,7 +81,7 @@ class Client:
         return text
 
     def frames(self, **body):
-        response = self.http.post(path_for(body), json={**body, "stream": True})
+        response = self.post({**body, "stream": True})
         assert response.status_code == 200, response.text
         assert response.headers["content-type"].startswith("text/event-stream")
         *frames, rest = response.text.split("\n\n")
@@ -83,7 +95,7 @@ class Client:
         return [openapi.parse(frame.removeprefix("data: "), schema) for frame in frames]
 
     def error(self, status=400, **body):
-        return error_in(self.http.post(path_for(body), json=body), status)
+        return error_in(self.post(body), status)
 
 
 def error_in(response, status):
@@ -93,18 +105,7 @@ def error_in(response, status):
 
 @contextmanager
 def running(config, plugins=None):
-    config = {**config, "server": {"port": 0, **config.get("server", {})}}
-    gateway = Gateway(validate_section(Settings, config, ()), plugins)
-    server = make_server(create_app(gateway))
-    with bind(gateway.settings.server) as socket, gateway:
-        client = Client(f"http://127.0.0.1:{socket.getsockname()[1]}")
+    gateway = make_gateway(config, plugins)
+    with listening(gateway) as (url, server), closing(Client(url)) as client:
         client.gateway, client.server = gateway, server
-        thread = threading.Thread(target=server.run, args=([socket],))
-        thread.start()
-        try:
-            wait_until(lambda: server.started or not thread.is_alive())
-            with client.http, client.sdk:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+        yield client

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from gateway import Chat, RequestError, StartupError
+from gateway.testing.scripted import BOS, END, PIECES, TEMPLATE, THINK, TOKENIZER
 from gateway.text.prompt import PromptEncoder
-from tests.support.scripted import BOS, END, PIECES, TEMPLATE, THINK, TOKENIZER
 
 
 def ids_of(template, *turns, tokenizer=TOKENIZER, **options):

@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic.dataclasses import dataclass
 
 from gateway import StartupError
+from gateway_local.sources import CONFIG
 
-CONFIG = "config.json"
 WEIGHTS = "model*.safetensors"
 SMALL_FILES = (
     CONFIG,
@@ -34,12 +34,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         raise StartupError(f"{path} does not hold a JSON object: {error}") from error
 
 
-def unconvertible(what: str) -> StartupError:
-    return StartupError(
-        f"the gateway converts only plain Llama and Mistral checkpoints, and this one has {what}. "
-        "Serve a GGUF of it instead: name one on the hub as owner/repository:file.gguf, or make "
-        "one with llama.cpp's convert_hf_to_gguf.py."
-    )
+class UnconvertibleError(StartupError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"only plain Llama and Mistral checkpoints are converted for llama.cpp, and this one "
+            f"has {what}. Serve a GGUF of it instead, as owner/repository:file.gguf or from "
+            "llama.cpp's convert_hf_to_gguf.py, or set the backend to torch."
+        )
+        self.what = what
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,13 @@ class Architecture:
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
         if config.get("model_type") not in ("llama", "mistral"):
-            raise unconvertible(f"the architecture '{config.get('model_type')}'")
+            raise UnconvertibleError(f"the architecture '{config.get('model_type')}'")
         if config.get("quantization_config"):
-            raise unconvertible("quantised weights")
+            raise UnconvertibleError("quantised weights")
         if config.get("hidden_act", "silu") != "silu":
-            raise unconvertible(f"the activation '{config['hidden_act']}'")
+            raise UnconvertibleError(f"the activation '{config['hidden_act']}'")
         if rope_type not in ("default", "linear", "llama3"):
-            raise unconvertible(f"the rotary scaling '{rope_type}'")
+            raise UnconvertibleError(f"the rotary scaling '{rope_type}'")
         try:
             heads, context = config["num_attention_heads"], config["max_position_embeddings"]
             return cls(

@@ -9,7 +9,8 @@ import gguf
 import tokenizers
 
 from gateway_llama_cpp import keys
-from gateway_llama_cpp.convert.checkpoint import CONFIG, Architecture, read_json, unconvertible
+from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
+from gateway_local.sources import CONFIG
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -30,12 +31,12 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Archite
     }
     definition = read_json(folder / "tokenizer.json")
     if definition["model"].get("type") != "BPE":
-        raise unconvertible("a tokenizer that is not BPE")
+        raise UnconvertibleError("a tokenizer that is not BPE")
     changes = _transformers_changes(definition, config) if architecture.family == "llama" else {}
     as_loaded = {**definition, "truncation": None, "padding": None, **changes}
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(as_loaded))
     if tokenizer.get_vocab_size() > size:
-        raise unconvertible(f"{tokenizer.get_vocab_size()} tokens for {size} embeddings")
+        raise UnconvertibleError(f"{tokenizer.get_vocab_size()} tokens for {size} embeddings")
     writer.add_string(keys.TOKENIZER_JSON, tokenizer.to_str())
     _write_vocabulary(writer, tokenizer, definition, size)
     _write_special_tokens(writer, tokenizer, config, folder)
@@ -89,9 +90,10 @@ def _write_vocabulary(
         return
     splitting = json.dumps(definition["pre_tokenizer"])
     if "ByteLevel" not in splitting:
-        raise unconvertible("a tokenizer that is neither byte-level nor SentencePiece")
+        raise UnconvertibleError("a tokenizer that is neither byte-level nor SentencePiece")
     names = (name for sign, name in PRE_TOKENIZERS.items() if sign in splitting)
-    merges = definition["model"]["merges"]
+    # llama.cpp insists on a merge, and a vocabulary of bare bytes has none. No text has this one.
+    merges = definition["model"]["merges"] or ["<no> <merge>"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(next(names, "default"))
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])

@@ -18,10 +18,10 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from gateway import StartupError
-from gateway_llama_cpp.convert.checkpoint import Architecture, read_json, unconvertible
+from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
 from gateway_llama_cpp.convert.tokenizer import write_tokenizer
-from gateway_llama_cpp.cores import usable_cores
 from gateway_llama_cpp.native import logger, take_errors
+from gateway_local.cores import usable_cores
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
                 continue
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
             if name is None:
-                raise unconvertible(f"the tensor '{key}'")
+                raise UnconvertibleError(f"the tensor '{key}'")
             yield Tensor(name, shape, partial(_read, file, key, architecture.head_width))
     if architecture.rope_type == "llama3":
         divisors = _llama3_divisors(architecture)

@@ -85,7 +85,10 @@ def test_a_split_file_comes_from_the_hub_and_then_from_its_cache(hub, parts):
 )
 def test_a_source_that_cannot_be_had_gets_a_message(hub, source, message):
     result = subprocess.run(
-        [*COMMAND, source, "--port", "0"], env=hub, capture_output=True, text=True
+        [*COMMAND, source, "--port", "0", "--backend", "llama_cpp"],
+        env=hub,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 2
     assert message in result.stderr

@@ -19,8 +19,8 @@ def chat(*messages):
 
 
 @pytest.fixture
-def smol_encoder(smol):
-    return PromptEncoder(smol.gateway.models[0].tokenizer)
+def smol_encoder(both, smol):
+    return PromptEncoder(both.gateway.find_model(smol.model).tokenizer)
 
 
 def assert_same_ids(encoder, theirs):

@@ -1,4 +1,4 @@
-"""How many cores this process can keep busy. llama.cpp's threads spin, so more is far slower."""
+"""How many cores this process can keep busy. An engine's threads spin, so more is far slower."""
 
 import os
 import subprocess

@@ -1,30 +1,13 @@
 import json
-from contextlib import ExitStack, closing
 
 import pytest
 import tokenizers
 from transformers import LlamaTokenizer
 
-from gateway import ModelSettings
-from gateway_llama_cpp import gateway_backend
-from gateway_llama_cpp.options import Options
 from tests.support.checkpoints import save_checkpoint
 
 CORPUS = ["the quick brown fox jumps over the lazy dog.", "Hello, what does this mean? 12 34"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
-
-
-@pytest.fixture
-def load():
-    with ExitStack() as stack:
-
-        def load(source, context_length=None, **options):
-            settings = ModelSettings(source=str(source), context_length=context_length)
-            return stack.enter_context(
-                closing(gateway_backend().load(settings, Options(**options)))
-            )
-
-        yield load
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,33 @@
+"""The kinds of `source`, and where a checkpoint's files are."""
+
+import os
+from pathlib import Path
+
+from gateway import ModelSettings, SettingError
+
+CONFIG = "config.json"
+
+
+def local_path(settings: ModelSettings) -> Path:
+    """What the source would be on this machine. It may not exist."""
+    path = Path(os.path.expanduser(settings.source))
+    if path.exists() and settings.revision:
+        raise SettingError(("revision",), "only a model from the hub has one.")
+    return path
+
+
+def is_url(settings: ModelSettings) -> bool:
+    return "://" in settings.source
+
+
+def is_gguf(settings: ModelSettings) -> bool:
+    return local_path(settings).is_file() or settings.source.lower().endswith(".gguf")
+
+
+def checkpoint_folder(settings: ModelSettings) -> Path:
+    """A folder as given, or a hub snapshot, named for its commit, with at least its config."""
+    if (path := local_path(settings)).is_dir():
+        return path.resolve()
+    from gateway_local import hub  # Its HTTP client is slow to import.
+
+    return hub.fetch_file(settings.source, CONFIG, settings.revision).parent

@@ -1,0 +1,43 @@
+"""The `torch` backend. This module imports no engine: that waits until a model loads."""
+
+import shutil
+from functools import partial
+
+from gateway import Backend, Fit, ModelSettings, Runner, SettingError, hookimpl
+from gateway_local.extras import missing_extra
+from gateway_local.sources import is_gguf, is_url
+from gateway_torch.options import Options
+
+_missing = partial(missing_extra, "torch", "torch", "transformers")
+
+
+@hookimpl
+def gateway_backend() -> Backend:
+    return Backend("torch", Options, _load, _fit, _missing)
+
+
+def _fit(settings: ModelSettings) -> Fit:
+    if is_url(settings) or is_gguf(settings):
+        return Fit(0, "it serves a checkpoint, from a folder or the hub")
+    if _has_cuda():
+        return Fit(3, "there is a CUDA GPU")
+    return Fit(1, "it runs any causal model of transformers")
+
+
+def _has_cuda() -> bool:
+    # Importing torch takes seconds and memory, so it is asked only where there is a driver.
+    if not shutil.which("nvidia-smi"):
+        return False
+    if _missing():
+        return True
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _load(settings: ModelSettings, options: Options) -> Runner:
+    if not (fit := _fit(settings)).rank:
+        raise SettingError(("source",), f"the torch backend cannot load this: {fit.reason}.")
+    from gateway_torch.loading import load_runner
+
+    return load_runner(settings, options)

@@ -1,0 +1,140 @@
+"""The attention that transformers' layers call on the packed path, over the runner's own cache."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from gateway_torch.groups import Group, Span, Visibility, plan_groups
+
+IMPLEMENTATION = "gateway_packed"
+# From this much cache in one layer, copying a sequence costs more than a call of its own.
+LONG_BYTES = {"cpu": 2**19}
+LONG_BYTES_ON_A_GPU = 2**25
+# Terms that some models hand to attention, and that are not applied here.
+UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks")
+
+current_pass: ContextVar["Pass"] = ContextVar("current_pass")
+
+
+class Pass:
+    """One forward pass. `layers` is the cache: (cells, heads, key and value) for each layer."""
+
+    def __init__(
+        self, layers: list[Tensor], cells: int, spans: Sequence[Span], device: torch.device
+    ) -> None:
+        self._layers = layers
+        self._cells = cells
+        self._spans = spans
+        written = np.concatenate([span.cells[-span.count :] for span in spans])
+        self._written = torch.as_tensor(written, device=device)
+        self._groups: dict[Visibility, list[Group]] = {}
+        self._depth = 0
+
+    def store(self, key: Tensor, value: Tensor) -> Tensor:
+        """Writes the new entries, and returns the layer's cache. Layers are known by their turn."""
+        entries = torch.cat((key, value), -1)[0].transpose(0, 1)
+        if self._depth == len(self._layers):
+            self._layers.append(entries.new_empty((self._cells, *entries.shape[1:])))
+        self._depth += 1
+        return self._layers[self._depth - 1].index_copy_(0, self._written, entries)
+
+    def groups(self, visibility: Visibility, cache: Tensor) -> list[Group]:
+        if visibility not in self._groups:
+            long = LONG_BYTES.get(cache.device.type, LONG_BYTES_ON_A_GPU) // cache[0].nbytes
+            self._groups[visibility] = list(
+                plan_groups(self._spans, visibility, long, cache.device)
+            )
+        return self._groups[visibility]
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Visibility,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The tensors are (1, heads, the batch's tokens, width)."""
+    for name in UNSUPPORTED:
+        if others.get(name) is not None:
+            raise NotImplementedError(f"its attention takes {name}")
+    step = current_pass.get()
+    cache = step.store(key, value)
+    _, heads, _, width = query.shape
+    scale = scaling or width**-0.5
+    outputs, start = [], 0
+    for group in step.groups(attention_mask, cache):
+        count = group.sequences * group.queries
+        queries = query.narrow(2, start, count).view(heads, group.sequences, group.queries, width)
+        start += count
+        blocks = [cache[None, run] for run in group.runs]
+        if len(group.gathered):
+            copied = cache.index_select(0, group.gathered)
+            blocks.append(copied.view(group.sequences, -1, *cache.shape[1:]))
+        pairs = [block.transpose(1, 2).tensor_split([width], -1) for block in blocks]
+        if len(pairs) == 1 and softcap is None and s_aux is None:
+            [(keys, values)] = pairs
+            output = _fused(queries.transpose(0, 1), keys, values, group.mask, scale)
+        else:
+            output = _by_hand(queries.transpose(0, 1), pairs, group.mask, scale, softcap, s_aux)
+        outputs.append(output.transpose(1, 2).reshape(1, count, heads, -1))
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    sequences, heads, count, width = query.shape
+    if count > 1 and query.is_cpu:
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    # Heads that share a key head become further queries of it, so that its cache is read once.
+    # CUDA's fused kernels need that too: they take a mask or grouped heads, and not both.
+    folded = query.reshape(sequences, key.shape[1], -1, width)
+    if mask is not None and count > 1:
+        mask = mask.repeat(1, 1, heads // key.shape[1], 1)
+    output = scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+    return output.reshape(sequences, heads, count, -1)
+
+
+def _by_hand(
+    query: Tensor,
+    pairs: Sequence[Sequence[Tensor]],
+    mask: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For keys that lie in several blocks, and for the terms that the fused kernel lacks."""
+    sequences, heads, count, width = query.shape
+    folded = (query * scale).reshape(sequences, pairs[0][0].shape[1], -1, width)
+    scores = torch.cat([folded @ key.mT for key, _ in pairs], -1).view(sequences, heads, count, -1)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.view(-1, 1, 1).expand(sequences, -1, count, 1)), -1)
+    weights = scores.softmax(-1, torch.float32).to(query.dtype).view(*folded.shape[:-1], -1)
+    ends = list(accumulate(value.shape[2] for _, value in pairs))
+    shares = weights.tensor_split(ends, -1)  # The last is the sinks', or empty.
+    parts = (share @ value for share, (_, value) in zip(shares, pairs, strict=False))
+    return reduce(torch.add, parts).view(sequences, heads, count, -1)
+
+
+def _describe_mask(mask_function: Any, local_size: int | None = None, **_: object) -> Visibility:
+    """Hands on the rule itself. A mask over the packed row would have the wrong positions."""
+    return Visibility(mask_function, local_size)
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)

@@ -1,0 +1,131 @@
+"""From a model's settings to a runner."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from gateway import ModelSettings, SettingError, StartupError
+from gateway_local.cores import usable_cores
+from gateway_local.sizing import plan_capacity
+from gateway_local.sources import CONFIG, checkpoint_folder, local_path
+from gateway_torch.kernels import speed_up_products
+from gateway_torch.options import Options
+from gateway_torch.paths import fastest_runner
+from gateway_torch.runner import TorchRunner
+from gateway_torch.vocabulary import read_tokenizer
+
+logger = logging.getLogger("gateway.torch")
+
+CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
+TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
+
+
+def load_runner(settings: ModelSettings, options: Options) -> TorchRunner:
+    device = _device(options.device)
+    folder = checkpoint_folder(settings)
+    if not (folder / CONFIG).exists():
+        raise SettingError(("source",), f"{folder} has no {CONFIG}.")
+    try:
+        return _on_a_passing_thread(partial(_load, settings, options, device, folder))
+    except StartupError:
+        raise
+    except Exception as error:  # transformers has no exception classes of its own for these.
+        logger.debug("Loading failed", exc_info=True)
+        if "trust_remote_code" in str(error) and not options.trust_remote_code:
+            problem = "the checkpoint brings its own code. Read it, and set this to true to run it."
+            raise SettingError(("options", "trust_remote_code"), problem) from error
+        first_line = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{type(error).__name__}: {first_line}") from error
+
+
+def _on_a_passing_thread(load: Callable[[], TorchRunner]) -> TorchRunner:
+    """OpenMP keeps a team for each thread that used it. With a spare team, every step is slower."""
+    result: Future[TorchRunner] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(load())
+        except BaseException as error:
+            result.set_exception(error)
+
+    # A daemon, unlike an executor's thread, lets Ctrl-C end a download.
+    threading.Thread(target=run, daemon=True).start()
+    return result.result()
+
+
+def _load(
+    settings: ModelSettings, options: Options, device: torch.device, folder: Path
+) -> TorchRunner:
+    def fetch(kind: Any, **arguments: Any) -> Any:
+        arguments["trust_remote_code"] = options.trust_remote_code
+        if local_path(settings).is_dir():
+            return kind.from_pretrained(folder, **arguments)
+        if is_cached:
+            with suppress(OSError):  # The snapshot may lack its weights.
+                return kind.from_pretrained(folder, **arguments)
+        return kind.from_pretrained(settings.source, revision=folder.name, **arguments)
+
+    # Without its files, transformers makes an empty tokenizer and raises nothing.
+    is_cached = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+    config = fetch(AutoConfig)
+    trained = _settle_context(config.get_text_config(decoder=True), settings.context_length)
+    on_gpu = device.type != "cpu"
+    capacity = plan_capacity(options, settings.context_length, trained=trained, on_gpu=on_gpu)
+    source = fetch(AutoTokenizer)
+    if not source.encode("a", add_special_tokens=False):
+        raise StartupError(f"{folder} has no tokenizer.")
+
+    threads = options.threads or usable_cores()
+    # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
+    dtype = options.dtype if options.dtype != "auto" or on_gpu else "float32"
+    model, report = fetch(
+        AutoModelForCausalLM, config=config, dtype=dtype, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(
+            f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
+            f"{missing[0]}. It may not be a language model."
+        )
+    model = model.to(device).requires_grad_(False)
+    if not on_gpu:
+        speed_up_products(model, threads)
+    runner = fastest_runner(model, read_tokenizer(source, model), capacity, threads)
+    logger.info(
+        "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
+        *(type(model).__name__, str(model.dtype).removeprefix("torch."), device, runner.way),
+        *(capacity.context_length, capacity.tokens, threads),
+    )
+    return runner
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.ones(1).to(name).cpu().to(name).device
+    except Exception as error:  # Each kind of device has its own way of being absent.
+        reason = str(error).partition("\n")[0]
+        raise SettingError(("options", "device"), f"torch cannot use '{name}': {reason}") from error
+
+
+def _settle_context(config: Any, wanted: int | None) -> int | None:
+    """The most tokens that the model reads, where it has a limit."""
+    limits = (getattr(config, key, None) for key in CONTEXT_KEYS)
+    trained: int | None = next((limit for limit in limits if limit and limit > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return trained
+    # transformers swaps its factors when a batch grows long, which would spoil all that is cached.
+    short: int = rope["original_max_position_embeddings"]
+    if not wanted or wanted <= short:
+        return short
+    rope["short_factor"] = rope["long_factor"]
+    return trained

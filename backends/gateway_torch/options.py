@@ -1,0 +1,13 @@
+"""A model's `options`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gateway_local.sizing import Sizes
+
+
+class Options(Sizes):
+    device: str = Field("auto", min_length=1)
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    trust_remote_code: bool = False

@@ -1,0 +1,66 @@
+"""The fast path: every sequence's new tokens go through the model as one row, with no padding.
+
+Only attention looks beyond a token, so only attention is replaced.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gateway import Capacity, Feed, Tokenizer
+from gateway_torch.attention import Pass, current_pass
+from gateway_torch.cells import Cells
+from gateway_torch.groups import Span
+from gateway_torch.runner import TorchRunner
+
+
+class PackedRunner(TorchRunner):
+    way = "in packed batches"
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int) -> None:
+        super().__init__(model, tokenizer, replace(capacity, can_trim=True), threads)
+        self._cells = Cells(capacity.tokens, capacity.sequences)
+        self._layers: list[Tensor] = []
+
+    def fork(self, source: int, target: int) -> None:
+        self._cells.fork(source, target)
+
+    def trim(self, sequence: int, length: int) -> None:
+        self._cells.trim(sequence, length)
+
+    def release(self, sequence: int) -> None:
+        self._cells.trim(sequence, 0)
+
+    def close(self) -> None:
+        self._layers.clear()
+        super().close()
+
+    def _logits(self, feeds: Sequence[Feed]) -> Tensor:
+        # Feeds that are alike become neighbours, and so share their calls of attention.
+        row = sorted(feeds, key=lambda feed: (len(feed.tokens), feed.position))
+        for feed in row:
+            self._cells.extend(feed.sequence, len(feed.tokens))
+        spans = [Span(self._cells.held[feed.sequence], len(feed.tokens)) for feed in row]
+        positions = [feed.position + step for feed in row for step in range(len(feed.tokens))]
+        ends = accumulate(len(feed.tokens) for feed in row)
+        end_of = {feed.sequence: end for feed, end in zip(row, ends, strict=True)}
+        wanted = [end_of[feed.sequence] + back for feed in feeds for back in range(-feed.logits, 0)]
+
+        entered = current_pass.set(Pass(self._layers, self.capacity.tokens, spans, self._device))
+        try:
+            output = self._model(
+                **self._inputs(row),
+                position_ids=torch.tensor([positions], device=self._device),
+                # Without a mask, transformers would read the jumps in position its own way.
+                attention_mask=torch.ones(1, len(positions), dtype=torch.bool, device=self._device),
+                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self._device),
+                use_cache=False,
+            )
+        finally:
+            current_pass.reset(entered)
+        logits: Tensor = output.logits[0]
+        return logits

@@ -1,0 +1,70 @@
+"""What the two runners share: a model of transformers', and the way into it and out of it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gateway import Capacity, Feed, Logits, Runner, Tokenizer
+from gateway_torch.logits import split_rows
+
+TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
+
+
+class TorchRunner(Runner):
+    way: str
+    """How it runs the model, for the log."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int) -> None:
+        self._model = model
+        self._threads = threads
+        self._device: torch.device = model.device
+        self._dtype: torch.dtype = model.dtype
+        self.tokenizer = tokenizer
+        self.tolerance = TOLERANCES[self._dtype]
+        self.capacity = capacity
+
+    @torch.inference_mode()
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        # Each thread has its own count, and each model its own thread.
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        return split_rows(self._logits(feeds))
+
+    @torch.inference_mode()
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        rows: NDArray[np.float32] = self._look_up(tokens).float().cpu().numpy()
+        return rows
+
+    def close(self) -> None:
+        for sequence in range(self.capacity.sequences):
+            self.release(sequence)
+        self._model = None
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()
+
+    @abstractmethod
+    def _logits(self, feeds: Sequence[Feed]) -> Tensor:
+        """The rows that the feeds ask for, in their order."""
+
+    def _inputs(self, feeds: Sequence[Feed]) -> dict[str, Tensor]:
+        """The feeds end to end, as a batch of one."""
+        if all(feed.embeddings is None for feed in feeds):
+            tokens = [token for feed in feeds for token in feed.tokens]
+            return {"input_ids": torch.tensor([tokens], device=self._device)}
+        rows = [
+            self._look_up(feed.tokens)
+            if feed.embeddings is None
+            else torch.tensor(feed.embeddings, dtype=self._dtype, device=self._device)
+            for feed in feeds
+        ]
+        return {"inputs_embeds": torch.cat(rows)[None]}
+
+    def _look_up(self, tokens: Sequence[int]) -> Tensor:
+        table = self._model.get_input_embeddings()
+        rows: Tensor = table(torch.tensor([tokens], device=self._device))[0]
+        return rows

@@ -1,0 +1,77 @@
+"""A tokenizer of transformers', as the core's `Tokenizer`."""
+
+import json
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from gateway import Tokenizer
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def read_tokenizer(source: Any, model: Any) -> Tokenizer:
+    # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    size = model(input_ids=ids, use_cache=False, return_dict=True)["logits"].shape[-1]
+    lock = threading.Lock()
+
+    def encode(text: str, /, *, control: bool) -> list[int]:
+        with lock:  # The second argument is a setting of the shared tokenizer.
+            options = {"split_special_tokens": not control, "verbose": False}
+            return list(source.encode(text, add_special_tokens=False, **options))
+
+    added = {token: each for token, each in source.added_tokens_decoder.items() if token < size}
+    spell = _speller(source)
+    pieces = [b""] * size
+    for text, token in source.get_vocab().items():
+        if token < size:
+            pieces[token] = added[token].content.encode() if token in added else spell(text, token)
+    control = {token for token, each in added.items() if each.special}
+    ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    end_tokens = {source.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    named = source.special_tokens_map.items()
+    return Tokenizer(
+        encode=encode,
+        pieces=pieces,
+        end_tokens=frozenset(token for token in end_tokens if token in range(size)),
+        control_tokens=frozenset(control),
+        added_tokens=frozenset(added.keys() - control),
+        prompt_prefix=_prefix(source),
+        chat_template=source.get_chat_template() if source.chat_template else None,
+        template_variables={name: text for name, text in named if isinstance(text, str)},
+    )
+
+
+def _speller(source: Any) -> Callable[[str, int], bytes]:
+    """From a token's name and id to its bytes, which `decode` loses where they are not UTF-8."""
+    backend = getattr(source, "backend_tokenizer", None)
+    decoder = json.dumps(json.loads(backend.to_str())["decoder"]) if backend else ""
+    alphabet = bytes_to_unicode()  # type: ignore[no-untyped-call]
+    byte_of = {character: byte for byte, character in alphabet.items()}
+    anchor = source.encode("a", add_special_tokens=False)
+
+    def decode(ids: list[int]) -> str:
+        return str(source.decode(ids, clean_up_tokenization_spaces=False))
+
+    def spell(text: str | bytes, token: int) -> bytes:
+        if isinstance(text, bytes):
+            return text
+        if "ByteLevel" in decoder and byte_of.keys() >= set(text):
+            return bytes(byte_of[character] for character in text)
+        if byte := BYTE_TOKEN.fullmatch(text):
+            return bytes.fromhex(byte[1])
+        # After another token, since a tokenizer drops the space that begins a text.
+        return decode([*anchor, token]).removeprefix(before).encode()
+
+    before = decode(anchor)
+    return spell
+
+
+def _prefix(source: Any) -> tuple[int, ...]:
+    bare, whole = (source.encode("a", add_special_tokens=adds) for adds in (False, True))
+    return tuple(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else ()

@@ -1,0 +1,10 @@
+"""For authors of plugins and backends: a model that needs no weights, and the conformance suite.
+
+These names are public. Every module beneath is private.
+"""
+
+from gateway.testing.conformance import Report, Result, check
+from gateway.testing.scripted import ScriptedRunner, babble, saying
+from gateway.testing.serving import serve
+
+__all__ = ["Report", "Result", "ScriptedRunner", "babble", "check", "saying", "serve"]

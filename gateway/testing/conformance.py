@@ -1,0 +1,119 @@
+"""Runs every check on a model, and reports."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from gateway.backend import Generator, Runner
+from gateway.engine.generator import Engine
+from gateway.models import ModelPlan
+from gateway.settings.schema import ModelSettings
+from gateway.testing import capacity_checks, generator_checks, runner_checks
+from gateway.testing.bench import Bench
+from gateway.testing.generator_checks import Caller, cancelling_frees_everything
+from gateway.testing.judging import BreachError, Judge, NotApplicableError
+from gateway.testing.serving import make_gateway
+
+logger = logging.getLogger("gateway")
+
+SECONDS_FOR_A_CHECK = 600
+# Even exact backends sum in another order here and there.
+LEAST_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    outcome: Literal["pass", "fail", "skip"]
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.outcome.replace('fail', 'FAIL'):6}{self.name:52}{self.detail}".rstrip()
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """True if no check failed, so a test can `assert` it. It prints as a table."""
+
+    results: tuple[Result, ...]
+
+    def __bool__(self) -> bool:
+        return all(result.outcome != "fail" for result in self.results)
+
+    def __repr__(self) -> str:
+        # Failures first, since pytest shows only the start.
+        return "\n".join(map(str, sorted(self.results, key=lambda each: each.outcome != "fail")))
+
+
+def check(
+    source: str,
+    *,
+    plugins: Mapping[str, object] | None = None,
+    tolerance: float | None = None,
+    **settings: Any,
+) -> Report:
+    """Loads a model, and holds its backend to the whole contract.
+
+    `settings` are a model's keys in the YAML file, such as `backend` and `options`. `plugins` are
+    used beside the installed ones. `tolerance` replaces the backend's own.
+    """
+    gateway = make_gateway({"models": {source: {"source": source, **settings}}}, plugins)
+    return Report(tuple(run_checks(gateway.plans[source], tolerance)))
+
+
+def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
+    with plan.open() as (_, loaded):
+        tolerance = max(loaded.tolerance if tolerance is None else tolerance, LEAST_TOLERANCE)
+        logger.info("Logprobs count as equal within %g", tolerance)
+        if isinstance(loaded, Runner):
+            for each in runner_checks.CHECKS:
+                yield _judged(each, partial(_on_bench, each, loaded), tolerance)
+        for whole in generator_checks.CHECKS:
+            yield _judged(whole, partial(_on_generator, whole, loaded, plan.settings), tolerance)
+        if isinstance(loaded, Runner):
+            for each in capacity_checks.CHECKS:
+                yield _judged(each, partial(_on_bench, each, loaded), tolerance)
+
+
+def _judged(named: Callable[..., object], run: Callable[[Judge], None], tolerance: float) -> Result:
+    name, judge = str(named.__doc__), Judge(tolerance)
+    try:
+        run(judge)
+    except NotApplicableError as reason:
+        return Result(name, "skip", str(reason))
+    except BreachError as breach:
+        return Result(name, "fail", str(breach))
+    except Exception as error:
+        logger.error("The check '%s' raised", name, exc_info=error)
+        return Result(name, "fail", repr(error))
+    return Result(name, "pass", "" if judge.largest is None else f"within {judge.largest:.1g}")
+
+
+def _on_bench(run: Callable[[Bench], None], runner: Runner, judge: Judge) -> None:
+    bench = Bench(runner, judge)
+    bench.clear()
+    run(bench)
+    bench.verify()
+
+
+def _on_generator(
+    run: Callable[[Caller], Coroutine[None, None, None]],
+    loaded: Runner | Generator,
+    settings: ModelSettings,
+    judge: Judge,
+) -> None:
+    def call(generator: Generator) -> None:
+        asyncio.run(asyncio.wait_for(run(Caller(generator, judge)), SECONDS_FOR_A_CHECK))
+
+    if not isinstance(loaded, Runner):
+        return call(loaded)
+    Bench(loaded, judge).clear()
+    with closing(Engine(loaded, settings)) as engine:
+        call(engine)
+    if run is cancelling_frees_everything:
+        _on_bench(capacity_checks.fill, loaded, judge)
+    return None

@@ -1,0 +1,145 @@
+"""What every backend must do with whole generations. A check's docstring is its name."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.backend import Generator
+from gateway.decoding.search import Decoding
+from gateway.errors import RequestError
+from gateway.events import Delta, Prompt, Token, Usage
+from gateway.generation import Generation, Sampling
+from gateway.testing.judging import TEXT, Judge, NotApplicableError, require
+
+WORDS = TEXT.split()
+NEW_TOKENS = 6
+
+
+@dataclass
+class Reply:
+    prompt: list[Token] = field(default_factory=list)
+    choices: dict[int, list[Delta]] = field(default_factory=dict)
+    usage: Usage | None = None
+
+    def tokens(self, index: int = 0) -> list[Token]:
+        return [token for delta in self.choices[index] for token in delta.tokens]
+
+    def text(self) -> str:
+        return "".join(delta.text for delta in self.choices[0])
+
+
+@dataclass
+class Caller:
+    generator: Generator
+    judge: Judge
+
+    async def ask(self, prompt: Any, *, scored: bool = False, **fields: Any) -> Reply:
+        """Greedy unless said. A refusal breaks no contract, so it ends the check."""
+        usual = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
+        sampling = Sampling.model_validate(usual | fields)
+        generation = Generation(prompt, sampling=sampling, logprobs=2, report_prompt=scored)
+        reply = Reply()
+        try:
+            async with self.generator.generate(generation, Decoding()) as events:
+                async for event in events:
+                    require(reply.usage is None, "an event came after the usage")
+                    if isinstance(event, Prompt):
+                        reply.prompt += event.tokens
+                    elif isinstance(event, Delta):
+                        reply.choices.setdefault(event.index, []).append(event)
+                    else:
+                        reply.usage = event
+        except RequestError as error:
+            raise NotApplicableError(f"it refuses: {error}") from error
+        _require_well_formed(reply, sampling)
+        return reply
+
+    def same(self, found: list[Token], expected: list[Token], what: str) -> None:
+        """Two greedy runs. They may part at a near-tie, and nowhere else."""
+        require(len(found) == len(expected), f"{what}: {len(found)} tokens, not {len(expected)}")
+        for mine, theirs in zip(found, expected, strict=True):
+            self.judge.same(_scores([mine, *mine.top]), _scores([theirs, *theirs.top]), what)
+            if mine.id != theirs.id:
+                self.judge.same(_scores(theirs.top[:1]), _scores(theirs.top[1:]), what)
+                return
+
+
+def _scores(tokens: list[Token] | tuple[Token, ...]) -> list[float]:
+    scores = [token.logprob for token in tokens if token.logprob is not None]
+    require(len(scores) == len(tokens) > 0, "logprobs are missing")
+    return scores
+
+
+def _require_well_formed(reply: Reply, sampling: Sampling) -> None:
+    require(sorted(reply.choices) == list(range(sampling.n)), f"choices {sorted(reply.choices)}")
+    for *earlier, last in reply.choices.values():
+        ends_once = last.finish_reason and not any(delta.finish_reason for delta in earlier)
+        require(ends_once, "a choice has no finish reason, or has one before its end")
+    count = sum(len(reply.tokens(index)) for index in reply.choices)
+    require(reply.usage and reply.usage.completion_tokens == count, f"no usage of {count} tokens")
+
+
+def _phrase(start: int, words: int) -> str:
+    return " ".join(WORDS[start : start + words])
+
+
+async def cached_equals_cold(caller: Caller) -> None:
+    """cached equals cold"""
+    cold = await caller.ask(_phrase(1, 6))
+    caller.same((await caller.ask(_phrase(1, 6))).tokens(), cold.tokens(), "a repeat")
+    longer = await caller.ask(_phrase(1, 9))
+    # A prompt that is scored is read in full.
+    reread = await caller.ask(_phrase(1, 9), scored=True)
+    caller.same(longer.tokens(), reread.tokens(), "a longer prompt")
+
+
+async def together_equals_alone(caller: Caller) -> None:
+    """requests together equal requests alone"""
+    prompts = [_phrase(14, 2), _phrase(20, 9), _phrase(31, 5)]
+    together = await asyncio.gather(*map(caller.ask, prompts))
+    for prompt, reply in zip(prompts, together, strict=True):
+        caller.same(reply.tokens(), (await caller.ask(prompt)).tokens(), "in a crowd")
+
+
+async def choices_have_their_own_logprobs(caller: Caller) -> None:
+    """each choice has the logprobs of its own tokens"""
+    reply = await caller.ask(_phrase(40, 5), scored=True, n=2, temperature=1.5, seed=1)
+    for index in reply.choices:
+        tokens = [*reply.prompt, *reply.tokens(index)]
+        scored = await caller.ask(tuple(token.id for token in tokens), scored=True, max_tokens=0)
+        caller.judge.same(_scores(tokens[1:]), _scores(scored.prompt[1:]), f"choice {index}")
+
+
+async def limits_and_stops_hold(caller: Caller) -> None:
+    """max_tokens and stop strings end a reply"""
+    free = await caller.ask(_phrase(48, 5), temperature=1, seed=0)
+    require(len(free.tokens()) == NEW_TOKENS, f"{len(free.tokens())} tokens, not {NEW_TOKENS}")
+    require(free.choices[0][-1].finish_reason == "length", "the limit's reason is not 'length'")
+    letter = next((each for each in free.text() if each != "\ufffd"), None)
+    if letter is None:
+        raise NotApplicableError("the model wrote no text to stop at")
+    stopped = await caller.ask(_phrase(48, 5), temperature=1, seed=0, stop=[letter])
+    require(letter not in stopped.text(), f"{stopped.text()!r} goes past the stop {letter!r}")
+
+
+async def cancelling_frees_everything(caller: Caller) -> None:
+    """cancelling frees everything"""
+
+    async def abandon(start: int) -> None:
+        generation = Generation(_phrase(start, 3), sampling=Sampling(n=2, ignore_eos=True))
+        async with caller.generator.generate(generation, Decoding()) as events:
+            for _ in range(start % 4):
+                await anext(events)
+
+    before = await caller.ask(_phrase(55, 4))
+    await asyncio.gather(*map(abandon, range(8)))
+    caller.same((await caller.ask(_phrase(55, 4))).tokens(), before.tokens(), "afterwards")
+
+
+CHECKS = [
+    cached_equals_cold,
+    together_equals_alone,
+    choices_have_their_own_logprobs,
+    limits_and_stops_hold,
+    cancelling_frees_everything,
+]

@@ -1,0 +1,16 @@
+"""Prints the extras that `gateway serve` needs for these arguments, with commas between them."""
+
+import sys
+from contextlib import redirect_stdout
+
+from gateway.cli import parse_arguments
+from gateway.core import Gateway
+from gateway.settings.sources import Sources
+
+EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch"}
+
+with redirect_stdout(sys.stderr):
+    flags = parse_arguments(["serve", *sys.argv[1:]])
+    plans = Gateway(Sources(vars(flags)).settings()).plans.values()
+    backends = {plan.candidates.choose(installed=False)[0].name for plan in plans}
+print(",".join(extra for backend, extra in EXTRAS.items() if backend in backends))

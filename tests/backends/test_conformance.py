@@ -1,0 +1,41 @@
+"""The built-in backends pass the suite, and skip only what they do not claim."""
+
+import pytest
+
+from gateway.testing import check
+from tests.support.gguf_files import as_gguf
+from tests.support.reference import GPT2, SMOL
+from tests.support.server import BACKENDS, float32
+
+SMALL = {"cache_tokens": 160, "max_sequences": 5, "batch_tokens": 48}
+
+
+def skipped(model):
+    report = check(**model, tolerance=0.01)
+    assert report
+    return [result.name for result in report.results if result.outcome == "skip"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_smollm2(backend):
+    assert skipped(float32(SMOL, backend, **SMALL)) == []
+
+
+def test_distilgpt2_on_torch():
+    assert skipped(float32(GPT2, "torch", **SMALL)) == []
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma2", "gemma3_text"])
+def test_packed_architectures_on_torch(toy, architecture):
+    assert skipped(float32(toy(architecture), "torch", cache_tokens=1500)) == []
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "rwkv", "lfm2", "openai-gpt"])
+def test_general_architectures_on_torch(toy, architecture):
+    assert skipped(float32(toy(architecture), "torch", **SMALL)) == ["trim, then feed"]
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "gemma2"])
+def test_models_that_cannot_trim_on_llama_cpp(toy, architecture):
+    model = {"source": str(as_gguf(toy(architecture))), "options": {"cache_tokens": 1024}}
+    assert skipped(model) == ["trim, then feed"]
