@@ -1,4 +1,4 @@
-# Every setting, with its default unless said. docs/configuration.md explains each.
+# Every setting, with its default unless said. docs/configuration.md and backends.md explain each.
 # TEAM_KEY=some-secret scripts/serve --config config/full.yaml
 
 server:
@@ -28,7 +28,12 @@ models:
 
   repeatable:                     # for evaluations: a request always gets the same bits
     source: HuggingFaceTB/SmolLM2-135M-Instruct
+    backend: torch
     deterministic: true           # default: false
+    options:
+      device: auto                # or cpu, cuda, cuda:1, mps
+      dtype: auto                 # float32 on a CPU, the checkpoint's own on a GPU
+      trust_remote_code: false
     chat_template: >-             # default: the model's own
       {% for message in messages %}<|im_start|>{{ message.role + '\n' + message.content
       }}<|im_end|>{{ '\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}

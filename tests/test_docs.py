@@ -2,17 +2,24 @@
 
 import inspect
 import re
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
+import gateway_llama_cpp
+import gateway_torch
 from gateway import Gateway, ModelSettings, hookimpl, hookspecs
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
 from gateway.settings.schema import ServerSettings
 from gateway.settings.sources import Sources
+from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
-from gateway_llama_cpp.options import Options
+from tests.support.checkpoints import save_checkpoint
+from tests.support.reference import SMOL
+from tests.support.server import running, user
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,10 +63,35 @@ def test_the_example_file_is_valid(tmp_path, monkeypatch):
     assert Gateway(Sources({"config": str(tmp_path / "a.yaml")}).settings()).settings.models["smol"]
 
 
-@pytest.mark.parametrize("model", [ServerSettings, ModelSettings, Options])
-def test_every_setting_is_documented(model):
+def test_the_example_backend_passes_the_suite_and_equals_transformers(tmp_path, reference):
+    backend, test = examples("docs/writing-a-backend.md", "python")
+    module = ModuleType("numpy_llama")
+    exec(backend, vars(module))
+    plugins = {"numpy_llama": module}
+    folder = save_checkpoint(tmp_path, reference.tokenizer, tie_word_embeddings=True)
+    names = {}
+    exec(test.replace(SMOL, str(folder)), names)
+    names["check"] = partial(check, plugins=plugins)
+    names["test_conformance"]()
+
+    model = {"source": SMOL, "backend": "numpy_llama"}
+    with running({"models": {"m": model}}, plugins) as client:
+        text = client.text(messages=user("Hi"), temperature=0, max_tokens=6)
+    assert text == reference.decode(reference.greedy(reference.chat_ids(user("Hi")), 6))
+
+
+@pytest.mark.parametrize(
+    ("model", "where"),
+    [
+        (ServerSettings, "configuration"),
+        (ModelSettings, "configuration"),
+        (gateway_llama_cpp.Options, "backends"),
+        (gateway_torch.Options, "backends"),
+    ],
+)
+def test_every_setting_is_documented(model, where):
     for name in model.model_fields:
-        assert f"| `{name}` |" in page("docs/configuration.md")
+        assert f"| `{name}` |" in page(f"docs/{where}.md")
         assert f" {name}:" in page("config/full.yaml")
 
 

@@ -30,9 +30,13 @@ def speed_up_products(model: Any, threads: int) -> None:
 
 def _product(weight: Tensor, parts: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     """Each thread takes one part of the weight's rows."""
-    columns = input.reshape(1, -1, input.shape[-1]).mT
-    if not 0 < columns.shape[2] <= MOST_ROWS:
+    count, _, width = parts.shape
+    rows = input.numel() // width
+    if not 0 < rows <= MOST_ROWS:
         return torch.nn.functional.linear(input, weight, bias)
-    output = torch.bmm(parts, columns.expand(len(parts), -1, -1))
-    output = output.permute(2, 0, 1).contiguous().view(*input.shape[:-1], -1)
+    # The input, transposed and repeated for each part. Every call counts: a step makes hundreds.
+    output = torch.bmm(parts, input.contiguous().as_strided((count, width, rows), (0, 1, width)))
+    if rows > 1:
+        output = output.permute(2, 0, 1).contiguous()
+    output = output.view(*input.shape[:-1], -1)
     return output if bias is None else output.add_(bias)

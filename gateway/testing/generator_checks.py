@@ -112,13 +112,16 @@ async def choices_have_their_own_logprobs(caller: Caller) -> None:
 
 async def limits_and_stops_hold(caller: Caller) -> None:
     """max_tokens and stop strings end a reply"""
-    free = await caller.ask(_phrase(48, 5), temperature=1, seed=0)
-    require(len(free.tokens()) == NEW_TOKENS, f"{len(free.tokens())} tokens, not {NEW_TOKENS}")
-    require(free.choices[0][-1].finish_reason == "length", "the limit's reason is not 'length'")
-    letter = next((each for each in free.text() if each != "\ufffd"), None)
-    if letter is None:
+    # A model with random weights may write no whole character at first.
+    for seed in range(10):
+        free = await caller.ask(_phrase(48, 5), temperature=2, seed=seed)
+        require(len(free.tokens()) == NEW_TOKENS, f"{len(free.tokens())} tokens, not {NEW_TOKENS}")
+        require(free.choices[0][-1].finish_reason == "length", "the limit's reason is not 'length'")
+        if letter := free.text().replace("\ufffd", "")[:1]:
+            break
+    else:
         raise NotApplicableError("the model wrote no text to stop at")
-    stopped = await caller.ask(_phrase(48, 5), temperature=1, seed=0, stop=[letter])
+    stopped = await caller.ask(_phrase(48, 5), temperature=2, seed=seed, stop=[letter])
     require(letter not in stopped.text(), f"{stopped.text()!r} goes past the stop {letter!r}")
 
 

@@ -1,17 +1,10 @@
-"""What the gateway costs on top of llama.cpp: python -m tests.benchmarks.serving [SOURCE]
-
-Every round runs each workload once, so that a drift in the machine's speed touches them alike.
-"""
+"""What the gateway costs on top of llama.cpp: python -m tests.benchmarks.serving [SOURCE]"""
 
 import argparse
-import asyncio
 import ctypes
 import json
 import os
 import random
-import statistics
-import time
-from urllib.parse import urlsplit
 
 import llama_cpp as llama
 import numpy as np
@@ -22,6 +15,7 @@ from gateway_llama_cpp.native import metadata
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.source import find_gguf
 from gateway_local.cores import usable_cores
+from tests.benchmarks.racing import complete, print_ratios, race
 from tests.support.process import gateway_process, peak_memory
 
 PROMPT_TOKENS = 8
@@ -82,23 +76,6 @@ class BareLoop:
         return CACHE_TOKENS * llama.llama_model_n_layer(self.model) * heads * width * 2 * 2
 
 
-async def stream(url, prompt, **fields):
-    """A bare HTTP client, since it shares the cores with the server."""
-    request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
-    options = {"stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(request | options | fields).encode()
-    address = urlsplit(url)
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-    )
-    lines = [line async for line in reader]
-    writer.close()
-    usage = json.loads([line for line in lines if line.startswith(b"data: {")][-1][6:])["usage"]
-    assert usage["completion_tokens"] == NEW_TOKENS
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", default=DEFAULT_SOURCE)
@@ -112,43 +89,28 @@ def main():
         return [seeded.randrange(100, bare.vocabulary) for _ in range(length)]
 
     def streams(count, length=PROMPT_TOKENS, **fields):
-        async def together():
-            prompts = [fresh_prompt(length) for _ in range(count)]
-            await asyncio.gather(*(stream(server.url, each, **fields) for each in prompts))
-
-        asyncio.run(together())
+        complete(server.url, [fresh_prompt(length) for _ in range(count)], NEW_TOKENS, **fields)
 
     workloads = {
-        "bare loop": (1, lambda: bare.generate([fresh_prompt()])),
-        "one stream": (1, lambda: streams(1)),
-        "one stream, top-p": (1, lambda: streams(1, temperature=1, top_p=0.9)),
-        "one stream, 5 logprobs": (1, lambda: streams(1, logprobs=5)),
-        "eight streams": (8, lambda: streams(8)),
-        "bare loop of eight": (8, lambda: bare_eight.generate([fresh_prompt() for _ in range(8)])),
+        "bare loop": (NEW_TOKENS, lambda: bare.generate([fresh_prompt()])),
+        "one stream": (NEW_TOKENS, lambda: streams(1)),
+        "one stream, top-p": (NEW_TOKENS, lambda: streams(1, temperature=1, top_p=0.9)),
+        "one stream, 5 logprobs": (NEW_TOKENS, lambda: streams(1, logprobs=5)),
+        "eight streams": (8 * NEW_TOKENS, lambda: streams(8)),
+        "bare loop of eight": (
+            8 * NEW_TOKENS,
+            lambda: bare_eight.generate([fresh_prompt() for _ in range(8)]),
+        ),
     }
-    speeds = {name: [] for name in workloads}
     options = json.dumps({"m": {"source": flags.source, "options": {"cache_tokens": CACHE_TOKENS}}})
     with gateway_process(env=os.environ | {"GATEWAY_MODELS": options}) as server:
         # Fills the prefix cache, as on a server that has been up for a while.
         with peak_memory(server) as memory:
             streams(8, length=CACHE_TOKENS // 8 - NEW_TOKENS)
-        for _, warm_up in workloads.values():
-            warm_up()
-        for _ in range(flags.rounds):
-            for name, (count, run) in workloads.items():
-                start = time.perf_counter()
-                run()
-                speeds[name].append(count * NEW_TOKENS / (time.perf_counter() - start))
-                memory.append(server.memory())
+        speeds = race(workloads, flags.rounds, lambda: memory.append(server.memory()))
 
     print(f"{path.name}, {usable_cores()} threads, median and range of {flags.rounds} rounds")
-    print(f"{'bare loop':24}{statistics.median(speeds['bare loop']):6.1f} tokens/s")
-    for name, peer in COMPARISONS:
-        ratios = [mine / theirs for mine, theirs in zip(speeds[name], speeds[peer], strict=True)]
-        print(
-            f"{name:24}{statistics.median(speeds[name]):6.1f} tokens/s  "
-            f"{statistics.median(ratios):.2f} x {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+    print_ratios(speeds, COMPARISONS)
     weights, cache = path.stat().st_size, bare.cache_bytes()
     print(
         f"peak memory {max(memory) / MB:.0f} MB: weights {weights / MB:.0f}, cache "
