@@ -7,7 +7,7 @@ from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Decoding, Search, Step
+from gateway.decoding.search import Decoding, Search
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
 from gateway.generation import Chat, Embeddings, Generation, Sampling
@@ -45,7 +45,6 @@ __all__ = [
     "Search",
     "SettingError",
     "StartupError",
-    "Step",
     "Token",
     "Tokenizer",
     "Transform",

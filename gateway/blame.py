@@ -1,6 +1,7 @@
 """Turns an exception from a plugin or a backend into one request's error, naming the culprit."""
 
 import logging
+import operator
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -51,6 +52,11 @@ class BlamedProcessor(LogitsProcessor):
     def __init__(self, culprit: str, processor: LogitsProcessor) -> None:
         self._culprit = culprit
         self._processor = processor
+        with blame(culprit):
+            self.constrains = processor.constrains
+
+    def __str__(self) -> str:
+        return self._culprit
 
     def apply(self, logits: Floats, branch: Branch) -> None:
         with blame(self._culprit):
@@ -62,7 +68,7 @@ class BlamedProcessor(LogitsProcessor):
 
     def forced(self) -> Sequence[int]:
         with blame(self._culprit):
-            return self._processor.forced()
+            return list(map(operator.index, self._processor.forced()))
 
     def fork(self) -> Self:
         with blame(self._culprit):
@@ -73,6 +79,9 @@ class BlamedSearch:
     def __init__(self, culprit: str, search: Search) -> None:
         self._culprit = culprit
         self._search = search
+
+    def __str__(self) -> str:
+        return self._culprit
 
     @property
     def width(self) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 import signal
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 
 from gateway.core import Gateway
 from gateway.errors import StartupError
+from gateway.scaffold import write_plugin
 from gateway.settings.schema import DEFAULT_SOURCE
 from gateway.settings.sources import Sources
 from gateway.testing.conformance import run_checks
@@ -20,9 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("gateway").setLevel(logging.INFO)
     try:
-        sources = Sources(vars(flags))
-        with _exiting_on_sigterm(), sources.locating_errors():
-            status: int = flags.command(Gateway(sources.settings()), flags)
+        with _exiting_on_sigterm():
+            status: int = flags.command(flags)
     except StartupError as error:
         print(f"gateway: {error}", file=sys.stderr)
         return 2
@@ -41,30 +42,61 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _serve(gateway: Gateway, flags: argparse.Namespace) -> int:
+@contextmanager
+def _configured(flags: argparse.Namespace) -> Iterator[Gateway]:
+    sources = Sources(vars(flags))
+    with sources.locating_errors():
+        yield Gateway(sources.settings())
+
+
+def _serve(flags: argparse.Namespace) -> int:
     # FastAPI is slow to import, and `--help` has no use for it.
     from gateway.api.app import create_app
     from gateway.api.server import bind, run
 
-    app = create_app(gateway)
-    # The port comes first, so that a taken one is reported before a long download.
-    with bind(gateway.settings.server) as socket, gateway:
-        run(app, socket)
+    with _configured(flags) as gateway:
+        app = create_app(gateway)
+        # The port comes first, so that a taken one is reported before a long download.
+        with bind(gateway.settings.server) as socket, gateway:
+            run(app, socket)
     return 0
 
 
-def _check(gateway: Gateway, flags: argparse.Namespace) -> int:
+def _check(flags: argparse.Namespace) -> int:
     outcomes: Counter[str] = Counter()
-    for plan in gateway.plans.values():
-        for result in run_checks(plan, flags.tolerance):
-            print(result, flush=True)
-            outcomes[result.outcome] += 1
+    with _configured(flags) as gateway:
+        for plan in gateway.plans.values():
+            for result in run_checks(plan, flags.tolerance):
+                print(result, flush=True)
+                outcomes[result.outcome] += 1
     print(f"{outcomes['pass']} passed, {outcomes['fail']} failed, {outcomes['skip']} skipped")
     return 1 if outcomes["fail"] else 0
 
 
+def _list_plugins(flags: argparse.Namespace) -> int:
+    with _configured(flags) as gateway:
+        owners = [pair for route in gateway.fields.values() for pair in route.owners.items()]
+        for name, found in gateway.plugins.found.items():
+            print(f"{name} ({found.origin}){': off' if found.section is None else ''}")
+            if found.section is not None:
+                print("  hooks: ", ", ".join(gateway.plugins.hooks_of(name)))
+            if fields := dict.fromkeys(field for field, owner in owners if owner == name):
+                print("  fields:", ", ".join(fields))
+    return 0
+
+
+def _new_plugin(flags: argparse.Namespace) -> int:
+    folder, python = write_plugin(flags.name), shlex.quote(sys.executable)
+    print(f"Wrote {folder}/. To install it and run its tests:")
+    print(f"  {python} -m pip install --editable ./{folder} pytest openai")
+    print(f"  {python} -m pytest {folder}")
+    return 0
+
+
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
-    model = argparse.ArgumentParser(add_help=False)
+    config = argparse.ArgumentParser(add_help=False)
+    config.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+    model = argparse.ArgumentParser(add_help=False, parents=[config])
     model.add_argument(
         "source",
         nargs="?",
@@ -72,7 +104,6 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         help=f"a hub id, a folder, a .gguf file or hub-id:file.gguf (default: {DEFAULT_SOURCE})",
     )
     model.add_argument("--backend", metavar="NAME", help="the engine to run it on (default: auto)")
-    model.add_argument("--config", metavar="FILE", help="a YAML file of settings")
 
     parser = argparse.ArgumentParser(prog="gateway", description="An OpenAI-compatible server.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -99,4 +130,13 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="LOGPROB",
         help="how far two logprobs may differ (default: what the backend declares)",
     )
+
+    plugins = commands.add_parser(
+        "plugins", parents=[config], help="list the plugins, with their hooks and fields"
+    )
+    plugins.set_defaults(command=_list_plugins)
+
+    new_plugin = commands.add_parser("new-plugin", help="write a plugin's package, to start from")
+    new_plugin.set_defaults(command=_new_plugin)
+    new_plugin.add_argument("name", metavar="NAME", help="of the plugin, and of its new folder")
     return parser.parse_args(arguments)

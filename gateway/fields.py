@@ -22,7 +22,11 @@ class PluginFields:
         self.owners: dict[str, str] = {}
         for plugin, model in plugins.gather("gateway_request_fields", route=route):
             self.models.append(model)
-            for name in model.model_fields:
+            for name, field in model.model_fields.items():
+                if field.validation_alias or field.is_required():
+                    raise StartupError(
+                        f"The plugin '{plugin}' must give '{name}' a default, and no alias."
+                    )
                 if name in self.owners or name in Sampling.model_fields:
                     other = f"'{self.owners[name]}'" if name in self.owners else "the core"
                     raise StartupError(f"The plugin '{plugin}' and {other} both claim '{name}'.")

@@ -1,17 +1,24 @@
-"""Finds one app's plugins, and calls their hooks so that each result and error has an owner."""
+"""Loads one app's plugins, and calls their hooks so that each result and error has an owner."""
 
 import inspect
+import os
+import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 import pluggy
+from pydantic import BaseModel
 
 from gateway import hookspecs
 from gateway.blame import blame
+from gateway.discovery import discover
 from gateway.errors import SettingError, StartupError, suggest
 from gateway.settings.section import Section, validate_section
+
+HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
 
 
 class Plugins:
@@ -25,15 +32,12 @@ class Plugins:
     ) -> None:
         self._manager = pluggy.PluginManager("gateway")
         self._manager.add_hookspecs(hookspecs)
-        found = {**_installed(), **extra}
-        for name in sections.keys() - found.keys():
-            raise SettingError(("plugins", name), f"no such plugin. {suggest(name, found)}")
+        self.found = discover(sections, extra)
         # pluggy calls the last registered first, so this makes the order alphabetical.
-        for name in sorted(found, reverse=True):
-            section = sections.get(name, True)
-            if section is not False:
+        for name, found in reversed(self.found.items()):
+            if found.section is not None:
                 with starting(name):
-                    self._register(name, found[name], {} if section is True else section)
+                    self._register(name, found.load(), found.section)
 
     def gather(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Call a start-up hook: each plugin's name, with its result if it has one."""
@@ -57,23 +61,39 @@ class Plugins:
     def implementations(self, hook: str) -> list[pluggy.HookImpl]:
         return list(reversed(getattr(self._manager.hook, hook).get_hookimpls()))
 
-    def _register(self, name: str, plugin: Any, section: dict[str, Any]) -> None:
-        if isinstance(plugin, EntryPoint):
-            plugin = plugin.load()
+    def hooks_of(self, name: str) -> list[str]:
+        callers = self._manager.get_hookcallers(self._manager.get_plugin(name))
+        return [caller.name for caller in callers or ()]
+
+    def _register(self, name: str, plugin: Any, section: Mapping[str, Any]) -> None:
         is_class: bool = inspect.isclass(plugin)
         declared = getattr(plugin, "Settings", None) if is_class else None
-        settings = validate_section(declared or Section, section, ("plugins", name))
         if is_class:
-            plugin = plugin(settings) if declared else plugin()
+            plugin = plugin(_validated(declared, section, name)) if declared else plugin()
         self._manager.register(plugin, name)
-        for caller in self._manager.get_hookcallers(plugin) or ():
-            hooks = [hook for hook in vars(hookspecs) if hook.startswith("gateway_")]
-            if not caller.has_spec():
-                raise StartupError(
-                    f"no hook is called {caller.name}. {suggest(caller.name, hooks)}"
-                )
-            if any(each.wrapper or each.hookwrapper for each in caller.get_hookimpls()):
-                raise StartupError(f"{caller.name} cannot be a hook wrapper.")
+        self._check_hooks(name, plugin)
+        if not declared:
+            _validated(Section, section, name)
+
+    def _check_hooks(self, name: str, plugin: object) -> None:
+        """Finds the slips that would leave a plugin loaded and doing nothing."""
+        hooks = self.hooks_of(name)
+        for hook in hooks:
+            if hook not in HOOKS:
+                raise StartupError(f"no hook is called {hook}. {suggest(hook, HOOKS)}")
+            if any(each.wrapper or each.hookwrapper for each in self.implementations(hook)):
+                raise StartupError(f"{hook} cannot be a hook wrapper.")
+        for hook in HOOKS:
+            if hasattr(plugin, hook) and hook not in hooks:
+                raise StartupError(f"{hook} lacks its @hookimpl.")
+        if not hooks:
+            raise StartupError(
+                "it has no hooks. If a class has them, add `:ClassName` to its path."
+            )
+
+
+def _validated(model: type[BaseModel], section: Mapping[str, Any], name: str) -> BaseModel:
+    return validate_section(model, section, ("plugins", name))
 
 
 async def ask_one(implementation: pluggy.HookImpl, **arguments: object) -> Any:
@@ -94,19 +114,17 @@ def starting(name: str) -> Iterator[None]:
     except SettingError:
         raise
     except Exception as error:
-        cause = str(error) if isinstance(error, StartupError) else repr(error)
+        cause = str(error) if isinstance(error, StartupError) else f"{error!r}{_place(error)}"
         raise StartupError(f"The plugin '{name}' cannot start: {cause}") from error
+
+
+def _place(error: Exception) -> str:
+    """The last line to run outside Python and the core, since start-up errors show no traceback."""
+    libraries = (str(Path(__file__).parent) + os.sep, sysconfig.get_path("stdlib"), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 
 def _call(implementation: pluggy.HookImpl, arguments: Mapping[str, object]) -> Any:
     return implementation.function(*(arguments[name] for name in implementation.argnames))
-
-
-def _installed() -> dict[str, EntryPoint]:
-    found: dict[str, EntryPoint] = {}
-    for entry in entry_points(group="gateway"):
-        if (first := found.setdefault(entry.name, entry)).value != entry.value:
-            raise StartupError(
-                f"Two plugins are called '{entry.name}': {first.value} and {entry.value}."
-            )
-    return found

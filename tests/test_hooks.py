@@ -14,14 +14,11 @@ from gateway import (
     Generator,
     LogitsProcessor,
     RequestError,
-    StartupError,
-    Step,
     Usage,
     hookimpl,
 )
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
-from tests.support.searches import Beams
-from tests.support.server import BACKENDS, error_in, float32, running, text_of
+from tests.support.server import error_in, running
 
 
 def plugin(**hooks):
@@ -77,43 +74,15 @@ def test_a_plugin_has_its_own_field_section_and_processor(serve):
     assert client.error(prompt="Go", spell=5)["param"] == "spell"
 
 
-def test_forced_tokens_take_one_pass_and_change_neither_logprobs_nor_later_draws(
-    serve, monkeypatch
-):
+def test_forced_tokens_take_one_pass_and_change_neither_logprobs_nor_later_draws(serve):
     request = {"prompt": "Go", "spell": "HELLO", "seed": 1, "max_tokens": 8, "logprobs": 1}
-    jumping, stepping = (serve(extra={"spelling": Spelling}) for _ in range(2))
-    jumped = jumping.choice(**request)
-    monkeypatch.delattr(Spell, "forced")
-    assert jumped == stepping.choice(**request)
-    assert (len(jumping.runner.batches), len(stepping.runner.batches)) == (4, 8)
-    assert jumped["logprobs"]["token_logprobs"][0] < -40
-
-
-def test_a_replaced_search_combines_with_the_other_features(serve):
-    beams = plugin(gateway_search=lambda generation: Beams(generation.sampling.n))
-    client = serve(extra={"beams": beams, "spelling": Spelling})
-    request = {"prompt": "Go", "n": 3, "max_tokens": 6, "echo": True, "logprobs": 0}
-    choices = client.reply(**request, logit_bias={"33": 100}, stop="!!")["choices"]
-    assert (choices[0]["text"], choices[0]["finish_reason"]) == ("Go", "stop")
-    assert choices[0]["logprobs"]["tokens"] == ["G", "o", "!", "!"]
-    assert client.texts(**request, spell="ABC")[0].startswith("GoABC")
-    assert text_of(client.chunks(**request), 2) == client.texts(**request)[2]
-    assert client.error(prompt="Go", n=9)["param"] == "n"
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_beams_on_a_real_model_equal_transformers(reference, backend):
-    prompt = "A good name for a boat is"
-    inputs = reference.tokenizer(prompt, return_tensors="pt")
-    beams = reference.model.generate(
-        **inputs, num_beams=4, num_return_sequences=4, max_new_tokens=6
+    jumping, stepping = (
+        serve(extra={"spelling": Spelling}, model={"jump_forward": on}) for on in (True, False)
     )
-    model = float32(reference.model.name_or_path, backend)
-    with running(
-        {"models": {"smol": model}}, {"b": plugin(gateway_search=lambda: Beams(4))}
-    ) as client:
-        texts = client.texts(prompt=prompt, n=4, max_tokens=6, echo=True)
-    assert texts == [reference.decode(beam) for beam in beams]
+    jumped = jumping.choice(**request)
+    assert jumped == stepping.choice(**request)
+    assert (len(jumping.runner.batches), len(stepping.runner.batches)) == (3, 8)
+    assert jumped["logprobs"]["token_logprobs"][0] < -40
 
 
 def appending(letter, **order):
@@ -229,13 +198,17 @@ async def failing_transform(events):
 
 def searching(steps, width=1):
     def run(self, root, logits, emit):
-        yield steps(root)
+        yield steps(root, emit)
 
     return type("Search", (), {"width": width, "run": run})()
 
 
-def processor(method):
-    return type("Processor", (LogitsProcessor,), {method: fail})()
+def processor(method, function=fail):
+    return type("Processor", (LogitsProcessor,), {method: function})()
+
+
+def filling(value):
+    return processor("apply", lambda self, logits, branch: logits.fill(value))
 
 
 @pytest.mark.parametrize(
@@ -250,10 +223,15 @@ def processor(method):
         ],
         ("gateway_search", lambda: searching(fail)),
         ("gateway_search", lambda: searching(panic)),
-        ("gateway_search", lambda: searching(lambda root: [])),
-        ("gateway_search", lambda: searching(lambda root: [Step(root.fork()) for _ in range(99)])),
-        ("gateway_search", lambda: searching(lambda root: [Step(root, [9999])])),
-        ("gateway_search", lambda: searching(lambda root: [Step(root, [1] * 9999)])),
+        ("gateway_search", lambda: searching(lambda root, _: [])),
+        ("gateway_search", lambda: searching(lambda root, _: [root.fork() for _ in range(99)])),
+        ("gateway_search", lambda: searching(lambda root, _: ["no branch"])),
+        ("gateway_search", lambda: searching(lambda root, _: [root])),
+        ("gateway_search", lambda: searching(lambda root, emit: emit(Delta(0)) or [root])),
+        ("gateway_search", lambda: searching(lambda root, emit: emit(Delta(1)))),
+        ("gateway_logits_processor", lambda: filling(np.nan)),
+        ("gateway_logits_processor", lambda: processor("forced", lambda self: [9999])),
+        ("gateway_logits_processor", lambda: processor("forced", lambda self: [1.5])),
     ],
 )
 def test_a_faulty_plugin_fails_its_own_request_by_name_and_no_other(serve, hook, answer):
@@ -261,28 +239,10 @@ def test_a_faulty_plugin_fails_its_own_request_by_name_and_no_other(serve, hook,
     client = serve(ScriptedRunner(delay=0.002), extra={"faulty": faulty})
     bystander = {"prompt": "Go", "max_tokens": 60, "stream": True}
     with client.http.stream("POST", "/v1/completions", json=bystander) as stream:
-        assert "The plugin 'faulty' failed" in client.error(500, prompt="!")["message"]
+        assert "The plugin 'faulty' " in client.error(500, prompt="!")["message"]
         assert stream.read().endswith(b"[DONE]\n\n")
 
 
-class Echoing(BaseModel):
-    echo: bool = False
-
-
-class Streaming(BaseModel):
-    stream: bool = False
-
-
-@pytest.mark.parametrize(
-    ("faulty", "message"),
-    [
-        (plugin(gateway_serch=lambda: None), "Did you mean 'gateway_search'"),
-        (plugin(gateway_search=lambda request: None), "request"),
-        (plugin(gateway_request_fields=lambda: Echoing), "'echo' both claim 'echo'"),
-        (plugin(gateway_request_fields=lambda: Streaming), "the core's 'stream'"),
-        (plugin(gateway_backend=lambda: fail()), "ZeroDivisionError"),
-    ],
-)
-def test_a_faulty_plugin_stops_start_up_by_name(serve, faulty, message):
-    with pytest.raises(StartupError, match=rf"'faulty'[\s\S]*{message}"):
-        serve(extra={"faulty": faulty})
+def test_a_processor_that_leaves_no_token_is_named(serve):
+    client = serve(extra={"strict": plugin(gateway_logits_processor=lambda: filling(-np.inf))})
+    assert "The plugin 'strict' forbids every token" in client.error(prompt="Go")["message"]

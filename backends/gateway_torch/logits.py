@@ -58,14 +58,10 @@ class DeviceLogits(Logits):
         return max(value - peak - log_total, LOWEST_LOGPROB)
 
     def top(self, count: int) -> list[tuple[int, float]]:
-        if not count:
-            return []
-        values, tokens = self._row.topk(min(count, len(self._row)))
-        found = dict(zip(tokens.tolist(), values.tolist(), strict=True))
-        self._known |= found
-        return [
-            (token, self.logprob(token)) for token in sorted(found, key=lambda t: (-found[t], t))
-        ]
+        return [(token, self.logprob(token)) for token, _ in self._fetch(count)] if count else []
+
+    def largest(self, count: int) -> list[tuple[int, float]]:
+        return [(token, value) for token, value in self._fetch(count) if value > -np.inf]
 
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
         best, peak, _ = self._summary()
@@ -78,6 +74,10 @@ class DeviceLogits(Logits):
         block = (blocks.sum(1) / between).argmax(0, keepdim=True)
         return int(block * BLOCK + (blocks[block] / within).argmax())
 
+    def normalized(self) -> Logits:
+        _, peak, log_total = self._summary()
+        return _alone(self._row - peak - log_total)
+
     def shifted(self, tokens: NDArray[np.int32], amounts: Floats) -> Logits:
         return _alone(self._row.index_add(0, self._sent(tokens), self._sent(amounts)))
 
@@ -86,6 +86,12 @@ class DeviceLogits(Logits):
         seen = self._row[indexes]
         scaled = torch.where(seen > 0, seen / factor, seen * factor)
         return _alone(self._row.index_put((indexes,), scaled))
+
+    def _fetch(self, count: int) -> list[tuple[int, float]]:
+        values, tokens = self._row.topk(min(count, len(self._row)))
+        found = dict(zip(tokens.tolist(), values.tolist(), strict=True))
+        self._known |= found
+        return sorted(found.items(), key=lambda entry: (-entry[1], entry[0]))
 
     def _summary(self) -> tuple[int, float, float]:
         best, peak, log_total = self._rows.summaries[self._index]

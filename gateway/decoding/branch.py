@@ -6,9 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from gateway.decoding.logits import Logits
+from gateway.decoding.logits import DeadEnd, Logits
 from gateway.decoding.penalties import Penalties
 from gateway.decoding.sampler import Floats, Ids
+from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
 from gateway.text.detokenizer import Detokenizer
@@ -17,6 +18,9 @@ from gateway.text.tokenizer import Tokenizer
 
 class LogitsProcessor:
     """Steers one branch. Its methods run on the engine's thread, so they must be quick."""
+
+    constrains = False
+    """True for a grammar. A search should then count the ways to spell one text as one."""
 
     def apply(self, logits: Floats, branch: "Branch") -> None:
         """Change the next token's logits in place. `-inf` forbids a token."""
@@ -70,12 +74,19 @@ class Branch:
     def tokens_left(self) -> int:
         return self._max_tokens - len(self.output)
 
+    @property
+    def constrained(self) -> bool:
+        return any(processor.constrains for processor in self._processors)
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.deltas = self.deltas.copy()
         twin._processors = [processor.fork() for processor in self._processors]
         twin._text = copy.copy(self._text)
         return twin
+
+    def end_with_next_token(self) -> None:
+        self._max_tokens = len(self.output) + 1
 
     def process(self, logits: Logits) -> Logits:
         """`logits` after the bias, the penalties and every plugin's processor."""
@@ -85,12 +96,21 @@ class Branch:
         values = logits.values.copy()
         for processor in self._processors:
             processor.apply(values, self)
+            if (peak := values.max()) == -np.inf:
+                return DeadEnd(values, str(processor))
+            if not np.isfinite(peak) and np.isfinite(logits.values.max()):
+                raise GatewayError(f"{processor} set a logit to {peak}.")
         return Logits(values)
 
     def forced(self) -> Sequence[int]:
         """The tokens that a processor expects next, as far as the length limit allows."""
-        longest = max((processor.forced() for processor in self._processors), key=len, default=())
-        return longest[: self.tokens_left - 1]
+        longest: Sequence[int] = ()
+        for processor in self._processors:
+            tokens = processor.forced()[: max(self.tokens_left - 1, 0)]
+            if problem := self._tokenizer.unknown_id(tokens):
+                raise GatewayError(f"{processor} forces a token, and {problem}")
+            longest = max(longest, tokens, key=len)
+        return longest
 
     def append(self, token: int, logits: Logits) -> Delta | None:
         """Add a token, scored by the model's own `logits`. Returns what this adds to `deltas`."""
@@ -108,6 +128,8 @@ class Branch:
         else:
             for processor in self._processors:
                 processor.advance(token)
+        if self.finish_reason:
+            self.engine_hint = None  # It may hold rows of logits.
         text, tokens = self._text.release(everything=self.finish_reason is not None)
         if not tokens:
             return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from gateway.decoding import sampler
 from gateway.decoding.sampler import Floats, Ids
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, RequestError
 from gateway.generation import Sampling
 
 # What OpenAI reports for an impossible token. JSON has no infinity.
@@ -38,9 +38,20 @@ class Logits:
         tokens = sampler.largest(self.values, count).tolist() if count else []
         return [(token, self.logprob(token)) for token in tokens]
 
+    def largest(self, count: int) -> list[tuple[int, float]]:
+        """The largest entries as they stand, best first, without those of forbidden tokens."""
+        tokens = sampler.largest(self.values, min(count, len(self.values)))
+        found = zip(tokens.tolist(), self.values[tokens].tolist(), strict=True)
+        return [(token, value) for token, value in found if value > -np.inf]
+
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
         """Sample with the temperature and the filters. The randomness depends on `key` alone."""
         return sampler.draw(self.values, sampling, key)
+
+    def normalized(self) -> "Logits":
+        """A copy whose entries are logprobs."""
+        peak, log_total = self._normaliser
+        return Logits(self.values - np.float32(peak) - np.float32(log_total))
 
     def shifted(self, tokens: Ids, amounts: Floats) -> "Logits":
         """A copy with `amounts` added to these tokens, of which none is named twice."""
@@ -61,3 +72,17 @@ class Logits:
         if not np.isfinite(peak):
             raise GatewayError("The logits are all masked, or are not numbers.")
         return float(peak), float(np.log(np.exp(self.values - peak).sum()))
+
+
+class DeadEnd(Logits):
+    """A row in which a plugin has forbidden the last token. A search may drop it and go on."""
+
+    def __init__(self, values: Floats, culprit: str) -> None:
+        super().__init__(values)
+        self._message = f"{culprit} forbids every token that the rest of the request allows."
+
+    def logprob(self, token: int) -> float:
+        raise RequestError(self._message)
+
+    def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
+        raise RequestError(self._message)

@@ -53,7 +53,10 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
     # At least `count` values reach the `count`th highest peak, and usually few more do.
     bound = np.partition(peaks if count <= len(peaks) else values, -count)[-count]
-    contenders = np.flatnonzero(values >= bound)
+    contenders = np.flatnonzero(values > bound)
+    if len(contenders) < count:  # Under a mask, most of the row may tie with the bound.
+        ties = np.flatnonzero(values == bound)[: count - len(contenders)]
+        contenders = np.concatenate((contenders, ties))
     return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
 
 

@@ -1,12 +1,14 @@
 """The default search: independent samples."""
 
 import secrets
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from gateway.decoding.branch import Branch
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Step, Steps
+from gateway.decoding.search import Steps
 from gateway.events import Delta
 from gateway.generation import Sampling
 
@@ -35,45 +37,29 @@ class SamplingSearch:
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         samples = [_Sample(index, root.fork()) for index in range(self._count)]
         for sample in samples:
-            self._extend(sample, [logits], (), emit)
+            self._extend(sample, logits, emit)
         while live := [sample for sample in samples if not sample.branch.finish_reason]:
             self.width = min(self.width, len(live))
-            steps = self._steps_that_fit(live)
-            answers = yield steps
-            for sample, step, rows in zip(live, steps, answers, strict=False):
-                self._extend(sample, rows, step.ahead, emit)
+            rows = yield self._branches_that_fit(live)
+            for sample, row in zip(live, rows, strict=False):
+                self._extend(sample, row, emit)
         if self._ranked:
             samples.sort(key=lambda sample: -sample.logprob / len(sample.branch.output))
             for index, sample in enumerate(samples[: self._sampling.n]):
                 for delta in sample.branch.deltas:
                     emit(replace(delta, index=index))
 
-    def _steps_that_fit(self, live: Sequence[_Sample]) -> list[Step]:
-        steps = []
-        room = self._room
-        for sample in live[: self.width]:
-            step = Step(sample.branch, sample.branch.forced())
-            room -= len(step.branch.output) + len(step.ahead)
-            if room < 0:
-                break
-            steps.append(step)
-        return steps
+    def _branches_that_fit(self, live: Sequence[_Sample]) -> list[Branch]:
+        branches = [sample.branch for sample in live[: self.width]]
+        totals = list(accumulate(len(branch.output) for branch in branches))
+        return branches[: bisect_right(totals, self._room)]
 
-    def _extend(
-        self,
-        sample: _Sample,
-        rows: Sequence[Logits],
-        ahead: Sequence[int],
-        emit: Callable[[Delta], None],
-    ) -> None:
+    def _extend(self, sample: _Sample, logits: Logits, emit: Callable[[Delta], None]) -> None:
         branch = sample.branch
-        for logits, guess in zip(rows, [*ahead, None], strict=True):
-            key = (self._seed, sample.index, len(branch.output))
-            token = branch.process(logits).draw(self._sampling, key)
-            delta = branch.append(token, logits)
-            if self._ranked:
-                sample.logprob += logits.logprob(token)
-            elif delta:
-                emit(replace(delta, index=sample.index))
-            if branch.finish_reason or token != guess:
-                return
+        key = (self._seed, sample.index, len(branch.output))
+        token = branch.process(logits).draw(self._sampling, key)
+        delta = branch.append(token, logits)
+        if self._ranked:
+            sample.logprob += logits.logprob(token)
+        elif delta:
+            emit(replace(delta, index=sample.index))

@@ -8,17 +8,7 @@ from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
 from gateway.events import Delta
 
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """Asks for the logits that follow a branch, and those that follow each token of `ahead`."""
-
-    branch: Branch
-    ahead: Sequence[int] = ()
-    """A guess at the next tokens. Append as many of them as turn out right."""
-
-
-Steps: TypeAlias = Generator[Sequence[Step], list[list[Logits]], None]
+Steps: TypeAlias = Generator[Sequence[Branch], list[Logits], None]
 
 
 class Search(Protocol):
@@ -26,7 +16,7 @@ class Search(Protocol):
 
     @property
     def width(self) -> int:
-        """The most steps that `run` will yield at once. The engine reserves that many sequences.
+        """The most branches that `run` will yield at once. The engine reserves as many sequences.
 
         It may fall as the search goes on, which frees them.
         """
@@ -34,7 +24,7 @@ class Search(Protocol):
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         """Grow the choices from `root`, the bare prompt, which `logits` follow.
 
-        Yield steps to receive their rows, a list for each step. Pass the branches' deltas to
+        Yield branches to receive the logits that follow each. Pass the branches' deltas to
         `emit`, with `index` set, for up to `n` choices. Each must end with a finish reason.
         """
 

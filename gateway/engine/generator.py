@@ -12,6 +12,7 @@ from gateway.decoding.branch import Branch
 from gateway.decoding.sampling import SamplingSearch
 from gateway.decoding.search import Decoding, Search
 from gateway.engine.job import Job
+from gateway.engine.lookahead import Lookahead
 from gateway.engine.reading import Reading, common_prefix
 from gateway.engine.worker import Mailbox, Worker
 from gateway.errors import GatewayError, RequestError
@@ -30,6 +31,7 @@ class Engine(Generator):
     def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self.tokenizer = runner.tokenizer
         self._capacity = runner.capacity
+        self._jump_forward = settings.jump_forward
         self._encoder = PromptEncoder(runner.tokenizer, settings.chat_template)
         self._worker = Worker(
             runner, max_requests=settings.max_requests, deterministic=settings.deterministic
@@ -86,7 +88,8 @@ class Engine(Generator):
 
         root = Branch(prompt.ids, generation, self.tokenizer, decoding.processors, max_tokens)
         search = self._search(decoding, sampling, len(prompt.keys)) if max_tokens else None
-        return Job(generation, prompt, root, search, self.tokenizer)
+        lookahead = Lookahead(prompt, self._capacity, jump=self._jump_forward)
+        return Job(generation, lookahead, root, search, self.tokenizer)
 
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:
         if not prompt_length:

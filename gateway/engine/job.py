@@ -3,13 +3,13 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-import numpy as np
-
+from gateway.blame import blame
 from gateway.decoding.branch import Branch, describe
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Search, Step
+from gateway.decoding.sampling import SamplingSearch
+from gateway.decoding.search import Search
 from gateway.engine.lanes import Lane
-from gateway.engine.reading import Reading
+from gateway.engine.lookahead import Lookahead
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Prompt, Usage
 from gateway.generation import Generation
@@ -20,7 +20,7 @@ class Job:
     def __init__(
         self,
         generation: Generation,
-        prompt: Reading,
+        lookahead: Lookahead,
         root: Branch,
         search: Search | None,
         tokenizer: Tokenizer,
@@ -31,79 +31,76 @@ class Job:
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self.tokens_fed = 0
-        self._prompt = prompt
+        self._lookahead = lookahead
         self._root = root
         self._search = search
         self._tokenizer = tokenizer
         self._completion_tokens = 0
+        self._ended: dict[int, bool] = {}  # For each choice that has begun.
 
     def steps(self) -> Generator[Sequence[Lane], None, None]:
         """Yields the lanes of each step, and expects them to be done when it is resumed."""
-        logits = yield from self._read_prompt()
-        length = len(self._prompt.keys)
-        cached = max(length - self.tokens_fed, 0)
+        [lane] = self._lookahead.lanes_for([self._root])
+        yield from self._read_prompt(lane)
+        cached = max(len(lane.tokens) - self.tokens_fed, 0)
         if self._search:
-            yield from self._run(self._search, logits)
+            yield from self._run(self._search, lane.rows[0])
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
-        self.outbox.append(Usage(length, self._completion_tokens, cached))
+        self.outbox.append(Usage(len(lane.prompt.keys), self._completion_tokens, cached))
 
-    def _read_prompt(self) -> Generator[Sequence[Lane], None, Logits]:
-        ids, top = self._prompt.keys, self.generation.logprobs
+    def _read_prompt(self, lane: Lane) -> Generator[Sequence[Lane], None, None]:
+        ids, top = lane.prompt.keys, self.generation.logprobs
         scored = self.generation.report_prompt and top is not None
         unscored = ids[:1] if scored else ids if self.generation.report_prompt else ids[:0]
         tokens = [describe(token, None, None, self._tokenizer) for token in unscored.tolist()]
-        last: list[Logits] = []
+        keep = lane.receive
 
         def receive(logits: Logits) -> None:
             # Each row is scored and dropped at once: a long prompt's would fill the memory.
-            if scored and len(tokens) < len(ids):
+            if len(tokens) < len(ids):
                 tokens.append(describe(int(ids[len(tokens)]), logits, top, self._tokenizer))
             else:
-                last.append(logits)
+                keep(logits)
 
-        yield [Lane(self._root, self._prompt, ids, 0 if scored else len(ids) - 1, receive)]
+        if scored:
+            lane.next_row, lane.receive = 0, receive
+        yield [lane]
         if self.generation.report_prompt:
             self.outbox.append(Prompt(tuple(tokens)))
-        return last[0]
 
     def _run(self, search: Search, logits: Logits) -> Generator[Sequence[Lane], None, None]:
         running = search.run(self._root, logits, self._emit)
         with suppress(StopIteration):
-            steps = next(running)
+            branches = next(running)
             while True:
-                try:
-                    lanes, answers = self._lanes_for(steps, search.width)
-                except Exception as error:
-                    # Raised inside the search, the error is put down to the plugin behind it.
-                    steps = running.throw(error)
-                else:
+                with blame(str(search)):
+                    self._check(branches, search.width)
+                    lanes = self._lookahead.lanes_for(branches)
+                # Samples take turns in a full cache. Other searches end as at the context's end.
+                takes_turns = isinstance(search, SamplingSearch)
+                if not takes_turns and not self._lookahead.have_room_to_grow(branches):
+                    for branch in branches:
+                        branch.end_with_next_token()
+                if not all(lane.done for lane in lanes):
                     yield lanes
-                    steps = running.send(answers)
+                branches = running.send([lane.rows[0] for lane in lanes])
+        with blame(str(search)):
+            if not self._ended or not all(self._ended.values()):
+                raise ValueError("A search must emit a choice, and end each with a finish reason.")
 
-    def _lanes_for(
-        self, steps: Sequence[Step], width: int
-    ) -> tuple[list[Lane], list[list[Logits]]]:
-        """Checks all that could otherwise fail a batch, and with it other people's requests."""
+    def _check(self, branches: Sequence[Branch], width: int) -> None:
+        """All that could otherwise fail a batch, and with it other people's requests."""
         self.width = min(self.width, width)
-        if not 0 < len(steps) <= self.width:
-            raise ValueError(f"A search of width {self.width} yielded {len(steps)} steps.")
-        answers: list[list[Logits]] = [[] for _ in steps]
-        lanes = []
-        for step, rows in zip(steps, answers, strict=True):
-            branch, ahead = step.branch, np.array(step.ahead, np.int64)
-            if branch.finish_reason:
-                raise ValueError("A finished branch cannot be stepped.")
-            if len(ahead) > branch.tokens_left:
-                raise ValueError("A step looks further ahead than its branch may grow.")
-            if self._tokenizer.unknown_id(step.ahead):
-                raise ValueError("A step looks ahead to a token outside the vocabulary.")
-            tokens = np.concatenate((self._prompt.keys, branch.output, ahead), dtype=np.int64)
-            first_row = len(tokens) - len(ahead) - 1
-            lanes.append(Lane(branch, self._prompt, tokens, first_row, rows.append))
-        return lanes, answers
+        if not 0 < len(branches) <= self.width:
+            raise ValueError(f"A search of width {self.width} yielded {len(branches)} branches.")
+        if any(branch.finish_reason for branch in branches):
+            raise ValueError("A finished branch cannot be stepped.")
 
     def _emit(self, delta: Delta) -> None:
+        if self._ended.get(delta.index) or not 0 <= delta.index < self.generation.sampling.n:
+            raise ValueError(f"Choice {delta.index} has ended, or was not asked for.")
+        self._ended[delta.index] = delta.finish_reason is not None
         self._completion_tokens += len(delta.tokens)
         self.outbox.append(delta)

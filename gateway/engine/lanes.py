@@ -18,12 +18,31 @@ class Lane:
     prompt: Reading
     tokens: Keys
     next_row: int
-    receive: Callable[[Logits], None]
+    rows: list[Logits]
     slot: Slot | None = None
+
+    def __post_init__(self) -> None:
+        self.receive: Callable[[Logits], None] = self.rows.append
 
     @property
     def done(self) -> bool:
         return self.next_row == len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Trail:
+    """What a lane leaves with its branch, for the branch and its forks to go on from."""
+
+    slot: Slot | None
+    tokens: Keys
+    rows: list[Logits]
+    """Those that follow each of the last tokens, which were fed ahead of the branch."""
+
+    def rows_after(self, tokens: Keys) -> list[Logits]:
+        """The row that follows `tokens` and the later ones, if they went the way that was fed."""
+        count = len(self.tokens) - len(tokens) + 1
+        known = 0 < count <= len(self.rows) and common_prefix(tokens, self.tokens) == len(tokens)
+        return self.rows[-count:] if known else []
 
 
 @dataclass(frozen=True)
@@ -72,8 +91,8 @@ class Lanes:
         """Move on to the next step, and hand the last one's slots to their heirs."""
         held: dict[Slot, list[Lane]] = {lane.slot: [] for lane in self._lanes if lane.slot}
         for lane in lanes:
-            if isinstance(hint := lane.branch.engine_hint, Slot) and hint in held:
-                held[hint].append(lane)
+            if isinstance(trail := lane.branch.engine_hint, Trail) and trail.slot in held:
+                held[trail.slot].append(lane)
         for lane in self._lanes:
             if lane.slot and not held[lane.slot]:
                 finished = lane.branch.finish_reason is not None
@@ -112,7 +131,7 @@ class Lanes:
     def finish_step(self) -> None:
         """Tell each branch where it lives, so that its forks know too."""
         for lane in self._lanes:
-            lane.branch.engine_hint = lane.slot
+            lane.branch.engine_hint = Trail(lane.slot, lane.tokens, lane.rows[1:])
 
     def vacate(self, *, keep: bool) -> None:
         """Give up every slot, for the cache to `keep` or not. The step can still be resumed."""

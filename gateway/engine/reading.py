@@ -49,7 +49,7 @@ class Reading:
         return [pause for pause in (self.checkpoint, last_row) if pause]
 
 
-def common_prefix(first: Keys, second: Keys) -> int:
+def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size

@@ -36,8 +36,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         task = _Task(job, job.steps(), Lanes(self._cache, can_trim=self._capacity.can_trim))
-        task.lanes.begin(next(task.steps))
         self._waiting.append(task)
+        self._advance(task, [], iter(()))
 
     def cancel(self, job: Job) -> None:
         for task in (*self._running, *self._waiting):

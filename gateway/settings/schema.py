@@ -29,6 +29,7 @@ class ModelSettings(Section):
     chat_template: str | None = Field(None, min_length=1)
     max_requests: int = Field(256, ge=1)
     deterministic: bool = False
+    jump_forward: bool = True
     defaults: dict[str, Any] = {}
     options: dict[str, Any] = {}
 

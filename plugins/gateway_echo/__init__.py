@@ -14,6 +14,7 @@ from gateway import (
     Generation,
     Prompt,
     RequestError,
+    Token,
     Transform,
     hookimpl,
 )
@@ -45,33 +46,26 @@ def gateway_prepare(generation: Generation) -> Generation | None:
 def gateway_transform(generation: Generation) -> Transform | None:
     if not generation.fields.get("echo"):
         return None
-    chat = generation.prompt
-    if not isinstance(chat, Chat):
-        return partial(_echo_prompt, generation)
-    last = chat.messages[-1]
-    reply_role = "assistant" if chat.add_generation_prompt else last["role"]
+    prompt = generation.prompt
+    if not isinstance(prompt, Chat):
+        return partial(_echo, prompt if isinstance(prompt, str) else None)
+    last = prompt.messages[-1]
+    reply_role = "assistant" if prompt.add_generation_prompt else last["role"]
     if last["role"] == reply_role and last["content"]:
-        return partial(_echo_message, last["content"], generation.sampling.n)
+        return partial(_echo, last["content"])
     return None
 
 
-async def _echo_prompt(
-    generation: Generation, events: AsyncIterator[Event]
-) -> AsyncGenerator[Event, None]:
+async def _echo(text: str | None, events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+    """Waits for each choice to begin, since a search may find fewer than were asked for."""
+    tokens: tuple[Token, ...] = ()
+    begun: set[int] = set()
     async for event in events:
-        yield event
         if isinstance(event, Prompt):
-            text = generation.prompt
-            if not isinstance(text, str):
-                text = b"".join(token.bytes for token in event.tokens).decode(errors="replace")
-            for index in range(generation.sampling.n):
-                yield Delta(index, text, event.tokens)
-
-
-async def _echo_message(
-    text: str, choices: int, events: AsyncIterator[Event]
-) -> AsyncGenerator[Event, None]:
-    for index in range(choices):
-        yield Delta(index, text)
-    async for event in events:
+            tokens = event.tokens
+        elif isinstance(event, Delta) and event.index not in begun:
+            begun.add(event.index)
+            if text is None:
+                text = b"".join(token.bytes for token in tokens).decode(errors="replace")
+            yield Delta(event.index, text, tokens)
         yield event

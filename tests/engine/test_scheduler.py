@@ -9,21 +9,22 @@ import pytest
 from gateway import Branch, Delta, Generation, LogitsProcessor, Prompt, Sampling, Usage
 from gateway.decoding.sampling import SamplingSearch
 from gateway.engine.job import Job
+from gateway.engine.lookahead import Lookahead
 from gateway.engine.reading import Reading
 from gateway.engine.scheduler import Scheduler
 from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
-from tests.support.searches import Beams
+from gateway_beam_search.search import Beams
 
 
 class Guesser(LogitsProcessor):
-    """Names tokens that it does not enforce, so most of what is fed ahead must be rolled back."""
+    """Names tokens that it does not enforce, so much of what is fed ahead must be rolled back."""
 
     def forced(self):
-        return list(b"abc")
+        return list(b"aaba")
 
 
 def make_job(
-    runner, prompt, *, search=None, guess=False, score=False, rows=False, checkpoint=None, **fields
+    runner, prompt, *, beams=False, guess=False, score=False, rows=False, checkpoint=None, **fields
 ):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
@@ -31,10 +32,12 @@ def make_job(
     reading = replace(reading, checkpoint=checkpoint)
     root = Branch(reading.ids, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
     capacity = runner.capacity
-    search = search or SamplingSearch(
-        sampling, max_width=capacity.sequences, room=capacity.tokens - len(prompt)
-    )
-    return Job(generation, reading, root, search, TOKENIZER)
+    if beams:
+        search = Beams(sampling.n, sampling, TOKENIZER, 1, False)
+    else:
+        room = capacity.tokens - len(prompt)
+        search = SamplingSearch(sampling, max_width=capacity.sequences, room=room)
+    return Job(generation, Lookahead(reading, capacity), root, search, TOKENIZER)
 
 
 def ended(job):
@@ -94,10 +97,12 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
         if not can_trim:
             fields["checkpoint"] = chance.randrange(len(prompt)) or None
         if chance.random() < 0.25:
-            fields |= {"search": Beams(2), "n": 2, "max_tokens": chance.randint(1, 9)}
+            fields |= {"beams": True, "n": 2, "max_tokens": chance.randint(1, 9)}
         else:
             fields |= {"n": chance.choice([1, 1, 2, 7]), "max_tokens": chance.randint(1, 20)}
-        job = make_job(runner, prompt, guess=chance.random() < 0.3, **fields)
+        if guess := chance.random() < 0.4:
+            fields["logit_bias"] = {ord("a"): 6}
+        job = make_job(runner, prompt, guess=guess, **fields)
         scheduler.add(job)
         kept.append((job, prompt, fields))
         for _ in range(chance.randrange(12)):
@@ -227,9 +232,18 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prompt():
     assert [job.outbox[-1].cached_tokens for job in jobs] == [0, 0, 99, 0, 99, 40]
 
 
-def test_a_search_that_outgrows_the_whole_cache_fails_alone():
+def test_beams_that_fill_the_cache_end_as_at_the_end_of_the_context():
+    runner = ScriptedRunner(context_length=60, tokens=60)
+    job = make_job(runner, list(b"x" * 10), beams=True, n=4, max_tokens=50)
+    run(Scheduler(runner), job)
+    deltas = outcome(job)[1]
+    assert [delta.finish_reason for delta in deltas if delta.finish_reason] == ["length"] * 4
+    assert 12 < len(deltas) / 4 < 50
+
+
+def test_a_search_that_does_not_fit_the_whole_cache_fails_alone():
     runner = ScriptedRunner(context_length=40, tokens=40)
-    greedy = make_job(runner, list(b"x" * 30), search=Beams(8), n=8, max_tokens=10)
+    greedy = make_job(runner, list(b"x" * 35), beams=True, n=8, max_tokens=5)
     other = make_job(runner, list(b"hi"))
     run(Scheduler(runner), greedy, other)
     assert greedy.outbox[-1].code == "context_length_exceeded"

@@ -36,6 +36,7 @@ def test_a_row_on_the_device_gives_what_a_row_on_the_host_gives(seed):
     ]
     assert np.allclose(device.top(5), host.top(5), atol=1e-5)
     assert np.allclose(*([row.logprob(token) for token in range(9)] for row in (device, host)))
+    assert np.allclose(*(row.normalized().largest(30) for row in (device, host)), atol=1e-5)
     assert np.allclose(device.values, host.values)
 
 
@@ -52,7 +53,7 @@ def test_no_field_of_a_request_brings_a_row_to_the_host(toy, monkeypatch):
     request |= {"logit_bias": {65: 3}, "repetition_penalty": 1.3, "presence_penalty": 1}
     request |= {"min_tokens": 4, "echo": True, "logprobs": 3}
     with running({"models": {"m": float32(toy(), "torch")}}) as client:
-        expected = client.texts(**request)
+        expected = [client.texts(**request, use_beam_search=beams) for beams in (False, True)]
         monkeypatch.setattr(runner, "split_rows", lambda logits: Rows(logits).split())
         monkeypatch.setattr(DeviceLogits, "values", property(lambda _: 1 / 0))
-        assert client.texts(**request) == expected
+        assert [client.texts(**request, use_beam_search=on) for on in (False, True)] == expected

@@ -1,0 +1,45 @@
+"""Jump-forward, for every search: a branch's forced tokens are fed in the same pass as it is.
+
+The search still asks for one row at a time, and gets those that are known without waiting.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gateway.backend import Capacity
+from gateway.decoding.branch import Branch
+from gateway.engine.lanes import Lane, Trail
+from gateway.engine.reading import Reading, common_prefix
+
+
+class Lookahead:
+    def __init__(self, prompt: Reading, capacity: Capacity, *, jump: bool = True) -> None:
+        self._prompt = prompt
+        self._room = capacity.tokens - len(prompt.keys)
+        self._rows = capacity.batch_logits if jump else 0
+
+    def lanes_for(self, branches: Sequence[Branch]) -> list[Lane]:
+        """The first row of each lane follows its branch."""
+        room = self._room - sum(len(branch.output) for branch in branches)
+        share = max(min(self._rows - len(branches), room) // len(branches), 0)
+        return [self._lane_for(branch, share) for branch in branches]
+
+    def have_room_to_grow(self, branches: Sequence[Branch]) -> bool:
+        """Whether the whole cache could hold them all with one more token each."""
+        outputs = [branch.output for branch in branches]
+        if (excess := sum(len(output) + 1 for output in outputs) - self._room) <= 0:
+            return True
+        stem = min(common_prefix(outputs[0], output) for output in outputs)
+        return excess <= stem * (len(outputs) - 1)
+
+    def _lane_for(self, branch: Branch, most_ahead: int) -> Lane:
+        tokens = np.concatenate((self._prompt.keys, branch.output), dtype=np.int64)
+        trail = branch.engine_hint
+        if isinstance(trail, Trail) and (rows := trail.rows_after(tokens)):
+            # This lane has nothing to feed. It holds the sequence until the branch catches up.
+            return Lane(branch, self._prompt, trail.tokens, len(trail.tokens), rows)
+        next_row = len(tokens) - 1
+        if most_ahead and len(ahead := branch.forced()[:most_ahead]):
+            tokens = np.append(tokens, ahead)
+        return Lane(branch, self._prompt, tokens, next_row, [])

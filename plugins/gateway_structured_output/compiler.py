@@ -1,0 +1,89 @@
+"""Turns constraints into grammars for one model, on other threads, and keeps the latest."""
+
+import asyncio
+import json
+import re
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from llguidance import LLMatcher
+
+from gateway import Tokenizer
+from gateway_structured_output.fields import Constraint, Kind
+from gateway_structured_output.schemas import rewrite
+from gateway_structured_output.trials import Trials
+from gateway_structured_output.vocabulary import build_tables
+
+# llguidance's errors that do not name their keyword, or do so in terms of its own options.
+WORDING = {
+    r"^oneOf .*": "oneOf is supported only where no value can match two of its options",
+    r"^Unimplemented keys: \[(.*)\]": r"these keywords cannot be enforced: \1",
+    r"^min/maxProperties ": "minProperties and maxProperties are ",
+    r"^regex parse error: (.*) error: (.*)": r"a pattern is not supported: \2: \1",
+    r"^(Unable to determine if regex|Regex) is empty": "no string is known to fit the pattern",
+    r"^(Resource|Pointer|Anchor|circular ref)": r"a $ref cannot be followed: \1",
+    r"^NoExtensionBias": "the model has no token that can come next",
+}
+
+
+@dataclass
+class Grammar:
+    tokenizer: Tokenizer
+    start: LLMatcher
+    """Its copies share one lexer, which only the engine's thread may run."""
+    opening: list[int]
+    """The tokens that every reply begins with."""
+    spoilt: bool = False
+    """Set when a copy fails, since the lexer may have failed for good."""
+
+
+class Compiler:
+    def __init__(
+        self, tokenizer: Tokenizer, trials: Trials, separators: tuple[str, str], cache_size: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._tables = build_tables(tokenizer)
+        self._trials = trials
+        self._layout = {
+            "item_separator": separators[0],
+            "key_separator": separators[1],
+            "whitespace_flexible": False,
+        }
+        self._cache_size = cache_size
+        self._cache: OrderedDict[tuple[Kind, str], Future[Grammar]] = OrderedDict()
+
+    async def compile(self, constraint: Constraint) -> Grammar:
+        key = constraint.kind, json.dumps(constraint.value)
+        future = self._cache.pop(key, None)
+        if not future or (future.done() and (future.exception() or future.result().spoilt)):
+            future = self._trials.threads.submit(self._build, constraint)
+        self._cache[key] = future
+        if len(self._cache) > self._cache_size:
+            self._cache.popitem(last=False)
+        try:
+            # Others may be waiting for the same grammar.
+            return await asyncio.shield(asyncio.wrap_future(future))
+        except ValueError as problem:
+            raise constraint.refusal(problem) from None
+
+    def _build(self, constraint: Constraint) -> Grammar:
+        value = constraint.value
+        if constraint.kind == "json":
+            value = {**rewrite(value), "x-guidance": self._layout}
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        matcher = LLMatcher(self._tables, self._trials.run(constraint.kind, text), log_level=0)
+        opening = matcher.compute_ff_tokens()
+        # Some faults show only in the first mask, which is also the slowest.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(explain(matcher.get_error()))
+        return Grammar(self._tokenizer, matcher, opening)
+
+
+def explain(error: str) -> str:
+    """llguidance's error on one line, without its dump of the parser."""
+    error = " ".join(error.partition("<state>")[0].split())
+    for pattern, wording in WORDING.items():
+        error = re.sub(pattern, wording, error)
+    return error[:500]

@@ -1,0 +1,103 @@
+"""OpenAI's and vLLM's ways to ask for a format, and the one constraint that they come to."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from gateway import RequestError
+
+Kind: TypeAlias = Literal["json", "regex", "choice", "grammar"]
+ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Kind
+    value: Any
+    param: str
+    """The field that asked for it."""
+
+    def refusal(self, problem: object) -> RequestError:
+        return RequestError(f"{self.param}: {str(problem).rstrip('.')}.", param=self.param)
+
+
+def _parse(schema: object) -> object:
+    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+
+
+Schema = Annotated[
+    dict[str, Any], BeforeValidator(_parse, json_schema_input_type=dict[str, Any] | str)
+]
+Choices = Annotated[list[str], Field(min_length=1)]
+
+
+class Part(BaseModel, strict=True, extra="forbid"):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class NamedSchema(Part):
+    schema_: dict[str, Any] = Field(ANY_OBJECT, alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = Field(True, description="The schema is enforced either way.")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type 'json_schema' and the key 'json_schema' go together")
+        return self
+
+
+class StructuredOutputs(Part):
+    """Give one of these."""
+
+    json_: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+
+class Fields(BaseModel, strict=True):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = Field(None, description="A JSON schema.")
+    guided_regex: str | None = Field(None, description="The whole reply must match it.")
+    guided_choice: Choices | None = Field(None, description="The reply is one of these.")
+    guided_grammar: str | None = Field(None, description="In GBNF, or in llguidance's Lark.")
+
+
+def find_constraint(fields: Mapping[str, Any]) -> Constraint | None:
+    asked = [each for each in _offers(Fields.model_validate(fields)) if each.value is not None]
+    if len(asked) > 1:
+        raise asked[1].refusal(f"a reply can have one format, and {asked[0].param} gives another")
+    return asked[0] if asked else None
+
+
+def _offers(fields: Fields) -> Iterator[Constraint]:
+    if (format := fields.response_format) and format.json_schema:
+        yield Constraint("json", format.json_schema.schema_, "response_format.json_schema.schema")
+    elif format and format.type == "json_object":
+        yield Constraint("json", ANY_OBJECT, "response_format")
+    outputs = (
+        fields.structured_outputs.model_dump(by_alias=True) if fields.structured_outputs else {}
+    )
+    if outputs.get("json_object"):
+        yield Constraint("json", ANY_OBJECT, "structured_outputs.json_object")
+    kinds: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
+    for kind in kinds:
+        yield Constraint(kind, outputs.get(kind), f"structured_outputs.{kind}")
+        yield Constraint(kind, getattr(fields, f"guided_{kind}"), f"guided_{kind}")

@@ -1,0 +1,51 @@
+"""The string formats that llguidance lacks."""
+
+from typing import Any
+
+from gateway_structured_output.logic import Schema
+
+# JSON Schema's own. llguidance enforces each of these, or refuses it.
+STANDARD = {
+    *("date", "date-time", "duration", "time", "email", "idn-email", "hostname", "idn-hostname"),
+    *("ipv4", "ipv6", "iri", "iri-reference", "uri", "uuid", "regex"),
+}
+
+ESCAPE = "%[0-9A-Fa-f]{2}"
+PLAIN = "A-Za-z0-9._~!$&'()*+,;=@-"
+PATH = f"([/:{PLAIN}]|{ESCAPE})*"
+QUERY = f"([/:?{PLAIN}]|{ESCAPE})*"
+HOST = r"//[A-Za-z0-9.-]*(:[0-9]*)?"
+RELATIVE = rf"({HOST}(/{PATH})?|/|/?([{PLAIN}]|{ESCAPE})+(/{PATH})?)?(\?{QUERY})?(#{QUERY})?"
+VARIABLE = r"[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*(:[1-9][0-9]{0,3}|\*)?"
+EXPRESSION = rf"\{{[+#./;?&]?{VARIABLE}(,{VARIABLE})*\}}"
+POINTER = "(/([^/~]|~[01])*)*"
+BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
+
+
+def _matching(pattern: str) -> Schema:
+    return {"pattern": f"^({pattern})$"}
+
+
+RESTATED: dict[str, Schema] = {
+    "uri-reference": {"anyOf": [{"format": "uri"}, _matching(RELATIVE)]},
+    "uri-template": _matching(rf"([A-Za-z0-9!#$&()*+,./:;=?@\[\]_~-]|{ESCAPE}|{EXPRESSION})*"),
+    "json-pointer": _matching(POINTER),
+    "relative-json-pointer": _matching(f"(0|[1-9][0-9]*)(#|{POINTER})"),
+    # OpenAPI's, pydantic's and zod's.
+    "byte": _matching(BASE64),
+    "base64": _matching(BASE64),
+    "url": {"format": "uri"},
+    **{
+        f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"}
+        for version in range(1, 9)
+    },
+}
+
+
+def restate_format(schema: dict[str, Any]) -> list[Schema]:
+    """A format that no standard defines is an annotation, as JSON Schema says."""
+    name = schema.get("format")
+    if not isinstance(name, str) or name in STANDARD:
+        return []
+    del schema["format"]
+    return [RESTATED[name]] if name in RESTATED else []

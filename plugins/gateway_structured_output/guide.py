@@ -1,0 +1,68 @@
+"""The logits processor that follows a grammar."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway import Branch, LogitsProcessor, Sampling
+from gateway_structured_output.compiler import Grammar, explain
+from gateway_structured_output.fields import Constraint
+
+
+class Guide(LogitsProcessor):
+    constrains = True
+
+    def __init__(self, grammar: Grammar, constraint: Constraint, sampling: Sampling) -> None:
+        self._grammar = grammar
+        self._constraint = constraint
+        self._matcher = grammar.start.deep_copy()
+        self._forced = grammar.opening
+        self._end_tokens = sorted(grammar.tokenizer.end_tokens.union(sampling.stop_token_ids))
+        self._ended = False
+
+    def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
+        if self._forced:
+            _keep_only(logits, [self._forced[0]])
+        elif self._ended or self._matcher.is_stopped():
+            _keep_only(logits, self._end_tokens)
+            if logits[self._end_tokens].max() == -np.inf:
+                # `min_tokens` forbids the end, and nothing else can follow.
+                logits[self._end_tokens[0]] = 0
+        else:
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+            forbidden = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
+            if self._matcher.is_accepting():
+                forbidden[self._end_tokens] = False
+            np.putmask(logits, forbidden, -np.inf)
+
+    def advance(self, token: int) -> None:
+        # Under `ignore_eos` the branch goes on after an end token, with more of them.
+        self._ended |= token in self._grammar.tokenizer.end_tokens
+        if not self._ended:
+            self._matcher.consume_token(token)
+            self._forced = self._forced[1:] or self._matcher.compute_ff_tokens()
+            self._check()
+
+    def forced(self) -> Sequence[int]:
+        return self._forced
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def _check(self) -> None:
+        """A matcher that has failed allows the end token, as if the reply were whole."""
+        if self._matcher.is_error():
+            self._grammar.spoilt = True
+            raise self._constraint.refusal(explain(self._matcher.get_error()))
+
+
+def _keep_only(logits: NDArray[np.float32], tokens: list[int]) -> None:
+    kept = logits[tokens]
+    logits.fill(-np.inf)
+    logits[tokens] = kept

@@ -1,0 +1,105 @@
+"""No grammar harms the server, and forced text is spelt right on any tokenizer."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from gateway.testing import serve as serving
+from gateway.testing.scripted import PIECES, TOKENIZER, ScriptedRunner, babble, encode
+from gateway_structured_output import trials
+from tests.support.schemas import record
+from tests.support.server import wait_until
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The texts that have gone to be compiled."""
+    texts, run = [], trials.Trials.run
+    monkeypatch.setattr(
+        trials.Trials, "run", lambda self, kind, text: texts.append(text) or run(self, kind, text)
+    )
+    return texts
+
+
+def helpers():
+    return {each for each in psutil.Process().children() if trials.COMMAND[-1] in each.cmdline()}
+
+
+def test_the_cache_keeps_the_latest_grammars(serve, tried):
+    client = serve(plugins={"structured_output": {"cache_size": 2}})
+    assert [client.text(prompt="Go", guided_regex=each) for each in "ABACAB"] == list("ABACAB")
+    assert tried == list("ABCB")
+
+
+def test_large_bounds_compile_once_for_a_whole_batch(serve, tried):
+    notes = {"type": "array", "items": {"type": "string", "maxLength": 200}, "maxItems": 2000}
+    schema = record(body={"type": "string", "maxLength": 50000}, refs=notes)
+    texts = serve().texts(prompt=["Go", "On"], guided_json=schema)
+    assert [text[:10] for text in texts] == ['{"body": "'] * 2
+    assert len(tried) == 1
+
+
+def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve, tried):
+    client = serve(plugins={"structured_output": {"compile_seconds": 1.5}})
+    options = [{"const": f"a{number}"} for number in range(24000)]
+    slow = {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": {"a": {}}}
+    slow["$defs"]["a"] = {"oneOf": options}
+    with ThreadPoolExecutor(1) as pool:
+        refused = pool.submit(client.error, prompt="Go", guided_json=slow)
+        wait_until(lambda: tried)
+        assert client.text(prompt="Go", guided_regex="A") == "A"
+        assert not refused.done()
+        assert "over 1.5 seconds" in refused.result()["message"]
+
+
+def test_a_grammar_that_would_crash_the_process_is_refused(serve):
+    client = serve()
+    chain = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(5000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": chain | {"d5000": {}}}
+    rules = "".join(f'r{n}: "a" r{n + 1}\n' for n in range(20000))
+    for field in ({"guided_json": schema}, {"guided_grammar": f'start: r0\n{rules}r20000: "b"'}):
+        assert "too deeply nested" in client.error(prompt="Go", **field)["message"]
+    assert client.text(prompt="Go", guided_regex="A") == "A"
+
+
+def test_a_grammar_that_fails_midway_is_an_error_and_is_compiled_afresh(serve, tried):
+    client = serve()
+    grammar = "start: /[a-z]/ x\nx: " + " | ".join(f'"A" r{n}' for n in range(2100)) + "\n"
+    grammar += "".join(f'r{n}: "{n}" | r{n} "B"\n' for n in range(2100))
+    for _ in range(2):
+        assert client.error(prompt="Go", guided_grammar=grammar)["param"] == "guided_grammar"
+    assert len(tried) == 2
+
+
+def test_a_helper_that_has_died_is_replaced_and_none_outlives_the_server(serve):
+    before = helpers()
+    client = serve()
+    assert client.text(prompt="Go", guided_regex="A") == "A"
+    [helper] = helpers() - before
+    helper.kill()
+    wait_until(lambda: helper.status() == psutil.STATUS_ZOMBIE)
+    assert client.text(prompt="Go", guided_regex="B") == "B"
+    before = helpers()
+    with serving():
+        wait_until(lambda: helpers() - before)
+    assert helpers() == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda text: f" {text}", str.lower, lambda text: text.replace("é", "")],
+    ids=["adds a space", "normalises", "drops a character"],
+)
+def test_forced_text_is_spelt_exactly_where_the_encoder_would_change_it(serve, change):
+    tokenizer = replace(
+        TOKENIZER,
+        encode=lambda text, control: encode(change(text), control=control),
+        pieces=[*PIECES, b"", b"Caf"],
+    )
+    runner = ScriptedRunner(
+        lambda ids: np.append(babble(ids), np.float32([0, 0])), tokenizer=tokenizer
+    )
+    assert serve(runner).text(prompt="go", guided_choice=["Café <s>"]) == "Café <s>"

@@ -1,0 +1,165 @@
+"""A schema is enforced as `jsonschema` reads it, or is refused by its keyword."""
+
+import json
+import random
+from itertools import combinations
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from gateway_structured_output.schemas import rewrite
+from tests.support.schemas import record, response_format
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+CLOSED = {
+    "type": "object",
+    "properties": dict.fromkeys("abc", {"enum": [1, "x"]}),
+    "additionalProperties": False,
+}
+TREE = {
+    "$defs": {
+        "leaf": record(kind={"const": "leaf"}),
+        "twig": record(kind={"const": "twig"}, next={"$ref": "#"}),
+    },
+    "oneOf": [{"$ref": "#/$defs/leaf"}, {"$ref": "#/$defs/twig"}],
+}
+# Makes a model with no sense close its strings, lists and numbers.
+CLOSING = {str(byte): 50 for byte in b'"]},'} | {"257": 50}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {**STRING, "pattern": "^[a-z]+$", "minLength": 9, "maxLength": 10},
+        {**INTEGER, "minimum": 70, "maximum": 98, "multipleOf": 7},
+        {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.5},
+        {**INTEGER, "minimum": 2**60 + 1, "maximum": 2**60 + 999},
+        {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 3, "maxItems": 3},
+        {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True},
+        {"type": "array", "prefixItems": [{"type": "null"}], "items": False, "uniqueItems": False},
+        {**CLOSED, "minProperties": 1, "maxProperties": 3, "deprecated": True},
+        {**CLOSED, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {**CLOSED, "not": {"required": ["a", "b"]}},
+        {**CLOSED, "dependentRequired": {"a": ["c"]}},
+        {**CLOSED, "dependentSchemas": {"a": {"properties": {"b": {"const": 1}}}}},
+        {**STRING, "format": "date"},
+        {**STRING, "format": "json-pointer"},
+        {**STRING, "format": "uuid4"},
+        {**STRING, "format": "a-note-to-self", "maxLength": 3},
+        record(format={"const": {"not": 1, "format": "x"}}, uniqueItems={"const": False}),
+        TREE,
+    ],
+    ids=json.dumps,
+)
+def test_every_reply_that_stops_is_valid(serve, schema):
+    request = {"prompt": "Go", "n": 20, "seed": 1, "temperature": 2, "max_tokens": 150}
+    choices = serve().reply(**request, **response_format(schema), logit_bias=CLOSING)["choices"]
+    stopped = [choice["text"] for choice in choices if choice["finish_reason"] == "stop"]
+    assert len(stopped) >= 10
+    for text in stopped:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": STRING}, "contains"),
+        ({"if": STRING, "then": {"minLength": 1}}, '"if"'),
+        ({"not": {"const": "a"}}, '"not"'),
+        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
+        ({"oneOf": [STRING, {"maxLength": 3}]}, "oneOf"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({**CLOSED, "maxProperties": 2}, "maxProperties"),
+        ({**STRING, "pattern": r"^(?=.*7)\d{3}$"}, "pattern"),
+        ({**STRING, "pattern": "^a$", "minLength": 2}, "pattern"),
+        ({**STRING, "format": "regex"}, "format"),
+        ({"const": 2**53 + 1}, "const"),
+        ({"$ref": "#/nowhere"}, "$ref"),
+        ({"$ref": "other.json"}, "$ref"),
+        ({"type": "strnig"}, "type"),
+        ({**INTEGER, "minimum": 2, "maximum": 1}, "minimum"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_refused_by_its_keyword(serve, schema, keyword):
+    error = serve().error(prompt="Go", stream=True, **response_format(record(field=schema)))
+    assert error["param"] == "response_format.json_schema.schema"
+    assert keyword in error["message"].partition(": ")[2]
+
+
+def test_a_schema_cannot_ask_for_lenience(serve):
+    schema = {"x-guidance": {"lenient": True}, "uniqueItems": True}
+    assert "x-guidance" in serve().error(prompt="Go", guided_json=schema)["message"]
+
+
+def accepts(schema):
+    """Whether the grammar takes a value, or None if there is no grammar."""
+    matcher = LLMatcher(
+        LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(rewrite(schema)), log_level=0
+    )
+
+    def test(value):
+        copy = matcher.deep_copy()
+        return copy.consume_tokens(list(json.dumps(value).encode())) and copy.is_accepting()
+
+    return None if matcher.is_error() else test
+
+
+def random_schema(chance, depth):
+    def some(make):
+        return [make() for _ in range(chance.randint(2, 3))]
+
+    def inner():
+        if chance.random() < 0.3:
+            return {"$ref": f"#/$defs/{chance.choice('pq')}"} if depth == 2 else {}
+        return random_schema(chance, depth - 1)
+
+    keywords = {
+        "type": lambda: chance.choice(["object", "object", "string", "integer", "number"]),
+        "required": lambda: chance.sample("ab", chance.randint(1, 2)),
+        "properties": lambda: {chance.choice("ab"): {"const": chance.choice([1, "x"])}},
+        "dependentRequired": lambda: {"a": ["b"]},
+    }
+    if depth:
+        keywords |= {"oneOf": lambda: some(inner), "anyOf": lambda: some(inner), "not": inner}
+    return {name: keywords[name]() for name in chance.sample(list(keywords), chance.randint(1, 2))}
+
+
+def test_restated_schemas_mean_what_they_meant():
+    values = [None, "x", 1, 1.5, [], {}]
+    values += [{key: value} for key in "ab" for value in (1, "x")]
+    values += [{"a": one, "b": other} for one, other in combinations([1, "x", 1, "x"], 2)]
+    compiled = 0
+    for seed in range(1500):
+        chance = random.Random(seed)
+        schema = {"properties": {"a": {}, "b": {}}, "allOf": [random_schema(chance, 2)]}
+        schema["$defs"] = {name: random_schema(chance, 1) for name in "pq"}
+        if test := accepts(schema):
+            compiled += "oneOf" in json.dumps(schema["allOf"])
+            validator = jsonschema.Draft202012Validator(schema)
+            assert list(map(test, values)) == list(map(validator.is_valid, values)), schema
+    assert compiled > 50
+
+
+def test_a_discriminator_is_required_even_where_it_has_a_default():
+    options = {name: {"type": "object", "properties": {"kind": {"const": name}}} for name in "pq"}
+    schema = {"$defs": options, "oneOf": [{"$ref": "#/$defs/p"}, {"$ref": "#/$defs/q"}]}
+    assert not accepts(schema)
+    test = accepts(schema | {"discriminator": {"propertyName": "kind"}})
+    assert [test({"kind": "q"}), test({})] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("uri-reference", ["https://a.b/c", "//a.b", "../c?d#e", "#", ""], ["a b", "\\", "%zz"]),
+        ("uri-template", ["file:///{path}{?a,b:3}", "{+a*}"], ["{a", "{}", "a b"]),
+        ("relative-json-pointer", ["0", "1/a~1b", "2#"], ["/a", "01", "0/~2"]),
+        ("byte", ["", "YQ==", "YWJj"], ["Y", "YQ=", "Y Q="]),
+    ],
+)
+def test_added_formats(name, valid, invalid):
+    test = accepts({**STRING, "format": name})
+    assert [text for text in valid + invalid if test(text)] == valid
