@@ -1,4 +1,4 @@
-# Every setting, with its default unless said. docs/configuration.md and backends.md explain each.
+# Every setting, with its default unless said. docs/configuration.md leads to each.
 # TEAM_KEY=some-secret scripts/serve --config config/full.yaml
 
 server:
@@ -16,6 +16,7 @@ models:
     aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
     context_length: 4096          # default: the model's own, up to 16384
     max_requests: 256
+    jump_forward: true
     defaults:                     # default: OpenAI's values
       temperature: 0.7
     options:
@@ -41,3 +42,10 @@ models:
 plugins:                          # every installed plugin is on unless it is false here
   echo: true
   logprobs: true
+  beam_search:
+    max_width: 32
+  structured_output:
+    item_separator: ", "
+    key_separator: ": "
+    compile_seconds: 5
+    cache_size: 64

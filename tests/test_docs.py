@@ -1,35 +1,29 @@
 """The docs' examples run, and their tables name what the code has."""
 
+import ast
 import inspect
 import re
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 
 import pytest
+import yaml
 
 import gateway_llama_cpp
 import gateway_torch
-from gateway import Gateway, ModelSettings, hookimpl, hookspecs
+from gateway import Gateway, ModelSettings, hookspecs
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
 from gateway.settings.schema import ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
+from gateway_beam_search import BeamSearch
+from gateway_structured_output import StructuredOutput
 from tests.support.checkpoints import save_checkpoint
+from tests.support.pages import examples, files_in, page
 from tests.support.reference import SMOL
 from tests.support.server import running, user
-
-ROOT = Path(__file__).parents[1]
-
-
-def page(name):
-    return (ROOT / name).read_text()
-
-
-def examples(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
 def test_the_readmes_client_gets_an_answer(serve, capsys):
@@ -39,22 +33,25 @@ def test_the_readmes_client_gets_an_answer(serve, capsys):
     assert capsys.readouterr().out == "Far away.\n"
 
 
-def test_the_example_plugin_and_search_work_together(serve):
-    names = {"__name__": "no_digits"}
-    for code in examples("docs/plugins.md", "python"):
-        exec(code, names)
+@pytest.mark.parametrize(("name", "words"), [("beam-search", "-"), ("structured-output", "name=")])
+def test_a_features_example_runs(serve, capsys, name, words):
+    [code] = examples(f"docs/{name}.md", "python")
+    exec(code, {"client": serve().sdk, "__name__": "example"})
+    assert capsys.readouterr().out.startswith(words)
 
-    class Searching:
-        @hookimpl
-        def gateway_search(self, generation):
-            return names["Greedy"](generation.sampling.n)
 
-    extra = {"no_digits": names["NoDigits"], "greedy": Searching}
-    client = serve(
-        ScriptedRunner(saying("a12")), extra=extra, plugins={"no_digits": {"digits": "2"}}
-    )
-    assert client.texts(prompt="Go: ", n=2) == ["a12"] * 2
-    assert re.fullmatch("a1[a-z]", client.text(prompt="Go: ", ban_digits=True, max_tokens=3))
+def test_the_example_search_loads_from_its_file_and_combines(serve, tmp_path, monkeypatch):
+    files = files_in("docs/plugin-tutorial.md")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "varied.py").write_text(files["varied.py"])
+    client = serve(**yaml.safe_load(files["varied.yaml"]))
+    texts = client.texts(prompt="Go", n=3, varied=True)
+    assert texts[0] == client.text(prompt="Go", temperature=0)
+    assert len({text[0] for text in texts}) == 3
+    client.runner.batches.clear()
+    choices = ["north", "south"]
+    assert sorted(client.texts(prompt="Go", n=3, varied=True, guided_choice=choices)) == choices
+    assert len(client.runner.batches) < len("north")
 
 
 def test_the_example_file_is_valid(tmp_path, monkeypatch):
@@ -100,11 +97,22 @@ def test_every_field_is_documented():
         assert re.search(rf"`{name}[`.]", page("docs/api.md")), name
 
 
-def test_every_hook_is_documented_with_its_arguments():
-    hooks = [hook for name, hook in vars(hookspecs).items() if name.startswith("gateway_")]
-    expected = {
-        f"{hook.__name__}({', '.join(inspect.signature(hook).parameters)})" for hook in hooks
-    }
-    assert (
-        set(re.findall(r"^\| `(gateway_.*?)`", page("docs/plugins.md"), re.MULTILINE)) == expected
-    )
+@pytest.mark.parametrize(
+    ("plugin", "where"), [(BeamSearch, "beam-search"), (StructuredOutput, "structured-output")]
+)
+def test_a_plugins_fields_and_settings_are_documented(plugin, where):
+    for name in plugin.Settings.model_fields | plugin.gateway_request_fields(None).model_fields:
+        assert re.search(rf"`{name}[`:]", page(f"docs/{where}.md")), name
+    for name in plugin.Settings.model_fields:
+        assert f" {name}:" in page("config/full.yaml")
+
+
+def test_the_hook_reference_has_each_hooks_signature_and_docstring():
+    def hooks(code):
+        nodes = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
+        for node in nodes:
+            node.decorator_list = []
+        return [ast.unparse(node).replace("'", "") for node in nodes]
+
+    [reference] = examples("docs/plugins.md", "python")
+    assert hooks(reference) == hooks(inspect.getsource(hookspecs)) != []

@@ -18,12 +18,8 @@ from gateway import (
     hookimpl,
 )
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
+from tests.support.plugins import plugin
 from tests.support.server import error_in, running
-
-
-def plugin(**hooks):
-    members = {name: staticmethod(hookimpl(function)) for name, function in hooks.items()}
-    return type("Plugin", (), members)
 
 
 class Spell(LogitsProcessor):

@@ -3,11 +3,11 @@
 What cannot be restated is left as it is, for llguidance to refuse by name.
 """
 
-import math
 from typing import Any, TypeAlias
 
 from gateway_structured_output.formats import restate_format
 from gateway_structured_output.logic import Overlaps, Schema, negate
+from gateway_structured_output.numeric import tighten_numbers
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -24,7 +24,6 @@ IDLE: dict[str, tuple[object, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "deprecated": (True, False),
 }
-BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 MOST_EXCLUSIVE_OPTIONS = 8
 
 
@@ -50,7 +49,7 @@ def _rewrite(original: Any, overlaps: Overlaps) -> Any:
             schema[keyword] = {name: _rewrite(each, overlaps) for name, each in value.items()}
         elif value not in IDLE.get(keyword, ()):
             schema[keyword] = value
-    _check_numbers(schema)
+    tighten_numbers(schema)
     _check_counts(schema)
     restated = [
         *restate_format(schema),
@@ -110,22 +109,3 @@ def _check_counts(schema: Keywords) -> None:
     # llguidance would count a repeated key twice.
     if not closed and schema.get("minProperties", 0) > len(schema.get("required", ())) + 1:
         raise ValueError("minProperties can exceed the number of required properties by 1 at most")
-
-
-def _check_numbers(schema: Keywords) -> None:
-    """llguidance holds every number as a float."""
-    for keyword, inwards in BOUNDS.items():
-        if (
-            isinstance(bound := schema.get(keyword), int)
-            and (bound - int(float(bound))) * inwards > 0
-        ):
-            schema[keyword] = math.nextafter(bound, inwards * math.inf)
-    for keyword in ("const", "enum"):
-        if _loses_digits(schema.get(keyword)):
-            raise ValueError(f"{keyword} has an integer with too many digits to enforce")
-
-
-def _loses_digits(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_loses_digits, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > 2**53

@@ -134,7 +134,8 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ),
         (
             MODEL + "plugins: {eco: false}",
-            "line 4: plugins.eco: no such plugin is installed, and it has no `path`. Did you mean 'echo'?",
+            "line 4: plugins.eco: no such plugin is installed, and it has no `path`. "
+            "Did you mean 'echo'?",
         ),
         (MODEL + "plugins: {echo: {loud: 1}}", "line 4: plugins.echo.loud: unknown key"),
         (MODEL, "line 3: models.Smol-1.5.source: there is no file a.gguf"),

@@ -2,7 +2,7 @@
 
 import json
 import random
-from itertools import combinations
+from itertools import combinations, product
 
 import jsonschema
 import pytest
@@ -11,10 +11,11 @@ from llguidance import LLMatcher, LLTokenizer
 from gateway_structured_output.schemas import rewrite
 from tests.support.schemas import record, response_format
 
+BYTES = LLTokenizer("byte")
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 CLOSED = {
     "type": "object",
-    "properties": dict.fromkeys("abc", {"enum": [1, "x"]}),
+    "properties": {name: {"enum": [1, "x"]} for name in "abc"},
     "additionalProperties": False,
 }
 TREE = {
@@ -73,13 +74,13 @@ def test_every_reply_that_stops_is_valid(serve, schema):
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({**CLOSED, "maxProperties": 2}, "maxProperties"),
         ({**STRING, "pattern": r"^(?=.*7)\d{3}$"}, "pattern"),
-        ({**STRING, "pattern": "^a$", "minLength": 2}, "pattern"),
+        ({**STRING, "pattern": "^a$", "minLength": 2}, "'field' is unsatisfiable"),
         ({**STRING, "format": "regex"}, "format"),
         ({"const": 2**53 + 1}, "const"),
         ({"$ref": "#/nowhere"}, "$ref"),
         ({"$ref": "other.json"}, "$ref"),
         ({"type": "strnig"}, "type"),
-        ({**INTEGER, "minimum": 2, "maximum": 1}, "minimum"),
+        ({**INTEGER, "minimum": 2, "maximum": 1}, "'field' is unsatisfiable"),
     ],
     ids=str,
 )
@@ -96,9 +97,7 @@ def test_a_schema_cannot_ask_for_lenience(serve):
 
 def accepts(schema):
     """Whether the grammar takes a value, or None if there is no grammar."""
-    matcher = LLMatcher(
-        LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(rewrite(schema)), log_level=0
-    )
+    matcher = LLMatcher(BYTES, LLMatcher.grammar_from_json_schema(rewrite(schema)), log_level=0)
 
     def test(value):
         copy = matcher.deep_copy()
@@ -132,15 +131,29 @@ def test_restated_schemas_mean_what_they_meant():
     values += [{key: value} for key in "ab" for value in (1, "x")]
     values += [{"a": one, "b": other} for one, other in combinations([1, "x", 1, "x"], 2)]
     compiled = 0
-    for seed in range(1500):
+    for seed in range(4000):
         chance = random.Random(seed)
         schema = {"properties": {"a": {}, "b": {}}, "allOf": [random_schema(chance, 2)]}
+        if seed % 10 and "oneOf" not in schema["allOf"][0]:
+            continue
         schema["$defs"] = {name: random_schema(chance, 1) for name in "pq"}
         if test := accepts(schema):
             compiled += "oneOf" in json.dumps(schema["allOf"])
             validator = jsonschema.Draft202012Validator(schema)
             assert list(map(test, values)) == list(map(validator.is_valid, values)), schema
     assert compiled > 50
+
+
+def test_ranges_of_numbers_hold_at_their_ends():
+    ends = [-10, -1.5, -1, -0.25, 0, 0.01, 1, 1.55]
+    values = [*ends, *map(float, ends), *(end + step for end in ends for step in (-0.001, 0.001))]
+    for (low, high), least, most in product(
+        combinations(ends, 2), ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+    ):
+        schema = {"type": "number", "allOf": [{least: low}, {most: high}]}
+        taken = list(filter(accepts(schema), values))
+        assert taken
+        assert all(map(jsonschema.Draft202012Validator(schema).is_valid, taken)), schema
 
 
 def test_a_discriminator_is_required_even_where_it_has_a_default():
