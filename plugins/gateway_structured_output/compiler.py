@@ -15,6 +15,17 @@ from gateway_structured_output.schemas import rewrite
 from gateway_structured_output.trials import Trials
 from gateway_structured_output.vocabulary import build_tables
 
+# It forces no text, so it can allow line breaks. Denied them, a model often begins with `{"": `.
+ANY_OBJECT = r"""
+start: object
+object: "{" (BREAK? STRING COLON value (NEXT STRING COLON value)* BREAK?)? "}"
+array: "[" (BREAK? value (NEXT value)* BREAK?)? "]"
+value: object | array | STRING | NUMBER | "true" | "false" | "null"
+STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
+NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
+BREAK: /\n[ \t]{0,15}/
+NEXT: COMMA | "," BREAK
+"""
 # llguidance's errors that do not name their keyword, or do so in terms of its own options.
 WORDING = {
     r"^oneOf .*": "oneOf is supported only where no value can match two of its options",
@@ -45,11 +56,7 @@ class Compiler:
         self._tokenizer = tokenizer
         self._tables = build_tables(tokenizer)
         self._trials = trials
-        self._layout = {
-            "item_separator": separators[0],
-            "key_separator": separators[1],
-            "whitespace_flexible": False,
-        }
+        self._separators = separators
         self._cache_size = cache_size
         self._cache: OrderedDict[tuple[Kind, str], Future[Grammar]] = OrderedDict()
 
@@ -68,17 +75,24 @@ class Compiler:
             raise constraint.refusal(problem) from None
 
     def _build(self, constraint: Constraint) -> Grammar:
-        value = constraint.value
-        if constraint.kind == "json":
-            value = {**rewrite(value), "x-guidance": self._layout}
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        matcher = LLMatcher(self._tables, self._trials.run(constraint.kind, text), log_level=0)
+        matcher = LLMatcher(self._tables, self._trials.run(*self._source(constraint)), log_level=0)
         opening = matcher.compute_ff_tokens()
         # Some faults show only in the first mask, which is also the slowest.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(explain(matcher.get_error()))
         return Grammar(self._tokenizer, matcher, opening)
+
+    def _source(self, constraint: Constraint) -> tuple[str, str]:
+        """llguidance's name for the language, and the text in it."""
+        kind, value = constraint.kind, constraint.value
+        comma, colon = self._separators
+        if kind == "json_object":
+            return "lark", f"{ANY_OBJECT}COMMA: {json.dumps(comma)}\nCOLON: {json.dumps(colon)}"
+        if kind == "json":
+            layout = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
+            value = {**rewrite(value), "x-guidance": layout}
+        return kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def explain(error: str) -> str:

@@ -9,8 +9,7 @@ from pydantic_core import from_json
 
 from gateway import RequestError
 
-Kind: TypeAlias = Literal["json", "regex", "choice", "grammar"]
-ANY_OBJECT = {"type": "object"}
+Kind: TypeAlias = Literal["json_object", "json", "regex", "choice", "grammar"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Part(BaseModel, strict=True, extra="forbid"):
 
 
 class NamedSchema(Part):
-    schema_: dict[str, Any] = Field(ANY_OBJECT, alias="schema")
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = Field(True, description="The schema is enforced either way.")
@@ -91,12 +90,12 @@ def _offers(fields: Fields) -> Iterator[Constraint]:
     if (format := fields.response_format) and format.json_schema:
         yield Constraint("json", format.json_schema.schema_, "response_format.json_schema.schema")
     elif format and format.type == "json_object":
-        yield Constraint("json", ANY_OBJECT, "response_format")
+        yield Constraint("json_object", True, "response_format")
     outputs = (
         fields.structured_outputs.model_dump(by_alias=True) if fields.structured_outputs else {}
     )
     if outputs.get("json_object"):
-        yield Constraint("json", ANY_OBJECT, "structured_outputs.json_object")
+        yield Constraint("json_object", True, "structured_outputs.json_object")
     kinds: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
     for kind in kinds:
         yield Constraint(kind, outputs.get(kind), f"structured_outputs.{kind}")

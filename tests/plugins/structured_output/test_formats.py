@@ -42,11 +42,20 @@ def test_each_field_holds_on_both_routes(fake, fields, pattern):
     "fields",
     [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}],
 )
-def test_json_mode_has_no_stray_white_space_and_ends_at_the_brace(serve, fields):
-    client = serve(ScriptedRunner(saying('{"a": [1, {}], "b": null}  and more')))
-    blanks = {"10": 100, "9": 100}
-    choice = client.choice(prompt="Go", max_tokens=99, logit_bias=blanks, **fields)
-    assert (choice["text"], choice["finish_reason"]) == ('{"a": [1, {}], "b": null}', "stop")
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_mode_takes_the_models_layout_and_ends_at_the_brace(serve, fields, indent):
+    text = json.dumps({"a": [-1.5e30, {}, []], 'é\n"': None, "b": True}, indent=indent)
+    client = serve(ScriptedRunner(saying(f"{text}  and more")))
+    choice = client.choice(prompt="Go", max_tokens=199, **fields)
+    assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+
+
+def test_json_mode_bounds_white_space_that_the_model_favours(serve):
+    bias = {"10": 100, "9": 100, "34": 70, "125": 60, "49": 55}
+    request = {"prompt": "Go", "max_tokens": 99, "logit_bias": bias}
+    text = serve().text(**request, response_format={"type": "json_object"})
+    assert isinstance(json.loads(text), dict)
+    assert max(map(len, re.findall(r"\s+", text))) == 16
 
 
 def test_a_real_model_cannot_pad_with_favoured_blanks(smol):
