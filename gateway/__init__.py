@@ -8,7 +8,9 @@ from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding, Search
-from gateway.errors import GatewayError, RequestError, SettingError, StartupError
+from gateway.decoding.top_logits import TopLogits
+from gateway.engine.stepper import Stepper
+from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
 from gateway.generation import Chat, Embeddings, Generation, Sampling
 from gateway.hookspecs import hookimpl
@@ -45,9 +47,12 @@ __all__ = [
     "Search",
     "SettingError",
     "StartupError",
+    "Stepper",
     "Token",
     "Tokenizer",
+    "TopLogits",
     "Transform",
+    "UnsupportedError",
     "Usage",
     "hookimpl",
 ]

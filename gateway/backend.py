@@ -1,8 +1,8 @@
 """What a backend supplies: a `Runner`, or a `Generator` that schedules for itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Sequence, Set
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,21 @@ class Generator(ABC):
     tokenizer: Tokenizer | None = None
     tolerance: float = 0.01
     """As for a runner."""
+
+    def serving(self) -> AbstractAsyncContextManager[object]:
+        """Open for as long as there are requests, on their event loop."""
+        return nullcontext()
+
+    async def healthy(self) -> bool:
+        return True
+
+    async def claims(self, generation: Generation) -> Set[str]:
+        """The plugins' fields that it will honour by itself. They move to `generation.native`."""
+        return frozenset()
+
+    def steps(self, generation: Generation, decoding: Decoding) -> bool:
+        """Whether this request will go a token at a time, through a `Stepper`."""
+        return False
 
     @abstractmethod
     def generate(

@@ -54,6 +54,7 @@ class BlamedProcessor(LogitsProcessor):
         self._processor = processor
         with blame(culprit):
             self.constrains = processor.constrains
+            self.equivalent = processor.equivalent
 
     def __str__(self) -> str:
         return self._culprit
@@ -79,6 +80,7 @@ class BlamedSearch:
     def __init__(self, culprit: str, search: Search) -> None:
         self._culprit = culprit
         self._search = search
+        self.equivalent = getattr(search, "equivalent", None)
 
     def __str__(self) -> str:
         return self._culprit

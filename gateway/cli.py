@@ -101,7 +101,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         "source",
         nargs="?",
         metavar="SOURCE",
-        help=f"a hub id, a folder, a .gguf file or hub-id:file.gguf (default: {DEFAULT_SOURCE})",
+        help="a hub id, a folder, a .gguf file, hub-id:file.gguf or a URL "
+        f"(default: {DEFAULT_SOURCE})",
     )
     model.add_argument("--backend", metavar="NAME", help="the engine to run it on (default: auto)")
 

@@ -1,28 +1,18 @@
-"""The one generation path, from a `Generation` through the hooks and a backend to events."""
+"""The gateway: its plugins, its models, and the one way in for a generation."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from typing import Self
 
+from gateway.attempt import Attempt, Reply
 from gateway.backend import Backend
-from gateway.blame import BlamedProcessor, BlamedSearch, blame, blamed_events
-from gateway.decoding.search import Decoding
 from gateway.errors import GatewayError, RequestError, StartupError
-from gateway.events import Event, Usage
 from gateway.fields import ROUTES, PluginFields
 from gateway.generation import Generation
 from gateway.models import Model, ModelPlan
-from gateway.plugins import Plugins, ask_one, starting
+from gateway.plugins import Plugins, starting
 from gateway.settings.schema import Settings
-
-
-@dataclass(frozen=True)
-class Reply:
-    generation: Generation
-    """With the model's defaults and the plugins' changes."""
-    model: Model
-    events: AsyncIterator[Event]
+from gateway.together import together
 
 
 class Gateway:
@@ -42,6 +32,10 @@ class Gateway:
             name: ModelPlan(name, model, backends, self.fields)
             for name, model in settings.models.items()
         }
+        configured = list(settings.models)
+        added = self.plugins.gather("gateway_model_names", configured=configured)
+        self.added_names = {name: plugin for plugin, names in added for name in names}
+        """The model names that plugins answer to, each with its plugin."""
         self._loaded = ExitStack()
 
     def __enter__(self) -> Self:
@@ -61,8 +55,11 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        """Runs the plugins' lifespans, on the event loop that will serve the requests."""
+        """Runs the backends' and plugins' lifespans, on the event loop that will serve requests."""
         async with AsyncExitStack() as stack:
+            await together(
+                stack.enter_async_context(each.generator.serving()) for each in self.models
+            )
             for plugin, context in self.plugins.gather("gateway_lifespan", gateway=self):
                 with starting(plugin):
                     await stack.enter_async_context(context)
@@ -75,7 +72,7 @@ class Gateway:
                     return model
             if name == "default" and self.models:
                 return self.models[0]
-        known = ", ".join(model.name for model in self.models)
+        known = ", ".join([*(model.name for model in self.models), *self.added_names])
         raise RequestError(
             f"There is no model '{name}'. This server has: {known}.",
             param="model",
@@ -86,61 +83,24 @@ class Gateway:
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
         """Entering validates the request and starts it. Leaving cancels what is left of it."""
-        model = await self._choose_model(generation)
-        usages: list[Usage] = []
-        error = None
-        try:
-            generation = await self._prepare(generation, model)
-            async with AsyncExitStack() as stack:
-                events = await self._start(generation, model, stack)
-                events = await stack.enter_async_context(aclosing(_tap(events, usages)))
-                yield Reply(generation, model, events)
-        except GatewayError as raised:
-            error = raised
-            raise
-        finally:
-            usage = usages[0] if usages else None
-            for observer in self.plugins.implementations("gateway_finished"):
-                # The failure is in the log, and the reply is complete without this plugin.
-                with suppress(GatewayError):
-                    await ask_one(
-                        observer, generation=generation, model=model, usage=usage, error=error
-                    )
-
-    async def _choose_model(self, generation: Generation) -> Model:
-        chosen: list[tuple[str, Model]] = await self.plugins.ask(
+        chosen = await self.plugins.ask(
             "gateway_choose_model", generation=generation, models=self.models
         )
-        return chosen[0][1] if chosen else self.find_model(generation.model)
-
-    async def _prepare(self, generation: Generation, model: Model) -> Generation:
-        generation = self.plans[model.name].defaults.apply(generation)
-        for plugin in self.plugins.implementations("gateway_prepare"):
-            generation = await ask_one(plugin, generation=generation, model=model) or generation
-        return generation
-
-    async def _start(
-        self, generation: Generation, model: Model, stack: AsyncExitStack
-    ) -> AsyncIterator[Event]:
-        async def ask(hook: str) -> list[tuple[str, Any]]:
-            return await self.plugins.ask(hook, generation=generation, model=model)
-
-        processors = [BlamedProcessor(*answer) for answer in await ask("gateway_logits_processor")]
-        searches = [BlamedSearch(*answer) for answer in await ask("gateway_search")]
-        transforms = await ask("gateway_transform")
-
-        backend = f"The backend '{model.backend}'"
-        with blame(backend):
-            started = model.generator.generate(generation, Decoding(processors, *searches))
-            events = await stack.enter_async_context(started)
-        for culprit, transform in [(backend, None), *transforms]:
-            blamed = aclosing(blamed_events(culprit, events, transform))
-            events = await stack.enter_async_context(blamed)
-        return events
-
-
-async def _tap(events: AsyncIterator[Event], usages: list[Usage]) -> AsyncGenerator[Event, None]:
-    async for event in events:
-        if isinstance(event, Usage):
-            usages.append(event)
-        yield event
+        models = chosen[0][1] if chosen and chosen[0][1] else [self.find_model(generation.model)]
+        errors: list[GatewayError] = []
+        async with AsyncExitStack() as stack:
+            for model in models:
+                defaults, fields = (
+                    self.plans[model.name].defaults,
+                    self.fields.get(generation.route),
+                )
+                attempt = Attempt(generation, model, self.plugins, defaults, fields)
+                try:
+                    reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))
+                except GatewayError as error:
+                    errors.append(error)
+                else:
+                    yield reply
+                    return
+        # A model that is busy or down might have served what the others refuse.
+        raise max(errors, key=lambda error: error.status >= 429)

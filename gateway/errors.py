@@ -2,6 +2,7 @@
 
 GatewayError          a request failed through no fault of the client's (500 unless said)
 └── RequestError      a request cannot be served as it stands (400 unless said)
+    └── UnsupportedError  ... by this backend
 StartupError          the server cannot start; shown without a traceback
 └── SettingError      ... because of one setting
 """
@@ -25,17 +26,31 @@ class GatewayError(Exception):
         param: str | None = None,
         code: str | None = None,
         status: int | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.param = param
         self.code = code
         self.status = status or self.status
+        self.retry_after = retry_after
 
 
 class RequestError(GatewayError):
     """Refuses one request. Name the field at fault in `param`."""
 
     status = 400
+
+
+class UnsupportedError(RequestError):
+    """Refuses a field that a backend cannot honour. The core adds the backend's name."""
+
+    def __init__(self, param: str | None, reason: str) -> None:
+        super().__init__(f"{param}: {reason}.", param=param, code="unsupported_parameter")
+        self._reason = reason
+
+    def locate(self, model: str, backend: str) -> None:
+        what = self.param or "this request"
+        self.args = (f"The backend '{backend}' cannot honour {what} for {model}: {self._reason}.",)
 
 
 class StartupError(Exception):

@@ -83,3 +83,7 @@ class Generation:
     """Begin the events with a `Prompt`."""
     request_id: str = field(default_factory=lambda: uuid4().hex)
     """Shared by the prompts of one batched request."""
+    stream: bool = True
+    """False if the client is sent nothing until the end."""
+    native: Mapping[str, Any] = field(default_factory=dict)
+    """The plugins' fields that the backend has claimed, as JSON. They are not in `fields`."""

@@ -54,9 +54,19 @@ def gateway_model_lifespan(model: "Model") -> AbstractContextManager[object] | N
     """Return a context that is entered when a model has loaded, and left before it unloads."""
 
 
+@hookspec
+def gateway_model_names(configured: "Sequence[str]") -> "Sequence[str] | None":
+    """Add to the list of models the names that this plugin's `gateway_choose_model` answers to."""
+
+
 @hookspec(firstresult=True)
-def gateway_choose_model(generation: "Generation", models: "Sequence[Model]") -> "Model | None":
-    """Choose the model. The default goes by `generation.model`."""
+def gateway_choose_model(
+    generation: "Generation", models: "Sequence[Model]"
+) -> "Sequence[Model] | None":
+    """List the models to try, in order. The default goes by `generation.model`.
+
+    A model that refuses or fails before the client is sent anything gives way to the next.
+    """
 
 
 @hookspec
@@ -83,4 +93,4 @@ def gateway_transform(generation: "Generation", model: "Model") -> "Transform | 
 def gateway_finished(
     generation: "Generation", model: "Model", usage: "Usage | None", error: "GatewayError | None"
 ) -> None:
-    """Observe the end of a generation. With no usage and no error, its reader left early."""
+    """Observe the end of a generation on a model. With no usage and no error, its reader left."""

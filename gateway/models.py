@@ -2,15 +2,16 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.backend import Backend, Generator, Runner
 from gateway.candidates import Candidates
 from gateway.defaults import Defaults
 from gateway.engine.generator import Engine
-from gateway.errors import SettingError, StartupError
+from gateway.errors import GatewayError, SettingError, StartupError
 from gateway.fields import PluginFields
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
@@ -27,10 +28,33 @@ class Model:
     backend: str
     generator: Generator
     created: int
+    _open: Counter[str] = field(default_factory=Counter, init=False, repr=False)
+
+    @property
+    def load(self) -> int:
+        """How many generations are running or waiting."""
+        return self._open.total()
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.generator.tokenizer
+
+    @contextmanager
+    def admitting(self, request_id: str) -> Iterator[None]:
+        """Not for plugins."""
+        if request_id not in self._open and len(self._open) >= self.settings.max_requests:
+            raise GatewayError(
+                f"The model's queue is full, with {len(self._open)} requests. Try again shortly.",
+                code="queue_full",
+                status=429,
+            )
+        self._open[request_id] += 1
+        try:
+            yield
+        finally:
+            self._open[request_id] -= 1
+            if not self._open[request_id]:
+                del self._open[request_id]
 
 
 class ModelPlan:

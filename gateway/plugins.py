@@ -53,7 +53,7 @@ class Plugins:
         for implementation in self.implementations(hook):
             result = await ask_one(implementation, **arguments)
             if result is not None:
-                answers.append((_culprit(implementation), result))
+                answers.append((culprit(implementation.plugin_name), result))
                 if getattr(self._manager.hook, hook).spec.opts["firstresult"]:
                     break
         return answers
@@ -97,13 +97,13 @@ def _validated(model: type[BaseModel], section: Mapping[str, Any], name: str) ->
 
 
 async def ask_one(implementation: pluggy.HookImpl, **arguments: object) -> Any:
-    with blame(_culprit(implementation)):
+    with blame(culprit(implementation.plugin_name)):
         result = _call(implementation, arguments)
         return await result if inspect.isawaitable(result) else result
 
 
-def _culprit(implementation: pluggy.HookImpl) -> str:
-    return f"The plugin '{implementation.plugin_name}'"
+def culprit(name: str) -> str:
+    return f"The plugin '{name}'"
 
 
 @contextmanager

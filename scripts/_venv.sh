@@ -1,7 +1,7 @@
-# Sourced by the other scripts. `ensure_venv EXTRAS` leaves .venv with the core and those extras.
+# Sourced by the other scripts. `ensure_venv EXTRAS [FOLDER CONSTRAINTS]` leaves a virtual
+# environment, by default .venv, with the core and those extras.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-venv=$root/.venv
 
 find_python() {
     for python in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11; do
@@ -15,8 +15,9 @@ find_python() {
 }
 
 ensure_venv() {
-    local extras=$1 extra python wanted missing=
-    wanted=$(cat "$root/pyproject.toml" "$root/scripts/constraints.txt" | cksum)
+    local extras=$1 venv=$root/${2:-.venv} constraints=$root/scripts/${3:-constraints.txt}
+    local extra python wanted missing=
+    wanted=$(cat "$root/pyproject.toml" "$constraints" | cksum)
     for extra in core ${extras//,/ }; do
         [ "$(cat "$venv/.installed-$extra" 2>/dev/null)" = "$wanted" ] || missing=yes
     done
@@ -32,7 +33,7 @@ ensure_venv() {
     fi
     # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=on.
     SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
-        "$venv/bin/pip" install --quiet --constraint "$root/scripts/constraints.txt" \
+        "$venv/bin/pip" install --quiet --constraint "$constraints" \
         --editable "$root${extras:+[$extras]}" >&2
     for extra in core ${extras//,/ }; do
         echo "$wanted" >"$venv/.installed-$extra"

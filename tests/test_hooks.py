@@ -98,7 +98,7 @@ def test_plugins_run_in_alphabetical_order_unless_they_ask_to_be_first_or_last(s
 def test_a_plugin_chooses_the_model_and_adapts_the_request():
     router = plugin(
         gateway_choose_model=lambda generation, models: (
-            models[1] if generation.model == "any" else None
+            models[1:] if generation.model == "any" else None
         ),
         gateway_prepare=lambda generation, model: replace(generation, prompt=model.name),
     )

@@ -16,11 +16,11 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_local.cores import usable_cores
 from gateway_local.sizing import plan_capacity
 from gateway_local.sources import CONFIG, checkpoint_folder, local_path
+from gateway_local.vocabulary import read_tokenizer
 from gateway_torch.kernels import speed_up_products
 from gateway_torch.options import Options
 from gateway_torch.paths import fastest_runner
 from gateway_torch.runner import TorchRunner
-from gateway_torch.vocabulary import read_tokenizer
 
 logger = logging.getLogger("gateway.torch")
 
@@ -97,7 +97,11 @@ def _load(
     model = model.to(device).requires_grad_(False)
     if not on_gpu:
         speed_up_products(model, threads)
-    runner = fastest_runner(model, read_tokenizer(source, model), capacity, threads)
+    # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    width = model(input_ids=ids, use_cache=False, return_dict=True)["logits"].shape[-1]
+    tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
+    runner = fastest_runner(model, tokenizer, capacity, threads)
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
         *(type(model).__name__, str(model.dtype).removeprefix("torch."), device, runner.way),

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from gateway.api.dialect import Dialect, Json
-from gateway.core import Reply
+from gateway.attempt import Reply
 from gateway.events import Delta, Event, Usage
 
 TOKENS_BETWEEN_BREAKS = 256

@@ -1,5 +1,6 @@
 """Gives every error OpenAI's shape."""
 
+import math
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,8 +10,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gateway.errors import GatewayError, RequestError, spell_path
-
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:
@@ -23,7 +22,10 @@ def error_body(error: GatewayError) -> dict[str, Any]:
 
 
 def error_response(error: GatewayError) -> JSONResponse:
-    return JSONResponse(error_body(error), error.status, HEADERS.get(error.status))
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    if error.retry_after is not None or error.status == 429:
+        headers["Retry-After"] = str(math.ceil(error.retry_after or 1))
+    return JSONResponse(error_body(error), error.status, headers)
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,8 +1,10 @@
 """The route behind every dialect: read the body, start its generations, write the reply."""
 
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from typing import Any
-from uuid import uuid4
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
@@ -11,8 +13,10 @@ from gateway.api.body import BodyReader, BodyT
 from gateway.api.chunks import Chunks
 from gateway.api.dialect import Dialect, Json
 from gateway.api.streaming import WhileConnected, Writer
+from gateway.attempt import Reply
 from gateway.core import Gateway
 from gateway.generation import Generation
+from gateway.together import together
 
 
 def add_route(app: FastAPI, gateway: Gateway, dialect: Dialect[BodyT]) -> None:
@@ -25,19 +29,17 @@ def add_route(app: FastAPI, gateway: Gateway, dialect: Dialect[BodyT]) -> None:
 
     async def create(request: Request) -> Response:
         body, fields = reader.read(await request.body())
-        request_id, sampling = uuid4().hex, body.sampling()
-        generations = [
-            Generation(prompt, body.model, sampling, dialect.route, fields, request_id=request_id)
-            for prompt in dialect.prompts(body)
-        ]
+        sampling = body.sampling()
+        shared = Generation("", body.model, sampling, dialect.route, fields, stream=body.stream)
+        generations = [replace(shared, prompt=prompt) for prompt in dialect.prompts(body)]
 
         async def respond(writer: Writer) -> None:
             async with AsyncExitStack() as stack:
-                replies = [
-                    await stack.enter_async_context(gateway.generate(generation))
-                    for generation in generations
-                ]
-                chunks = Chunks(dialect, request_id, replies)
+                replies = await together(
+                    stack.enter_async_context(gateway.generate(each)) for each in generations
+                )
+                writer.headers += _headers(replies)
+                chunks = Chunks(dialect, shared.request_id, replies)
                 if not body.stream:
                     return await writer.json(await chunks.collect())
                 include_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -48,6 +50,12 @@ def add_route(app: FastAPI, gateway: Gateway, dialect: Dialect[BodyT]) -> None:
 
     described = _describe_body(reader.documented(), dialect.path)
     app.post(dialect.path, name=dialect.route, openapi_extra=described)(create)
+
+
+def _headers(replies: Sequence[Reply]) -> list[tuple[bytes, bytes]]:
+    """Which way the request went. The prompts of a batch may have gone several."""
+    ways = dict.fromkeys(f"{reply.model.backend}/{reply.way}" for reply in replies)
+    return [(b"x-gateway-path", quote(",".join(ways), safe="/,").encode())]
 
 
 def _describe_body(model: type[BaseModel], path: str) -> Json:

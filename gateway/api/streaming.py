@@ -23,6 +23,7 @@ STREAM_HEADERS = [
 class Writer:
     def __init__(self, send: Send) -> None:
         self.started = False
+        self.headers: list[tuple[bytes, bytes]] = []
         self._send = send
         self._written_at = time.monotonic()
 
@@ -47,7 +48,8 @@ class Writer:
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.started = True
-        await self._send({"type": "http.response.start", "status": status, "headers": [*headers]})
+        headers = headers + self.headers
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def end(self) -> None:
         await self._send({"type": "http.response.body", "body": b""})

@@ -1,8 +1,8 @@
 """One continuation of a prompt, with all the state that must fork with it."""
 
 import copy
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class LogitsProcessor:
 
     constrains = False
     """True for a grammar. A search should then count the ways to spell one text as one."""
+    equivalent: Mapping[str, Any] | None = None
+    """What it does, as data. An engine that has exactly that feature may use its own instead."""
 
     def apply(self, logits: Floats, branch: "Branch") -> None:
         """Change the next token's logits in place. `-inf` forbids a token."""
@@ -64,7 +66,9 @@ class Branch:
         self._end_tokens = tokenizer.ending(generation.sampling)
         self._penalties = Penalties(generation.sampling, self._end_tokens)
         control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
-        self._text = Detokenizer(generation.sampling.stop, control_pieces)
+        self.stops = generation.sampling.stop
+        """The request's stop strings, and any that the chat template needs."""
+        self._text = Detokenizer(self.stops, control_pieces)
 
     @property
     def output(self) -> Ids:
@@ -112,7 +116,7 @@ class Branch:
             longest = max(longest, tokens, key=len)
         return longest
 
-    def append(self, token: int, logits: Logits) -> Delta | None:
+    def append(self, token: int, logits: Logits | None) -> Delta | None:
         """Add a token, scored by the model's own `logits`. Returns what this adds to `deltas`."""
         if self.finish_reason or token < 0:
             raise ValueError(f"Token {token} cannot be appended to this branch.")

@@ -12,7 +12,10 @@ Steps: TypeAlias = Generator[Sequence[Branch], list[Logits], None]
 
 
 class Search(Protocol):
-    """Decides which tokens make up the choices. It runs on the engine's thread."""
+    """Decides which tokens make up the choices. It runs on the engine's thread.
+
+    It may have an `equivalent`, as a logits processor may.
+    """
 
     @property
     def width(self) -> int:
@@ -35,3 +38,5 @@ class Decoding:
 
     processors: Sequence[LogitsProcessor] = ()
     search: Search | None = None
+    param: str | None = None
+    """The field that asked for the first processor, or else the search. A refusal names it."""

@@ -32,7 +32,7 @@ class Job:
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self.tokens_fed = 0
         self._lookahead = lookahead
-        self._root = root
+        self.root = root
         self._search = search
         self._tokenizer = tokenizer
         self._completion_tokens = 0
@@ -40,7 +40,7 @@ class Job:
 
     def steps(self) -> Generator[Sequence[Lane], None, None]:
         """Yields the lanes of each step, and expects them to be done when it is resumed."""
-        [lane] = self._lookahead.lanes_for([self._root])
+        [lane] = self._lookahead.lanes_for([self.root])
         yield from self._read_prompt(lane)
         cached = max(len(lane.tokens) - self.tokens_fed, 0)
         if self._search:
@@ -71,7 +71,7 @@ class Job:
             self.outbox.append(Prompt(tuple(tokens)))
 
     def _run(self, search: Search, logits: Logits) -> Generator[Sequence[Lane], None, None]:
-        running = search.run(self._root, logits, self._emit)
+        running = search.run(self.root, logits, self._emit)
         with suppress(StopIteration):
             branches = next(running)
             while True:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.decoding.sampler import Floats, Ids
-from gateway.errors import RequestError
+from gateway.errors import RequestError, UnsupportedError
 
 Keys: TypeAlias = NDArray[np.int64]
 """What each position holds: a token's id, or the negative digest of an embedding row."""
@@ -32,6 +32,8 @@ class Reading:
 
     @classmethod
     def of_rows(cls, rows: Floats, width: int | None) -> Self:
+        if width is None:
+            raise UnsupportedError("prompt_embeds", "it takes only tokens")
         if problem := _problem(rows, width):
             raise RequestError(f"prompt_embeds: {problem}.", param="prompt_embeds")
         rows = np.ascontiguousarray(rows, np.float32)
@@ -55,9 +57,7 @@ def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:
     return int(differences[0]) if len(differences) else size
 
 
-def _problem(rows: Floats, width: int | None) -> str | None:
-    if width is None:
-        return "this model takes only tokens on this backend"
+def _problem(rows: Floats, width: int) -> str | None:
     if rows.ndim != 2 or not rows.size:
         return f"the shape is {list(rows.shape)}, and should be [positions, {width}]"
     if rows.shape[1] != width:

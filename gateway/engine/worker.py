@@ -19,9 +19,8 @@ Mail: TypeAlias = list[tuple[Mailbox, Event | GatewayError]]
 
 
 class Worker:
-    def __init__(self, runner: Runner, *, max_requests: int, deterministic: bool) -> None:
+    def __init__(self, runner: Runner, *, deterministic: bool) -> None:
         self._runner = runner
-        self._max_requests = max_requests
         self._deterministic = deterministic
         self._scheduler = Scheduler(runner, deterministic=deterministic)
         self._scheduled: list[Job] = []
@@ -37,13 +36,6 @@ class Worker:
         with self._changed:
             if self._closing:
                 raise shutting_down()
-            others = {other.generation.request_id for other in self._open}
-            if job.generation.request_id not in others and len(others) >= self._max_requests:
-                raise GatewayError(
-                    f"The model's queue is full, with {len(others)} requests. Try again shortly.",
-                    code="queue_full",
-                    status=429,
-                )
             self._open[job] = asyncio.get_running_loop(), mailbox
             self._changed.notify()
         return mailbox

@@ -117,7 +117,9 @@ def _fold(key: str) -> str:
 
 
 def _name_of(source: str) -> str:
-    """A hub id as it is, and a path without its folders, which clients have no need to see."""
+    """A hub id as it is. Clients have no need to see a URL, or the folders of a path."""
+    if "://" in source:
+        return "remote"
     path = Path(os.path.expanduser(source))
     if source.lower().endswith(".gguf"):
         return Path(source.rpartition(":")[2]).stem

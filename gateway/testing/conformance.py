@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import closing
+from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -66,17 +66,31 @@ def check(
 
 
 def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
-    with plan.open() as (_, loaded):
+    with plan.open() as (_, loaded), _event_loop(loaded) as loop:
         tolerance = max(loaded.tolerance if tolerance is None else tolerance, LEAST_TOLERANCE)
         logger.info("Logprobs count as equal within %g", tolerance)
         if isinstance(loaded, Runner):
             for each in runner_checks.CHECKS:
                 yield _judged(each, partial(_on_bench, each, loaded), tolerance)
         for whole in generator_checks.CHECKS:
-            yield _judged(whole, partial(_on_generator, whole, loaded, plan.settings), tolerance)
+            run = partial(_on_generator, whole, loaded, plan.settings, loop)
+            yield _judged(whole, run, tolerance)
         if isinstance(loaded, Runner):
             for each in capacity_checks.CHECKS:
                 yield _judged(each, partial(_on_bench, each, loaded), tolerance)
+
+
+@contextmanager
+def _event_loop(loaded: Runner | Generator) -> Iterator[asyncio.Runner]:
+    """One for all the checks, as in a server."""
+    with asyncio.Runner() as loop:
+        stack = AsyncExitStack()
+        if isinstance(loaded, Generator):
+            loop.run(stack.enter_async_context(loaded.serving()))
+        try:
+            yield loop
+        finally:
+            loop.run(stack.aclose())
 
 
 def _judged(named: Callable[..., object], run: Callable[[Judge], None], tolerance: float) -> Result:
@@ -104,10 +118,11 @@ def _on_generator(
     run: Callable[[Caller], Coroutine[None, None, None]],
     loaded: Runner | Generator,
     settings: ModelSettings,
+    loop: asyncio.Runner,
     judge: Judge,
 ) -> None:
     def call(generator: Generator) -> None:
-        asyncio.run(asyncio.wait_for(run(Caller(generator, judge)), SECONDS_FOR_A_CHECK))
+        loop.run(asyncio.wait_for(run(Caller(generator, judge)), SECONDS_FOR_A_CHECK))
 
     if not isinstance(loaded, Runner):
         return call(loaded)

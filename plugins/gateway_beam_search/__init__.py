@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from gateway import Generation, Model, RequestError, Search, hookimpl
+from gateway import Generation, Model, RequestError, Search, UnsupportedError, hookimpl
 from gateway_beam_search.search import Beams
 
 
@@ -52,8 +52,5 @@ class BeamSearch:
                 param=param,
             )
         if not model.tokenizer:
-            raise RequestError(
-                f"use_beam_search: the backend '{model.backend}' has no tokenizer for this model.",
-                param="use_beam_search",
-            )
+            raise UnsupportedError("use_beam_search", "it has no tokenizer to search with")
         return Beams(width, sampling, model.tokenizer, fields.length_penalty, fields.early_stopping)

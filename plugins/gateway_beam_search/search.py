@@ -32,6 +32,11 @@ class Beams:
     length_penalty: float
     early_stopping: bool | Literal["never"]
 
+    @property
+    def equivalent(self) -> dict[str, object]:
+        settings = {"length_penalty": self.length_penalty, "early_stopping": self.early_stopping}
+        return {"beam_search": settings}
+
     def run(
         self, root: Branch, logits: Logits, emit: Callable[[Delta], None]
     ) -> Generator[Sequence[Branch], list[Logits], None]:
@@ -71,7 +76,7 @@ class Beams:
         while more := scores.largest(wanted)[found:]:
             for token, logprob in more:
                 yield Candidate(beam.logprob + logprob, beam, token, logits)
-            found, wanted = wanted, wanted + max(wanted - self.width, 1)
+            found, wanted = wanted, wanted + 1 if wanted < 2 * self.width else 2 * wanted
 
     def _grow(self, candidate: Candidate) -> Beam:
         branch = candidate.parent.branch.fork()

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, closing, contextmanager
 
 from pydantic import BaseModel, Field
 
-from gateway import Generation, LogitsProcessor, Model, hookimpl
+from gateway import Generation, LogitsProcessor, Model, UnsupportedError, hookimpl
 from gateway_structured_output.compiler import Compiler
 from gateway_structured_output.fields import Fields, find_constraint
 from gateway_structured_output.guide import Guide
@@ -55,8 +55,7 @@ class StructuredOutput:
         if not (constraint := find_constraint(generation.fields)):
             return None
         if not (compiler := self._compilers.get(model)):
-            raise constraint.refusal(
-                f"the backend '{model.backend}' has no tokenizer with an end token for this model"
-            )
+            field = constraint.param.partition(".")[0]
+            raise UnsupportedError(field, "it has no such feature, and no logits for the plugin")
         grammar = await compiler.compile(constraint)
         return Guide(grammar, constraint, generation.sampling)

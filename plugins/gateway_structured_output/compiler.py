@@ -45,6 +45,8 @@ class Grammar:
     """Its copies share one lexer, which only the engine's thread may run."""
     opening: list[int]
     """The tokens that every reply begins with."""
+    source: dict[str, str]
+    """What llguidance compiled, under the key `json`, `regex` or `lark`."""
     spoilt: bool = False
     """Set when a copy fails, since the lexer may have failed for good."""
 
@@ -75,13 +77,16 @@ class Compiler:
             raise constraint.refusal(problem) from None
 
     def _build(self, constraint: Constraint) -> Grammar:
-        matcher = LLMatcher(self._tables, self._trials.run(*self._source(constraint)), log_level=0)
+        kind, text = self._source(constraint)
+        grammar = self._trials.run(kind, text)
+        matcher = LLMatcher(self._tables, grammar, log_level=0)
         opening = matcher.compute_ff_tokens()
         # Some faults show only in the first mask, which is also the slowest.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(explain(matcher.get_error()))
-        return Grammar(self._tokenizer, matcher, opening)
+        source = {kind: text} if kind in ("json", "regex") else {"lark": grammar}
+        return Grammar(self._tokenizer, matcher, opening, source)
 
     def _source(self, constraint: Constraint) -> tuple[str, str]:
         """llguidance's name for the language, and the text in it."""

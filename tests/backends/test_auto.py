@@ -43,7 +43,7 @@ def test_a_better_backend_that_is_not_installed_is_named(choice, toy):
         toy(), absent=["llama_cpp"]
     )
     assert "Not torch: it needs the `torch`" in choice(toy(), cuda=True, absent=["transformers"])
-    with pytest.raises(StartupError, match=r"architecture 'qwen3'\n  torch: .* '\.\[torch\]'"):
+    with pytest.raises(StartupError, match=r"(?s)'qwen3'\n.*  torch: .* '\.\[torch\]'"):
         choice(toy("qwen3"), absent=["transformers"])
     with pytest.raises(StartupError, match=r"llama_cpp backend cannot run.* '\.\[llama-cpp\]'"):
         choice(toy(), backend="llama_cpp", absent=["llama_cpp"])

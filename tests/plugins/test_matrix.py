@@ -1,7 +1,6 @@
 """Every decoding feature with every other, on every kind of engine, judged by transformers."""
 
 import json
-from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
@@ -9,18 +8,21 @@ import jsonschema
 import pytest
 
 from gateway.testing.scripted import END
+from tests.support.engines import on_remote, on_tensorrt, serving
 from tests.support.gguf_files import as_gguf
 from tests.support.reference import Reference
 from tests.support.schemas import record, response_format
-from tests.support.server import float32, running
+from tests.support.server import float32
 
 PROMPT, STOP, LONGEST = "Go on", "!", 26
 SCHEMA = record(a={"enum": ["x", "yy", "z!z"]}, b={"type": "integer", "minimum": 1, "maximum": 99})
 ENGINES = {
-    "llama_cpp": ("llama", lambda folder: float32(folder, "llama_cpp")),
-    "torch": ("llama", lambda folder: float32(folder, "torch")),
-    "recurrent llama_cpp": ("mamba", lambda folder: {"source": str(as_gguf(folder))}),
-    "recurrent torch": ("rwkv", lambda folder: float32(folder, "torch")),
+    "llama_cpp": ("llama", lambda folder: serving(float32(folder, "llama_cpp"))),
+    "torch": ("llama", lambda folder: serving(float32(folder, "torch"))),
+    "recurrent llama_cpp": ("mamba", lambda folder: serving({"source": str(as_gguf(folder))})),
+    "recurrent torch": ("rwkv", lambda folder: serving(float32(folder, "torch"))),
+    "tensorrt_llm": ("llama", on_tensorrt),
+    "remote": ("llama", lambda folder: on_remote(float32(folder, "llama_cpp"))),
 }
 
 
@@ -53,17 +55,11 @@ FIELDS = {
 CASES = [Case(*flags) for flags in product((False, True), repeat=5)]
 
 
-@contextmanager
-def serving(toy, engine, **config):
-    architecture, settings = ENGINES[engine]
-    with running({"models": {"m": settings(toy(architecture))}, **config}) as client:
-        client.reference = Reference(toy(architecture))
-        yield client
-
-
 @pytest.fixture(scope="module", params=ENGINES)
 def client(request, toy):
-    with serving(toy, request.param) as client:
+    architecture, start = ENGINES[request.param]
+    with start(toy(architecture)) as client:
+        client.reference = Reference(toy(architecture))
         yield client
 
 
@@ -120,7 +116,8 @@ def test_features_combine(client, case, stream):
 
 @pytest.mark.parametrize("plugin", [name for name in FIELDS if name != "stop"])
 def test_without_one_plugin_its_fields_are_refused_and_the_rest_works(toy, plugin):
-    with serving(toy, "llama_cpp", plugins={plugin: False}) as client:
+    with serving(float32(toy(), "llama_cpp"), plugins={plugin: False}) as client:
+        client.reference = Reference(toy())
         for case, stream in product(CASES, (False, True)):
             if getattr(case, plugin):
                 assert client.error(**case.request(), stream=stream)["param"] in FIELDS[plugin]

@@ -139,7 +139,7 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ),
         (MODEL + "plugins: {echo: {loud: 1}}", "line 4: plugins.echo.loud: unknown key"),
         (MODEL, "line 3: models.Smol-1.5.source: there is no file a.gguf"),
-        ("models: {a: {source: 'http://x/v1'}}", "models.a.source: no backend serves"),
+        ("models: {a: {source: 'parrot://'}}", "models.a.source: no backend serves"),
     ],
 )
 def test_a_wrong_setting_stops_start_up_and_says_where_it_is(write, capsys, text, expected):

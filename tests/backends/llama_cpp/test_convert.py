@@ -101,7 +101,8 @@ def test_a_conversion_that_fails_leaves_nothing(copy, tmp_path, monkeypatch):
 def test_a_conversion_that_is_killed_is_not_taken_for_a_model(copy, load):
     code = (
         "import os, sys; from gateway_llama_cpp.convert import weights;"
-        "weights._read = lambda *_: os._exit(9 + ('torch' in sys.modules)); import gateway.__main__"
+        "weights._read = lambda *_: os._exit(9 + ('torch' in sys.modules));"
+        "import gateway.cli; gateway.cli.main()"
     )
     killed = subprocess.run([sys.executable, "-c", code, "serve", str(copy), "--port", "0"])
     assert killed.returncode == 9

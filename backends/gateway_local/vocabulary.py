@@ -6,18 +6,33 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from gateway import Tokenizer
+from gateway import StartupError, Tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def read_tokenizer(source: Any, model: Any) -> Tokenizer:
-    # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
-    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
-    size = model(input_ids=ids, use_cache=False, return_dict=True)["logits"].shape[-1]
+def load_tokenizer(source: str, **options: Any) -> tuple[Tokenizer, Any]:
+    """A checkpoint's tokenizer and its text model's config, without its weights."""
+    try:
+        config = AutoConfig.from_pretrained(source, **options).get_text_config()
+        loaded = AutoTokenizer.from_pretrained(source, **options)
+    except Exception as error:  # transformers has no exception classes of its own for these.
+        first_line = str(error).strip().partition("\n")[0]
+        raise StartupError(f"the tokenizer of {source} does not load: {first_line}") from error
+    if not loaded.encode("a", add_special_tokens=False):
+        raise StartupError(f"{source} has no tokenizer.")
+    try:
+        ends = GenerationConfig.from_pretrained(source, revision=options.get("revision", "main"))
+    except OSError:
+        ends = config
+    return read_tokenizer(loaded, config.vocab_size, ends), config
+
+
+def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
+    """`size` is the width of the logits, and `config` may name further end tokens."""
     lock = threading.Lock()
 
     def encode(text: str, /, *, control: bool) -> list[int]:
@@ -32,7 +47,7 @@ def read_tokenizer(source: Any, model: Any) -> Tokenizer:
         if token < size:
             pieces[token] = added[token].content.encode() if token in added else spell(text, token)
     control = {token for token, each in added.items() if each.special}
-    ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    ends = getattr(config, "eos_token_id", None)
     end_tokens = {source.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
     named = source.special_tokens_map.items()
     return Tokenizer(

@@ -1,0 +1,124 @@
+"""An OpenAI-compatible server as a generator."""
+
+import logging
+from collections.abc import AsyncIterator, Set
+from contextlib import aclosing, asynccontextmanager
+from importlib.util import find_spec
+from os.path import expanduser
+
+from gateway import (
+    Chat,
+    Decoding,
+    Event,
+    GatewayError,
+    Generation,
+    Generator,
+    Logits,
+    ModelSettings,
+    SettingError,
+    Stepper,
+    Tokenizer,
+    UnsupportedError,
+)
+from gateway_remote import token_events
+from gateway_remote.bodies import write_body
+from gateway_remote.detection import Peer, detect
+from gateway_remote.options import Options
+from gateway_remote.replies import ReplyReader
+from gateway_remote.rows import Rows
+from gateway_remote.upstream import Upstream
+
+logger = logging.getLogger("gateway.remote")
+
+# The server has its own, and would not apply these.
+LOCAL_SETTINGS = ("revision", "context_length", "chat_template", "deterministic")
+
+
+class Remote(Generator):
+    # Nothing is known of the server's precision.
+    tolerance = 0.25
+
+    def __init__(self, settings: ModelSettings, options: Options) -> None:
+        for name in LOCAL_SETTINGS:
+            if getattr(settings, name):
+                raise SettingError((name,), "set this on the remote server.")
+        self._options = options
+        self._upstream = Upstream(settings.source, options)
+        self._peer: Peer | None = None
+        self._stepper: Stepper | None = None
+        if options.tokenizer:
+            self.tokenizer, context_length = _load_tokenizer(options.tokenizer)
+            self._rows = Rows(self._upstream, self.tokenizer)
+            self._stepper = Stepper(self.tokenizer, settings, context_length, self._read_row)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        try:
+            await self._meet()
+        except GatewayError as error:
+            logger.warning("%s will be tried again when needed. %s", self._upstream.name, error)
+        try:
+            yield
+        finally:
+            await self._upstream.connections.close()
+
+    async def healthy(self) -> bool:
+        return await self._upstream.answers()
+
+    async def claims(self, generation: Generation) -> Set[str]:
+        profile, fields = (await self._meet()).profile, generation.fields
+        if profile.scores_prompts and profile.name != "gateway":
+            # Only the server can tell where the prompt's logprobs end and the reply's begin.
+            is_chat = isinstance(generation.prompt, Chat)
+            if not is_chat and fields.get("echo"):
+                profile = profile.adding({"echo", "logprobs"})
+        if profile.name == "llama_server" and generation.route != "chat":
+            return fields.keys() & self._options.native  # It takes formats only in chats.
+        return (fields.keys() & profile.honours) - {token_events.FIELD}
+
+    def steps(self, generation: Generation, decoding: Decoding) -> bool:
+        return bool(decoding.search or decoding.processors)
+
+    @asynccontextmanager
+    async def generate(
+        self, generation: Generation, decoding: Decoding
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        peer = await self._meet()
+        if self.steps(generation, decoding):
+            if not self._stepper:
+                raise UnsupportedError(decoding.param, "the server lacks the plugin behind it")
+            self._rows.check(generation, decoding, peer)
+            async with self._stepper.generate(generation, decoding) as events:
+                yield events
+            return
+        path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
+        reader = ReplyReader(generation, peer.profile, self._upstream)
+        async with (
+            self._upstream.call(path, write_body(generation, peer)) as response,
+            aclosing(reader.events(response)) as events,
+        ):
+            yield events
+
+    def close(self) -> None:
+        if self._stepper:
+            self._stepper.close()
+
+    async def _meet(self) -> Peer:
+        if not self._peer:
+            self._peer = peer = await detect(self._upstream, self._options)
+            logger.info(
+                "%s: profile %s, model %r", self._upstream.name, peer.profile.name, peer.model
+            )
+        return self._peer
+
+    async def _read_row(self, tokens: list[int], count: int) -> list[Logits]:
+        return [await self._rows.read(await self._meet(), tokens)]
+
+
+def _load_tokenizer(source: str) -> tuple[Tokenizer, int]:
+    if not find_spec("transformers"):
+        raise SettingError(("options", "tokenizer"), "this needs `pip install transformers`.")
+    from gateway_local.vocabulary import load_tokenizer
+
+    tokenizer, config = load_tokenizer(expanduser(source), trust_remote_code=False)
+    return tokenizer, getattr(config, "max_position_embeddings", None) or 2**20

@@ -1,0 +1,95 @@
+"""What each kind of server really honours. Most accept more, and ignore it."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gateway import Sampling
+
+OPENAI = frozenset(
+    {"n", "temperature", "top_p", "stop", "seed", "logit_bias"}
+    | {"presence_penalty", "frequency_penalty", "response_format"}
+)
+FILTERS = frozenset({"top_k", "min_p", "repetition_penalty"})
+ENDINGS = frozenset({"min_tokens", "stop_token_ids", "ignore_eos"})
+TEMPLATES = frozenset({"add_generation_prompt", "continue_final_message", "chat_template_kwargs"})
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    honours: Set[str]
+    """Fields of the core's and of plugins'."""
+    top_logprobs: int = 20
+    """The most alternatives that it reports in completions."""
+    has_defaults: bool = True
+    """Whether it has sampling defaults of its own, so that OpenAI's must be spelt out."""
+    scores_prompts: bool = False
+    exact_logprobs_at: Set[float] | None = None
+    """The temperatures at which its logprobs are the model's own. None for all."""
+    counts_each_choice: bool = False
+    """Whether each choice ends with its own usage, which only a stream then shows in full."""
+    chat_limit: str = "max_tokens"
+    renames: Mapping[str, str] = field(default_factory=dict)
+    always: Mapping[str, Any] = field(default_factory=dict)
+    when_stepping: Mapping[str, Any] = field(default_factory=dict)
+    no_top_k: int = 0
+
+    def adding(self, fields: Set[str]) -> "Profile":
+        return replace(self, honours=self.honours | fields)
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        Profile(
+            "gateway",
+            Sampling.model_fields.keys() | TEMPLATES | {"prompt_embeds"},
+            scores_prompts=True,
+        ),
+        Profile(
+            "vllm",
+            OPENAI | FILTERS | ENDINGS | TEMPLATES | {"structured_outputs"},
+            scores_prompts=True,
+            when_stepping={"return_tokens_as_token_ids": True},
+            no_top_k=-1,
+        ),
+        Profile(
+            "sglang",
+            (OPENAI | FILTERS | ENDINGS | TEMPLATES) - {"seed", "add_generation_prompt"},
+            scores_prompts=True,
+            exact_logprobs_at={0, 1},
+            no_top_k=-1,
+        ),
+        Profile(
+            "llama_server",
+            OPENAI | FILTERS | {"ignore_eos", "chat_template_kwargs"},
+            top_logprobs=128,
+            counts_each_choice=True,
+            renames={"repetition_penalty": "repeat_penalty"},
+            # Its own order has the temperature last, and its penalties see only 64 tokens.
+            always={
+                "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+                "repeat_last_n": -1,
+            },
+        ),
+        # Its default sampler drops seeds and penalties, and without a guided backend, formats.
+        Profile(
+            "trtllm_serve",
+            {"n", "temperature", "top_p", "top_k", "stop", "stop_token_ids", "ignore_eos"}
+            | (TEMPLATES - {"continue_final_message"}),
+            exact_logprobs_at={0},
+        ),
+        Profile("openai", OPENAI, 5, has_defaults=False, chat_limit="max_completion_tokens"),
+        Profile("generic", OPENAI, 5),
+    )
+}
+# By `owned_by` in the list of models.
+OWNERS = {
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "llamacpp": "llama_server",
+    "tensorrt_llm": "trtllm_serve",
+    "openai": "openai",
+    "openai-internal": "openai",
+}

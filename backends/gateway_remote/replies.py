@@ -1,0 +1,101 @@
+"""A server's reply as events. One that is cut short or makes no sense is an error."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+
+import httpx
+
+from gateway import Delta, Event, Generation, Prompt, Usage
+from gateway_remote import token_events
+from gateway_remote.profiles import Profile
+from gateway_remote.upstream import Upstream
+from gateway_remote.wire import Choice, Chunk, Logprobs, Message, server_sent
+
+FINISH_REASONS = (None, "stop", "length", "content_filter", "tool_calls", "function_call")
+
+
+class ReplyReader:
+    def __init__(self, generation: Generation, profile: Profile, upstream: Upstream) -> None:
+        self._generation = generation
+        self._profile = profile
+        self._upstream = upstream
+        self._ended: dict[int, bool] = {}  # For each choice that has begun.
+        self._has_text = self._has_tokens = self._said_done = False
+
+    async def events(self, response: httpx.Response) -> AsyncGenerator[Event, None]:
+        usage = Usage()
+        if self._generation.report_prompt and token_events.FIELD not in self._profile.honours:
+            yield Prompt(())
+        try:
+            async for chunk in self._chunks(response):
+                if chunk.error:
+                    raise self._error_in(chunk.error)
+                for choice in chunk.choices:
+                    for event in self._read(choice):
+                        yield event
+                if chunk.usage:
+                    adds_up = self._profile.counts_each_choice and chunk.choices
+                    usage = chunk.usage.read(usage.completion_tokens if adds_up else 0)
+        except ValueError as error:
+            raise self._upstream.failure("sent a malformed reply", type(error).__name__) from None
+        except httpx.HTTPError as error:
+            raise self._upstream.interruption(error) from None
+        self._check_whole()
+        yield usage
+
+    async def _chunks(self, response: httpx.Response) -> AsyncIterator[Chunk]:
+        if "text/event-stream" not in response.headers.get("content-type", ""):
+            self._said_done = True
+            yield Chunk.model_validate_json(await response.aread())
+            return
+        # To the very end, so that the connection can be used again.
+        async for data in server_sent(response.aiter_bytes()):
+            if data.strip() == b"[DONE]":
+                self._said_done = True
+            else:
+                yield Chunk.model_validate_json(data)
+
+    def _read(self, choice: Choice) -> Iterator[Event]:
+        generation, reason = self._generation, choice.finish_reason or None
+        message = choice.delta or choice.message or Message()
+        text = choice.text or message.content or ""
+        tokens = tuple(each.token() for each in choice.token_events or ())
+        if not tokens and choice.logprobs and generation.logprobs is not None:
+            tokens = Logprobs.model_validate(choice.logprobs).read()
+        extra = self._extra(choice, message)
+        if choice.prompt_token_events and generation.report_prompt:
+            yield Prompt(tuple(each.token() for each in choice.prompt_token_events))
+        if not (text or tokens or extra or reason):
+            return
+        if self._ended.get(choice.index) or not 0 <= choice.index < generation.sampling.n:
+            raise ValueError("A choice has ended, or was not asked for.")
+        if reason not in FINISH_REASONS:
+            raise self._upstream.failure("gave up on the request", reason)
+        self._ended[choice.index] = reason is not None
+        self._has_text |= bool(text)
+        self._has_tokens |= bool(tokens)
+        yield Delta(choice.index, text, tokens, reason, extra)
+
+    def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
+        """What the server's own features add, such as reasoning or a beam's score."""
+        extra = dict(choice.model_extra or {}) if self._profile.name == "gateway" else {}
+        if said := {key: value for key, value in (message.model_extra or {}).items() if value}:
+            extra["delta"] = said
+        native = self._generation.native
+        if choice.logprobs and "logprobs" in native:
+            extra["logprobs"] = choice.logprobs
+        return extra
+
+    def _error_in(self, error: Any) -> Exception:
+        if isinstance(error, dict) and error.get("type") == "invalid_request_error":
+            return self._upstream.refusal(error)
+        return self._upstream.failure("failed in mid-reply", error)
+
+    def _check_whole(self) -> None:
+        # Only a search may find fewer choices than were asked for.
+        fewer_will_do = self._said_done and self._profile.name == "gateway"
+        least = 1 if fewer_will_do else self._generation.sampling.n
+        if len(self._ended) < least or not all(self._ended.values()):
+            raise self._upstream.failure("broke off its reply", "a choice is missing or unfinished")
+        if self._generation.logprobs is not None and self._has_text and not self._has_tokens:
+            raise self._upstream.failure("left out the logprobs", "it may not have them")

@@ -1,0 +1,104 @@
+"""Runs searches and logits processors on an engine that takes only whole requests."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeAlias
+
+from gateway.backend import Capacity, Generator
+from gateway.decoding.branch import Branch
+from gateway.decoding.logits import Logits
+from gateway.decoding.search import Decoding
+from gateway.engine.intake import Intake
+from gateway.engine.job import Job
+from gateway.engine.lanes import Lane
+from gateway.events import Event
+from gateway.generation import Generation
+from gateway.settings.schema import ModelSettings
+from gateway.text.tokenizer import Tokenizer
+from gateway.together import together
+
+Reader: TypeAlias = Callable[[list[int], int], Coroutine[Any, Any, Sequence[Logits]]]
+MOST_BRANCHES = 256
+
+
+class Stepper(Generator):
+    """Asks for one token at a time, and relies on the engine's own prefix cache for speed.
+
+    `read(tokens, count)` returns the logits that follow each of the last `count` tokens.
+    """
+
+    tokenizer: Tokenizer
+
+    def __init__(
+        self, tokenizer: Tokenizer, settings: ModelSettings, context_length: int, read: Reader
+    ) -> None:
+        self.tokenizer = tokenizer
+        # One row at a time, since engines give more only for a prompt that they read in full.
+        capacity = Capacity(
+            context_length,
+            tokens=context_length * MOST_BRANCHES,
+            sequences=MOST_BRANCHES,
+            batch_tokens=context_length,
+            batch_logits=1,
+        )
+        self._intake = Intake(tokenizer, capacity, settings)
+        self._read = read
+        # Plugins' code has one thread for each model, as in the engine.
+        self._thread = ThreadPoolExecutor(1, "gateway-stepper")
+
+    async def begin(self, generation: Generation) -> Branch:
+        """The checked prompt, for a request that the engine runs by itself.
+
+        Append the engine's tokens to a fork of it, to get their text, stops and limits.
+        """
+        return (await self._intake.make_job(generation, Decoding())).root
+
+    def steps(self, generation: Generation, decoding: Decoding) -> bool:
+        return True
+
+    @asynccontextmanager
+    async def generate(
+        self, generation: Generation, decoding: Decoding
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        job = await self._intake.make_job(generation, decoding)
+        async with aclosing(self._run(job)) as steps:
+            # Most refusals come with the first row, and are then in time to be an HTTP error.
+            first = await anext(steps)
+            async with aclosing(_flatten(first, steps)) as events:
+                yield events
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    async def _run(self, job: Job) -> AsyncGenerator[list[Event], None]:
+        """The events of each step."""
+        steps = job.steps()
+
+        def advance(done: Sequence[Lane], answers: Sequence[Sequence[Logits]]) -> Sequence[Lane]:
+            for lane, rows in zip(done, answers, strict=True):
+                job.tokens_fed += len(lane.tokens)
+                for row in rows:
+                    lane.receive(row)
+            return next(steps, ())
+
+        run = asyncio.get_running_loop().run_in_executor
+        lanes = await run(self._thread, advance, (), ())
+        while lanes:
+            answers = await together(
+                self._read(lane.tokens.tolist(), len(lane.tokens) - lane.next_row) for lane in lanes
+            )
+            lanes = await run(self._thread, advance, lanes, answers)
+            yield [event for event in job.outbox if not isinstance(event, Exception)]
+            job.outbox.clear()
+
+
+async def _flatten(
+    first: list[Event], rest: AsyncIterator[list[Event]]
+) -> AsyncGenerator[Event, None]:
+    for event in first:
+        yield event
+    async for events in rest:
+        for event in events:
+            yield event

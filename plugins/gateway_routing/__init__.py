@@ -1,0 +1,108 @@
+"""One model name over several models: by least load, with fallbacks, health checks and rests."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import count
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from gateway import Gateway, GatewayError, Generation, Model, SettingError, hookimpl
+
+logger = logging.getLogger("gateway.routing")
+
+Tier = str | Annotated[list[str], Field(min_length=1)]
+LONGEST_REST_SECONDS = 600
+
+
+class Routing:
+    class Settings(BaseModel):
+        routes: dict[str, Annotated[list[Tier], Field(min_length=1)]] = {}
+        health_seconds: float = Field(5, gt=0)
+        cooldown_seconds: float = Field(10, ge=0)
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._routes = {
+            name: [[tier] if isinstance(tier, str) else tier for tier in tiers]
+            for name, tiers in settings.routes.items()
+        }
+        self._members = {name for tiers in self._routes.values() for tier in tiers for name in tier}
+        self._down: set[str] = set()
+        self._resting_until: dict[str, float] = {}
+        self._chosen_at: dict[str, int] = {}
+        self._clock = count()
+
+    @hookimpl
+    def gateway_model_names(self, configured: Sequence[str]) -> list[str]:
+        for route, tiers in self._routes.items():
+            path = ("plugins", "routing", "routes", route)
+            members = [name for tier in tiers for name in tier]
+            if route in configured:
+                raise SettingError(path, "a model has this name already.")
+            for name in members:
+                if name not in configured:
+                    known = ", ".join(configured)
+                    raise SettingError(path, f"there is no model '{name}'. There are: {known}.")
+                if members.count(name) > 1:
+                    raise SettingError(path, f"'{name}' is listed twice.")
+        return list(self._routes)
+
+    @hookimpl
+    @asynccontextmanager
+    async def gateway_lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        members = [model for model in gateway.models if model.name in self._members]
+        watchers = [asyncio.create_task(self._watch(model)) for model in members]
+        try:
+            yield
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+            await asyncio.gather(*watchers, return_exceptions=True)
+
+    @hookimpl
+    def gateway_choose_model(
+        self, generation: Generation, models: Sequence[Model]
+    ) -> list[Model] | None:
+        if not (tiers := self._routes.get(generation.model)):
+            return None
+        ranks = {name: rank for rank, tier in enumerate(tiers) for name in tier}
+        now = time.monotonic()
+
+        def preference(model: Model) -> tuple[bool, int, int, int]:
+            # One that seems to be down is still tried, last: it may be back, or the only one able.
+            unwell = model.name in self._down or self._resting_until.get(model.name, 0) > now
+            return unwell, ranks[model.name], model.load, self._chosen_at.get(model.name, -1)
+
+        order = sorted((model for model in models if model.name in ranks), key=preference)
+        self._chosen_at[order[0].name] = next(self._clock)
+        return order
+
+    @hookimpl
+    def gateway_finished(self, model: Model, error: GatewayError | None) -> None:
+        # A full queue of our own clears as soon as a request ends.
+        if (
+            model.name in self._members
+            and error
+            and error.status >= 429
+            and error.code != "queue_full"
+        ):
+            asked = min(error.retry_after or 0, LONGEST_REST_SECONDS)
+            seconds = max(self._settings.cooldown_seconds, asked)
+            self._resting_until[model.name] = time.monotonic() + seconds
+            logger.warning("%s rests for %g seconds: %s", model.name, seconds, error)
+
+    async def _watch(self, model: Model) -> None:
+        while True:
+            try:
+                healthy = await model.generator.healthy()
+            except Exception:
+                logger.exception("The health check of %s failed", model.name)
+                healthy = False
+            if healthy == (model.name in self._down):
+                self._down ^= {model.name}
+                logger.warning("%s is %s", model.name, "up again" if healthy else "down")
+            await asyncio.sleep(self._settings.health_seconds)

@@ -1,0 +1,103 @@
+"""What is detected, what is sent to each kind of server, and how its replies are read."""
+
+import pytest
+
+from gateway import StartupError
+from tests.support.engines import in_front_of, serving
+from tests.support.schemas import response_format
+from tests.support.server import user
+from tests.support.upstream import (
+    DONE,
+    USAGE,
+    answering,
+    chunk,
+    listing,
+    mock_upstream,
+    streaming,
+)
+
+
+def sent(owner, request, **options):
+    with mock_upstream(owner=owner) as mock, in_front_of(mock.url, **options) as client:
+        client.reply(**request)
+    [seen] = mock.seen
+    return seen.body
+
+
+@pytest.mark.parametrize(
+    ("owner", "expected"),
+    [
+        ("vllm", {"temperature": 1, "top_k": -1, "repetition_penalty": 1}),
+        ("sglang", {"top_p": 1, "top_k": -1}),
+        ("llamacpp", {"temperature": 1, "top_k": 0, "min_p": 0, "repeat_penalty": 1}),
+        ("tensorrt_llm", {"top_k": 0, "repetition_penalty": None}),
+        ("someone", {"temperature": 1, "top_k": None}),
+    ],
+)
+def test_a_url_is_enough_and_the_servers_own_defaults_are_overridden(owner, expected):
+    body = sent(owner, {"prompt": "Go"})
+    assert (body["model"], body["max_tokens"]) == ("theirs", 16)
+    assert {name: body.get(name) for name in expected} == expected
+
+
+def test_openai_is_sent_only_what_was_asked():
+    request = {"messages": user("Hi"), **response_format({"type": "object"})}
+    body = sent("openai", request | {"max_tokens": 9, "top_k": -1, "use_beam_search": False})
+    assert body == request | {"model": "theirs", "max_completion_tokens": 9}
+
+
+def test_trtllm_serve_is_sent_a_bare_schema_once_it_is_known_to_have_guides():
+    request = {"prompt": "Go", **response_format({"type": "null"})}
+    body = sent("tensorrt_llm", request, native=["response_format"])
+    assert body["response_format"] == {"type": "json", "schema": {"type": "null"}}
+
+
+def test_a_server_with_several_models_needs_one_named():
+    with mock_upstream() as mock:
+        mock.listing = listing("a", "b")
+        with in_front_of(mock.url) as client:
+            assert "`options.model`" in client.error(502, prompt="Go")["message"]
+        mock.listing = answering(404, {})
+        with in_front_of(mock.url, model="b", profile="generic") as client:
+            assert client.text(prompt="Go") == "Hello"
+
+
+def test_llama_servers_layout_and_usage_become_openais():
+    entry = {"id": 5, "token": "é", "bytes": [195, 169], "logprob": -0.5}
+    logprobs = {"content": [entry | {"top_logprobs": [entry]}]}
+    ends = [chunk("é", "length", index=n, logprobs=logprobs) | {"usage": USAGE} for n in (1, 0)]
+    with (
+        mock_upstream(streaming(*ends, DONE), owner="llamacpp") as mock,
+        in_front_of(mock.url) as client,
+    ):
+        reply = client.reply(prompt="Go", n=2, logprobs=1)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 4)
+    assert reply["choices"][1]["logprobs"]["top_logprobs"] == [{"é": -0.5}]
+
+
+def test_reasoning_is_passed_on():
+    message = {"role": "assistant", "content": "4", "reasoning_content": "2 and 2"}
+    reply = {"choices": [{"message": message, "finish_reason": "stop"}]}
+    with mock_upstream(answering(200, reply)) as mock, in_front_of(mock.url) as client:
+        assert client.choice(messages=user("Sum"))["message"] == message | {"refusal": None}
+    assert mock.seen[0].path == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"source": "ftp://127.0.0.1/v1"}, "source: should be a base URL"),
+        ({"source": "http://me:secret@127.0.0.1/v1"}, "Use `options.api_key`"),
+        ({"context_length": 9}, "context_length: set this on the remote server"),
+        ({"options": {"api_key": "secret\nx: y"}}, "printable"),
+        ({"options": {"profile": "vlm"}}, "profile"),
+    ],
+)
+def test_a_wrong_setting_stops_start_up(model, words):
+    with (
+        mock_upstream() as mock,
+        pytest.raises(StartupError, match=words) as caught,
+        serving({"source": mock.url, "backend": "remote"} | model),
+    ):
+        pass
+    assert "secret" not in str(caught.value)
