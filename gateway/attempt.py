@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from gateway.blame import BlamedProcessor, BlamedSearch, blame, blamed_events
 from gateway.decoding.search import Decoding
 from gateway.defaults import Defaults
-from gateway.errors import GatewayError, UnsupportedError
+from gateway.errors import GatewayError, RequestError, UnsupportedError
 from gateway.events import Delta, Event, Usage
 from gateway.fields import PluginFields
 from gateway.generation import Generation
@@ -99,6 +99,12 @@ class Attempt:
             self.generation = changed or self.generation
         processors = await self._ask("gateway_logits_processor")
         searches = await self._ask("gateway_search")
+        if len(searches) > 1:
+            first, second = (self._field_of(name) or name for name, _ in searches[:2])
+            raise RequestError(
+                f"{first} and {second} each replace the search. Ask for one of them.",
+                param=self._field_of(searches[1][0]),
+            )
         return Decoding(
             [BlamedProcessor(*answer) for answer in processors],
             BlamedSearch(*searches[0]) if searches else None,

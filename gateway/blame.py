@@ -61,7 +61,9 @@ class BlamedProcessor(LogitsProcessor):
 
     def apply(self, logits: Floats, branch: Branch) -> None:
         with blame(self._culprit):
-            self._processor.apply(logits, branch)
+            result: object = self._processor.apply(logits, branch)  # type: ignore[func-returns-value]
+            if result is not None and result is not logits:
+                raise TypeError("`apply` must change the logits in place, and not return others.")
 
     def advance(self, token: int) -> None:
         with blame(self._culprit):

@@ -74,7 +74,10 @@ def _check(flags: argparse.Namespace) -> int:
 
 
 def _list_plugins(flags: argparse.Namespace) -> int:
+    from gateway.api.app import create_app
+
     with _configured(flags) as gateway:
+        create_app(gateway)  # It finds the plugins that clash with a route.
         owners = [pair for route in gateway.fields.values() for pair in route.owners.items()]
         for name, found in gateway.plugins.found.items():
             print(f"{name} ({found.origin}){': off' if found.section is None else ''}")
@@ -86,7 +89,14 @@ def _list_plugins(flags: argparse.Namespace) -> int:
 
 
 def _new_plugin(flags: argparse.Namespace) -> int:
-    folder, python = write_plugin(flags.name), shlex.quote(sys.executable)
+    from gateway.api.chat import ChatRequest
+    from gateway.api.completions import CompletionRequest
+    from gateway.api.vocabulary import BOOKKEEPING, FEATURES
+
+    gateway = Gateway(Sources({}).settings())
+    taken = {*BOOKKEEPING, *FEATURES, *ChatRequest.model_fields, *CompletionRequest.model_fields}
+    taken.update(gateway.plugins.found, *(route.owners for route in gateway.fields.values()))
+    folder, python = write_plugin(flags.name, taken), shlex.quote(sys.executable)
     print(f"Wrote {folder}/. To install it and run its tests:")
     print(f"  {python} -m pip install --editable ./{folder} pytest openai")
     print(f"  {python} -m pytest {folder}")

@@ -28,6 +28,7 @@ class Defaults:
             name: getattr(core, name) for name in Sampling.model_fields if name in own
         }
         self._path = path
+        self._declared = fields
         try:
             _check(core)
         except RequestError as error:
@@ -48,7 +49,9 @@ class Defaults:
         if isinstance(prompt, Chat):
             kwargs = {**self._template_kwargs, **prompt.template_kwargs}
             prompt = replace(prompt, template_kwargs=kwargs)
-        fields = {**self._fields.get(generation.route, {}), **generation.fields}
+        fields = generation.fields
+        if defaults := self._fields.get(generation.route):
+            fields = self._declared[generation.route].filled(fields, defaults)
         return replace(generation, prompt=prompt, sampling=sampling, fields=fields)
 
     def _fill(self, asked: Sampling) -> Sampling:

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gateway.blame import blame
 from gateway.errors import KeyPath, StartupError
 from gateway.generation import Sampling
-from gateway.plugins import Plugins
+from gateway.plugins import Plugins, culprit
 from gateway.settings.section import validate_section
 from gateway.validation import validate_request
 
@@ -21,6 +22,10 @@ class PluginFields:
         self.models: list[type[BaseModel]] = []
         self.owners: dict[str, str] = {}
         for plugin, model in plugins.gather("gateway_request_fields", route=route):
+            if not (isinstance(model, type) and issubclass(model, BaseModel)):
+                raise StartupError(
+                    f"The plugin '{plugin}' must give its fields as a pydantic class."
+                )
             self.models.append(model)
             for name, field in model.model_fields.items():
                 if field.validation_alias or field.is_required():
@@ -38,6 +43,16 @@ class PluginFields:
 
     def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         return _given([validate_section(each, _part(each, section), path) for each in self.models])
+
+    def filled(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, and the defaults that each plugin's `defaults_for` lets stand beside it."""
+        kept: dict[str, Any] = {}
+        for model in self.models:
+            if own := _part(model, defaults):
+                choose = getattr(model, "defaults_for", lambda given, defaults: defaults)
+                with blame(culprit(self.owners[next(iter(own))])):
+                    kept.update(choose(_part(model, given), own))
+        return {**kept, **given}
 
 
 def _part(model: type[BaseModel], data: Mapping[str, Any]) -> dict[str, Any]:

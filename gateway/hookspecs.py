@@ -79,9 +79,9 @@ def gateway_logits_processor(generation: "Generation", model: "Model") -> "Logit
     """Supply a processor. It runs after the bias and the penalties, and before the temperature."""
 
 
-@hookspec(firstresult=True)
+@hookspec
 def gateway_search(generation: "Generation", model: "Model") -> "Search | None":
-    """Replace the search. The default is sampling."""
+    """Replace the search, which is sampling. A request that gets two is refused."""
 
 
 @hookspec

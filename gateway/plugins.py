@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gateway import hookspecs
 from gateway.blame import blame
-from gateway.discovery import discover
+from gateway.discovery import Found, discover
 from gateway.errors import SettingError, StartupError, suggest
 from gateway.settings.section import Section, validate_section
 
@@ -37,7 +37,7 @@ class Plugins:
         for name, found in reversed(self.found.items()):
             if found.section is not None:
                 with starting(name):
-                    self._register(name, found.load(), found.section)
+                    self._register(name, _import(found), found.section)
 
     def gather(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Call a start-up hook: each plugin's name, with its result if it has one."""
@@ -81,8 +81,8 @@ class Plugins:
         for hook in hooks:
             if hook not in HOOKS:
                 raise StartupError(f"no hook is called {hook}. {suggest(hook, HOOKS)}")
-            if any(each.wrapper or each.hookwrapper for each in self.implementations(hook)):
-                raise StartupError(f"{hook} cannot be a hook wrapper.")
+            for implementation in self.implementations(hook):
+                _check_signature(hook, implementation)
         for hook in HOOKS:
             if hasattr(plugin, hook) and hook not in hooks:
                 raise StartupError(f"{hook} lacks its @hookimpl.")
@@ -90,6 +90,25 @@ class Plugins:
             raise StartupError(
                 "it has no hooks. If a class has them, add `:ClassName` to its path."
             )
+
+
+def _import(found: Found) -> object:
+    try:
+        return found.load()
+    except SystemExit as exit:
+        raise StartupError(f"it exits when imported, with {exit.code!r}.") from None
+
+
+def _check_signature(hook: str, implementation: pluggy.HookImpl) -> None:
+    offered = inspect.signature(getattr(hookspecs, hook)).parameters
+    if implementation.wrapper or implementation.hookwrapper:
+        raise StartupError(f"{hook} cannot be a hook wrapper.")
+    if inspect.iscoroutinefunction(implementation.function) and "generation" not in offered:
+        raise StartupError(f"{hook} cannot be async.")
+    for name, parameter in inspect.signature(implementation.function).parameters.items():
+        needs_a_value = name in offered or parameter.default is parameter.empty
+        if needs_a_value and name not in implementation.argnames:  # pluggy would not pass it.
+            raise StartupError(f"{hook} must take '{name}' plainly, with no default and no `*`.")
 
 
 def _validated(model: type[BaseModel], section: Mapping[str, Any], name: str) -> BaseModel:

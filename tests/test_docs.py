@@ -52,6 +52,8 @@ def test_the_example_search_loads_from_its_file_and_combines(serve, tmp_path, mo
     choices = ["north", "south"]
     assert sorted(client.texts(prompt="Go", n=3, varied=True, guided_choice=choices)) == choices
     assert len(client.runner.batches) < len("north")
+    error = client.error(prompt="Go", varied=True, use_beam_search=True)
+    assert error["message"].startswith("use_beam_search and varied each replace the search")
 
 
 def test_the_example_file_is_valid(tmp_path, monkeypatch):

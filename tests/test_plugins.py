@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from gateway import StartupError, hookimpl
+from gateway import LogitsProcessor, StartupError, hookimpl
 from gateway.cli import main
 from tests.support.pages import files_in, install
 from tests.support.plugins import plugin
@@ -20,6 +20,10 @@ TUTORIAL = files_in("docs/plugin-tutorial.md")
 
 def claiming(**fields):
     return plugin(gateway_request_fields=lambda: create_model("Fields", **fields))
+
+
+async def waiting():
+    pass
 
 
 class Forgetful:
@@ -36,6 +40,10 @@ class Forgetful:
     [
         (plugin(gateway_serch=lambda: None), "Did you mean 'gateway_search'"),
         (plugin(gateway_search=lambda request: None), "request"),
+        (plugin(gateway_search=lambda model=None: None), "'model' plainly"),
+        (plugin(gateway_search=lambda *, model: None), "'model' plainly"),
+        (plugin(gateway_backend=waiting), "cannot be async"),
+        (plugin(gateway_request_fields=lambda: {"mood": str}), "as a pydantic class"),
         (Forgetful, "gateway_search lacks its @hookimpl"),
         (BaseModel, "cannot start"),
         (plugin(), "it has no hooks"),
@@ -65,11 +73,12 @@ def test_a_file_is_a_plugin_with_its_own_settings(serve, tmp_path):
         ("\nimport nowhere", "mine.py", "'mine' cannot start: ModuleNotFoundError"),
         ("\n1 / 0", "mine.py", "mine.py, line 2)"),
         ("def broken(", "mine.py", "'mine' cannot start: SyntaxError"),
+        ("raise SystemExit(0)", "mine.py", "'mine' cannot start: it exits"),
         ("", "mine.py:Missing", "Missing"),
         (TUTORIAL["no_digits.py"], "mine.py", "add `:ClassName` to its path"),
         ("", "mien.py", "line 3: plugins.mine.path: there is no Python file at mien.py"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_faulty_file_stops_start_up_by_name(tmp_path, monkeypatch, capsys, code, path, message):
     monkeypatch.chdir(tmp_path)
@@ -77,6 +86,15 @@ def test_a_faulty_file_stops_start_up_by_name(tmp_path, monkeypatch, capsys, cod
     (tmp_path / "a.yaml").write_text(f"plugins:\n  mine:\n    path: {path}\n")
     assert main(["serve", "--config", "a.yaml"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_processor_that_returns_new_logits_is_not_ignored(serve):
+    class Doubling(LogitsProcessor):
+        def apply(self, logits, branch):
+            return 2 * logits
+
+    client = serve(extra={"mine": plugin(gateway_logits_processor=lambda: Doubling())})
+    assert "'mine' failed" in client.error(500, prompt="Go")["message"]
 
 
 def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
@@ -97,7 +115,7 @@ def test_new_plugin_writes_the_tutorials_package_and_overwrites_nothing(tmp_path
     assert main(["new-plugin", "no-digits"]) == 0
     written = {path.name: path.read_text() for path in (tmp_path / "no-digits").iterdir()}
     assert written == {name: TUTORIAL[name] for name in written}
-    for name in ("no-digits", "../up", "1st", "json", "class", ""):
+    for name in ("no-digits", "../up", "1st", "json", "class", "", "echo", "stream", "beam-search"):
         assert main(["new-plugin", name]) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["no-digits"]
 

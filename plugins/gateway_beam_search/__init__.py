@@ -1,6 +1,7 @@
 """`use_beam_search`: returns the likeliest continuations that a beam search finds."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -23,6 +24,10 @@ class BeamFields(BaseModel, strict=True):
         description="When to stop, once as many beams have ended as the search is wide: at once, "
         "when a better one is unlikely (false), or when none is possible.",
     )
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        return defaults if {**defaults, **given}.get("use_beam_search") else {}
 
 
 class BeamSearch:

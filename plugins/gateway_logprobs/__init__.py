@@ -1,9 +1,10 @@
 """`logprobs` and `top_logprobs`: asks for the tokens' scores, and lays them out as OpenAI does."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -18,6 +19,10 @@ class ChatFields(BaseModel, strict=True):
     top_logprobs: int = Field(
         0, ge=0, le=MOST_ALTERNATIVES, description="And this many of the likeliest tokens."
     )
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        return defaults if {**defaults, **given}.get("logprobs") else {}
 
 
 class CompletionFields(BaseModel, strict=True):

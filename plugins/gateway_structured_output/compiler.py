@@ -6,8 +6,10 @@ import re
 from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from gateway import Tokenizer
 from gateway_structured_output.fields import Constraint, Kind
@@ -26,6 +28,7 @@ NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
 BREAK: /\n[ \t]{0,15}/
 NEXT: COMMA | "," BREAK
 """
+GBNF_ESCAPE = re.compile(r"\\(?:u(0[0-9A-Fa-f]{3})|U(000[0-9A-Fa-f]{5})|.)")
 # llguidance's errors that do not name their keyword, or do so in terms of its own options.
 WORDING = {
     r"^oneOf .*": "oneOf is supported only where no value can match two of its options",
@@ -81,7 +84,7 @@ class Compiler:
         grammar = self._trials.run(kind, text)
         matcher = LLMatcher(self._tables, grammar, log_level=0)
         opening = matcher.compute_ff_tokens()
-        # Some faults show only in the first mask, which is also the slowest.
+        # Some faults show only in the first mask.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(explain(matcher.get_error()))
@@ -96,8 +99,26 @@ class Compiler:
             return "lark", f"{ANY_OBJECT}COMMA: {json.dumps(comma)}\nCOLON: {json.dumps(colon)}"
         if kind == "json":
             layout = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-            value = {**rewrite(value), "x-guidance": layout}
+            value = {**rewrite(value), "x-guidance": layout | _plain_escapes()}
+        elif kind == "grammar" and not is_lark_syntax(value):
+            value = GBNF_ESCAPE.sub(_spell_escape, value)
         return kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+@cache
+def _plain_escapes() -> dict[str, str]:
+    """With `\\u`, an additional key could spell a named one again, and so replace its value."""
+    option = {"json_allowed_escapes": 'nrbtf\\"'}
+    grammar = LLMatcher.grammar_from_json_schema({"x-guidance": option})
+    return {} if LLMatcher.validate_grammar(grammar) else option  # Older releases lack it.
+
+
+def _spell_escape(match: re.Match[str]) -> str:
+    """llguidance's converter drops the leading zeros of these."""
+    if not (digits := match[1] or match[2]):
+        return match[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 def explain(error: str) -> str:

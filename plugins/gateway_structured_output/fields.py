@@ -69,6 +69,12 @@ class StructuredOutputs(Part):
     choice: Choices | None = None
     grammar: str | None = None
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.model_dump(exclude_defaults=True):
+            raise ValueError("it needs one of json, json_object, regex, choice and grammar")
+        return self
+
 
 class Fields(BaseModel, strict=True):
     response_format: ResponseFormat | None = None
@@ -77,6 +83,11 @@ class Fields(BaseModel, strict=True):
     guided_regex: str | None = Field(None, description="The whole reply must match it.")
     guided_choice: Choices | None = Field(None, description="The reply is one of these.")
     guided_grammar: str | None = Field(None, description="In GBNF, or in llguidance's Lark.")
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A request's format replaces the model's, whichever field has it."""
+        return {} if given else defaults
 
 
 def find_constraint(fields: Mapping[str, Any]) -> Constraint | None:

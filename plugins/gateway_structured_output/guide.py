@@ -1,6 +1,7 @@
 """The logits processor that follows a grammar."""
 
 import copy
+import time
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,6 +11,21 @@ from numpy.typing import NDArray
 from gateway import Branch, LogitsProcessor, Sampling
 from gateway_structured_output.compiler import Grammar, explain
 from gateway_structured_output.fields import Constraint
+
+# Of the engine's thread: what a token may take, and how far a request may run over that.
+SECONDS_FOR_A_TOKEN = 0.02
+SECONDS_IN_HAND = 1.0
+
+
+class Allowance:
+    """An ambiguous grammar gets slower with every token, and would stall every other request."""
+
+    def __init__(self) -> None:
+        self.left = SECONDS_IN_HAND
+
+    def charge(self, started: float, *, tokens: int) -> None:
+        earned = tokens * SECONDS_FOR_A_TOKEN - (time.thread_time() - started)
+        self.left = min(self.left + earned, SECONDS_IN_HAND)
 
 
 class Guide(LogitsProcessor):
@@ -23,6 +39,7 @@ class Guide(LogitsProcessor):
         self._forced = grammar.opening
         self._end_tokens = sorted(grammar.tokenizer.end_tokens.union(sampling.stop_token_ids))
         self._ended = False
+        self._allowance = Allowance()  # Its forks share it.
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         if self._forced:
@@ -33,7 +50,9 @@ class Guide(LogitsProcessor):
                 # `min_tokens` forbids the end, and nothing else can follow.
                 logits[self._end_tokens[0]] = 0
         else:
+            started = time.thread_time()
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._allowance.charge(started, tokens=0)
             self._check()
             forbidden = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
             if self._matcher.is_accepting():
@@ -44,8 +63,10 @@ class Guide(LogitsProcessor):
         # Under `ignore_eos` the branch goes on after an end token, with more of them.
         self._ended |= token in self._grammar.tokenizer.end_tokens
         if not self._ended:
+            started = time.thread_time()
             self._matcher.consume_token(token)
             self._forced = self._forced[1:] or self._matcher.compute_ff_tokens()
+            self._allowance.charge(started, tokens=1)
             self._check()
 
     def forced(self) -> Sequence[int]:
@@ -61,6 +82,8 @@ class Guide(LogitsProcessor):
         if self._matcher.is_error():
             self._grammar.spoilt = True
             raise self._constraint.refusal(explain(self._matcher.get_error()))
+        if self._allowance.left < 0:
+            raise self._constraint.refusal("it is too slow to follow, and may be ambiguous")
 
 
 def _keep_only(logits: NDArray[np.float32], tokens: list[int]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+
+from gateway_structured_output.references import References
 
 Schema: TypeAlias = dict[str, Any] | bool
 
@@ -27,10 +28,8 @@ def negate(schema: Schema) -> Schema | None:
 class Overlaps:
     """Looks through `$ref`, as llguidance does not. Where in doubt, two schemas overlap."""
 
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._root = root
-        # Beneath another base, a pointer would mean another place.
-        self._pointers_hold = not any(map(_has_base, root.values()))
+    def __init__(self, references: References) -> None:
+        self._references = references
         self._steps = MOST_STEPS
 
     def among(self, options: list[Schema], parent: dict[str, Any]) -> bool:
@@ -46,7 +45,8 @@ class Overlaps:
         # Older drafts ignore the keywords beside a `$ref`.
         for first, second in ((one, other), (other, one)):
             if "$ref" in first:
-                return self._apart(self._follow(first["$ref"]), second, parent, depth - 1)
+                target = self._references.follow(first["$ref"])
+                return target is not None and self._apart(target, second, parent, depth - 1)
         return any(self._proofs(one, other, parent, depth - 1))
 
     def _proofs(
@@ -64,24 +64,6 @@ class Overlaps:
             yield any(self._apart(each, second, parent, depth) for each in first.get("allOf", ()))
             if options := first.get("anyOf") or first.get("oneOf"):
                 yield all(self._apart(each, second, parent, depth) for each in options)
-
-    def _follow(self, reference: str) -> Schema:
-        start, *path = unquote(reference).split("/")
-        target: Any = self._root
-        for key in path:
-            key = key.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
-        known = self._pointers_hold and start == "#" and isinstance(target, dict | bool)
-        return target if known else True
-
-
-def _has_base(part: object) -> bool:
-    if not isinstance(part, dict):
-        return isinstance(part, list) and any(map(_has_base, part))
-    ids = (part.get("$id"), part.get("id"))
-    return any(isinstance(id, str) and not id.startswith("#") for id in ids) or any(
-        map(_has_base, part.values())
-    )
 
 
 def _types(schema: dict[str, Any]) -> set[str]:

@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 HAIR = 1e-12
+# It writes a bound as a 64-bit integer.
+LARGEST = 9 * 10**18
 
 
 def tighten_numbers(schema: dict[str, Any]) -> None:
@@ -15,11 +17,14 @@ def tighten_numbers(schema: dict[str, Any]) -> None:
             bound = schema.get(keyword)
             if isinstance(bound, bool) or not isinstance(bound, int | float):
                 continue
+            if bound * inwards < -LARGEST or 0 < bound * inwards < HAIR:
+                schema[keyword] = inwards * (HAIR if abs(bound) < 1 else -LARGEST)
+                continue
             # It holds a bound as a float, which may lie outside.
             rounds_out = float(bound) < bound if inwards > 0 else float(bound) > bound
-            # In a range such as 0 < x < 0.5, it takes the whole number at the open end.
+            # In a range such as 0 < x < 0.5, it takes a whole number at the open end nearer 0.
             whole = keyword == exclusive and bound % 1 == 0 and schema.get("type") != "integer"
-            if rounds_out or whole:
+            if rounds_out or (whole and bound * inwards >= 0):
                 schema[keyword] = bound + inwards * max(HAIR, math.ulp(bound))
     for keyword in ("const", "enum"):
         if _loses_digits(schema.get(keyword)):

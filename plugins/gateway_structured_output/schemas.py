@@ -3,11 +3,14 @@
 What cannot be restated is left as it is, for llguidance to refuse by name.
 """
 
+import re
+from itertools import count
 from typing import Any, TypeAlias
 
 from gateway_structured_output.formats import restate_format
-from gateway_structured_output.logic import Overlaps, Schema, negate
+from gateway_structured_output.logic import ANNOTATIONS, Overlaps, Schema, negate
 from gateway_structured_output.numeric import tighten_numbers
+from gateway_structured_output.references import References
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -25,43 +28,75 @@ IDLE: dict[str, tuple[object, ...]] = {
     "deprecated": (True, False),
 }
 MOST_EXCLUSIVE_OPTIONS = 8
+DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
 
 
 def rewrite(schema: Keywords) -> Keywords:
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported")
     try:
-        return dict(_rewrite(schema, Overlaps(schema)))
+        return _Rewriter(schema).run()
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"it is not a valid JSON schema: {error}") from None
 
 
-def _rewrite(original: Any, overlaps: Overlaps) -> Any:
-    if isinstance(original, list):
-        return [_rewrite(each, overlaps) for each in original]
-    if not isinstance(original, dict):
-        return original
-    schema = {}
-    for keyword, value in original.items():
-        if keyword in NESTING:
-            schema[keyword] = _rewrite(value, overlaps)
-        elif keyword in NAMING and isinstance(value, dict):
-            schema[keyword] = {name: _rewrite(each, overlaps) for name, each in value.items()}
-        elif value not in IDLE.get(keyword, ()):
-            schema[keyword] = value
-    tighten_numbers(schema)
-    _check_counts(schema)
-    restated = [
-        *restate_format(schema),
-        *_restate_one_of(schema, original, overlaps),
-        *_restate_dependencies(schema),
-    ]
-    if "not" in schema and (negation := negate(schema["not"])) is not None:
-        del schema["not"]
-        restated.append(negation)
-    if restated:
-        schema["allOf"] = [*schema.get("allOf", ()), *restated]
-    return schema
+class _Rewriter:
+    def __init__(self, root: Keywords) -> None:
+        self._root = root
+        self._references = References(root)
+        self._overlaps = Overlaps(self._references)
+        self._moved: dict[str, str] = {}
+        self._pending: list[tuple[str, Schema]] = []
+
+    def run(self) -> Keywords:
+        schema = dict(self._rewrite(self._root))
+        for name, target in self._pending:  # It grows as it is read.
+            schema.setdefault("$defs", {})[name] = self._rewrite(target)
+        return schema
+
+    def _rewrite(self, original: Any) -> Any:
+        if isinstance(original, list):
+            return list(map(self._rewrite, original))
+        if not isinstance(original, dict):
+            return original
+        schema = {}
+        for keyword, value in original.items():
+            if keyword in NESTING:
+                schema[keyword] = self._rewrite(value)
+            elif keyword in NAMING and isinstance(value, dict):
+                schema[keyword] = {name: self._rewrite(each) for name, each in value.items()}
+            elif keyword == "$ref":
+                schema[keyword] = self._relocate(value)
+            elif value not in IDLE.get(keyword, ()):
+                schema[keyword] = value
+        tighten_numbers(schema)
+        _check_counts(schema)
+        restated = [
+            *restate_format(schema),
+            *_restate_one_of(schema, original, self._overlaps),
+            *_restate_dependencies(schema),
+            *_restate_names(schema, self._references),
+        ]
+        if "not" in schema and (negation := negate(schema["not"])) is not None:
+            del schema["not"]
+            restated.append(negation)
+        if restated:
+            schema["allOf"] = [*schema.get("allOf", ()), *restated]
+        return schema
+
+    def _relocate(self, reference: str) -> str:
+        """Outside the definitions, a target may be moved by the rewriting, or missed by it."""
+        if (
+            DEFINITION.fullmatch(reference)
+            or (target := self._references.follow(reference)) is None
+        ):
+            return reference
+        if reference not in self._moved:
+            names = (f"moved{len(self._moved)}_{number}" for number in count())
+            name = next(name for name in names if name not in self._root.get("$defs", ()))
+            self._moved[reference] = f"#/$defs/{name}"
+            self._pending.append((name, target))
+        return self._moved[reference]
 
 
 def _restate_one_of(schema: Keywords, original: Keywords, overlaps: Overlaps) -> list[Schema]:
@@ -98,6 +133,20 @@ def _restate_dependencies(schema: Keywords) -> list[Schema]:
             then = {"required": needed} if isinstance(needed, list) else needed
             restated.append({"anyOf": [{"properties": {name: False}}, then]})
     return restated
+
+
+def _restate_names(schema: Keywords, references: References) -> list[Schema]:
+    """Only a list of names, as pydantic writes for a dict whose keys are an enum."""
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and names.keys() == {"$ref"}:
+        names = references.follow(names["$ref"])
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return []
+    if names.keys() - ANNOTATIONS - {"type"} not in ({"enum"}, {"const"}):
+        return []
+    del schema["propertyNames"]
+    allowed = [name for name in names.get("enum", [names.get("const")]) if isinstance(name, str)]
+    return [{"properties": dict.fromkeys(allowed, True), "additionalProperties": False}]
 
 
 def _check_counts(schema: Keywords) -> None:

@@ -198,3 +198,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve, fields, param, words)
     assert error["param"] == param
     assert words in error["message"]
     assert client.text(prompt="Go", length_penalty=1, early_stopping=False)
+
+
+def test_a_default_that_needs_another_field_waits_for_it(serve):
+    client = serve(model={"defaults": {"length_penalty": 0, "top_logprobs": 2}})
+    assert not client.choice(messages=user("Go"), max_tokens=4)["logprobs"]
+    choice = client.choice(messages=user("Go"), max_tokens=4, logprobs=True, **BEAMS)
+    entries = choice["logprobs"]["content"]
+    assert choice["beam_score"] == pytest.approx(sum(each["logprob"] for each in entries))
+    assert len(entries[0]["top_logprobs"]) == 2

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.testing import serve as serving
 from gateway.testing.scripted import PIECES, TOKENIZER, ScriptedRunner, babble, encode
-from gateway_structured_output import trials
+from gateway_structured_output import guide, trials
 from tests.support.schemas import record
 from tests.support.server import wait_until
 
@@ -72,6 +72,15 @@ def test_a_grammar_that_fails_midway_is_an_error_and_is_compiled_afresh(serve, t
     for _ in range(2):
         assert client.error(prompt="Go", guided_grammar=grammar)["param"] == "guided_grammar"
     assert len(tried) == 2
+
+
+def test_an_ambiguous_grammar_is_stopped_once_it_slows_the_engine(serve, monkeypatch):
+    monkeypatch.setattr(guide, "SECONDS_FOR_A_TOKEN", 0.002)
+    monkeypatch.setattr(guide, "SECONDS_IN_HAND", 0.1)
+    client, request = serve(), {"prompt": "Go", "max_tokens": 600}
+    grammar = "root ::= x\nx ::= [a-z] | x x"
+    assert "too slow" in client.error(**request, guided_grammar=grammar)["message"]
+    assert len(client.text(**request, guided_grammar="root ::= [a-z]+")) == 600
 
 
 def test_a_helper_that_has_died_is_replaced_and_none_outlives_the_server(serve):

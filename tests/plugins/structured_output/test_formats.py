@@ -29,6 +29,10 @@ AS_JSON = r'\{"colour": "(red|green|blue)"\}'
         ({"guided_choice": ["", "<end>"], "logit_bias": {"60": 100}}, "<end>"),
         ({"structured_outputs": {"choice": ["YES"]}}, "YES"),
         ({"guided_grammar": 'root ::= "SUM " [0-9] ("+" [0-9])?'}, r"SUM \d(\+\d)?"),
+        (
+            {"guided_grammar": r'root ::= "\u00e9\u0022\\u0041" [\u03b1-\u03b2] "\U0001F600"'},
+            r'é"\\u0041[\u03b1\u03b2]😀',
+        ),
         ({"structured_outputs": {"grammar": 'start: "(" /[A-Z]/ ")"'}}, r"\([A-Z]\)"),
     ],
 )
@@ -155,6 +159,7 @@ def test_a_format_can_be_a_models_default(serve):
     client = serve(model={"defaults": response_format(COLOUR)})
     jsonschema.validate(json.loads(client.text(prompt="Go", max_tokens=40)), COLOUR)
     assert client.text(prompt="Go", response_format={"type": "text"}).isalpha()
+    assert client.text(prompt="Go", guided_regex="A") == "A"
 
 
 @pytest.mark.parametrize(
@@ -166,6 +171,7 @@ def test_a_format_can_be_a_models_default(serve):
         ({"structured_outputs": {"structural_tag": "x"}}, "structured_outputs.structural_tag"),
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs.choice"),
         ({"guided_regex": "a", **response_format(COLOUR)}, "guided_regex"),
+        ({"structured_outputs": {}}, "structured_outputs"),
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_json": "[]"}, "guided_json"),
         ({"guided_json": {"properties": 5, "minProperties": "x"}}, "guided_json"),

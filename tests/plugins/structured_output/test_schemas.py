@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from gateway.testing import ScriptedRunner, saying
 from gateway_structured_output.schemas import rewrite
 from tests.support.schemas import record, response_format
 
@@ -170,9 +171,55 @@ def test_a_discriminator_is_required_even_where_it_has_a_default():
         ("uri-reference", ["https://a.b/c", "//a.b", "../c?d#e", "#", ""], ["a b", "\\", "%zz"]),
         ("uri-template", ["file:///{path}{?a,b:3}", "{+a*}"], ["{a", "{}", "a b"]),
         ("relative-json-pointer", ["0", "1/a~1b", "2#"], ["/a", "01", "0/~2"]),
+        (
+            "date",
+            ["2024-02-29", "2000-02-29", "0001-12-31"],
+            ["2023-02-29", "1900-02-29", "0000-01-01"],
+        ),
+        ("date-time", ["2024-02-29T23:59:59Z"], ["2025-02-29T00:00:00Z", "2025-01-01T10:00:60Z"]),
+        ("time", ["23:59:59.5+01:00"], ["10:00:60Z"]),
         ("byte", ["", "YQ==", "YWJj"], ["Y", "YQ=", "Y Q="]),
     ],
 )
 def test_added_formats(name, valid, invalid):
     test = accepts({**STRING, "format": name})
     assert [text for text in valid + invalid if test(text)] == valid
+
+
+BOUNDED = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+ZOD = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+    r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, [0, 0.1, 0.9, 0.99, 1]),
+        ({"type": "number", "exclusiveMinimum": -1, "exclusiveMaximum": 0}, [0, -0.9, -1]),
+        ({**INTEGER, "minimum": -(2**63), "maximum": 2**63 - 1}, [-5, 10**18, 2**63]),
+        ({"type": "number", "minimum": 1e-300, "maximum": 1.7e308}, [0, 0.5, 7]),
+        ({"$ref": "#/components/a", "components": {"a": BOUNDED}}, [0, 0.25]),
+        ({"oneOf": [BOUNDED, {"type": "array", "items": {"$ref": "#/oneOf/0"}}]}, [[0], [0.25]]),
+        ({"$ref": "#/x/a", "x": {"a": {"type": "array", "items": {"$ref": "#/x/a"}}}}, [[[]], [1]]),
+        (
+            {"propertyNames": {"$ref": "#/$defs/k"}, "additionalProperties": INTEGER}
+            | {"$defs": {"k": {**STRING, "enum": ["a", "b"], "title": "K"}}},
+            [{}, {"a": 1, "b": 2}, {"b": "x"}, {"c": 1}],
+        ),
+        ({**STRING, "format": "email", "pattern": ZOD}, ["a.b@c.de", ".a@c.de", "a..b@c.de"]),
+        ({"const": "a\x01\n/"}, ["a\x01\n/", "a"]),
+    ],
+    ids=range(10),
+)
+def test_common_schemas_take_just_the_valid_values(schema, values):
+    expected = list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
+    assert list(map(accepts(schema), values)) == expected
+    assert len(set(expected)) == 2
+
+
+def test_an_escape_cannot_repeat_a_named_key(serve):
+    client = serve(ScriptedRunner(saying(r'{"a": 1, "\u0061": 2}')))
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    assert "u0061" not in client.text(prompt="Go", guided_json=schema, max_tokens=30, temperature=0)

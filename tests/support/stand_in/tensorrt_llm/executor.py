@@ -78,7 +78,7 @@ class LLM:
     def _admit(self, request):
         params, prompt = request.params, request.prompt
         if request.result.was_aborted:
-            return None  # With no last response.
+            return  # With no last response.
         width = params.best_of if params.use_beam_search else 1
         faults = {
             "maxNewTokens must be positive": params.max_tokens <= 0,
