@@ -1,4 +1,5 @@
-# Every setting, with its default unless said. docs/configuration.md leads to each.
+# The settings for local models, with their defaults unless said.
+# docs/configuration.md leads to each.
 # TEAM_KEY=some-secret scripts/serve --config config/full.yaml
 
 server:

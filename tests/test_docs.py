@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 import gateway_llama_cpp
+import gateway_remote
+import gateway_tensorrt_llm
 import gateway_torch
 from gateway import Gateway, ModelSettings, hookspecs
 from gateway.api.chat import ChatRequest
@@ -19,6 +21,7 @@ from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
 from gateway_beam_search import BeamSearch
+from gateway_routing import Routing
 from gateway_structured_output import StructuredOutput
 from tests.support.checkpoints import save_checkpoint
 from tests.support.pages import examples, files_in, page
@@ -92,6 +95,19 @@ def test_every_setting_is_documented(model, where):
     for name in model.model_fields:
         assert f"| `{name}` |" in page(f"docs/{where}.md")
         assert f" {name}:" in page("config/full.yaml")
+
+
+@pytest.mark.parametrize(
+    ("model", "where"),
+    [
+        (gateway_remote.Options, "remote"),
+        (gateway_tensorrt_llm.Options, "tensorrt-llm"),
+        (Routing.Settings, "routing"),
+    ],
+)
+def test_every_option_has_its_row(model, where):
+    for name in model.model_fields:
+        assert f"| `{name}` |" in page(f"docs/{where}.md")
 
 
 def test_every_field_is_documented():

@@ -63,7 +63,10 @@ PROFILES = {
         ),
         Profile(
             "llama_server",
-            OPENAI | FILTERS | {"ignore_eos", "chat_template_kwargs"},
+            # These two penalties of its count the prompt.
+            OPENAI - {"presence_penalty", "frequency_penalty"}
+            | FILTERS
+            | {"ignore_eos", "chat_template_kwargs"},
             top_logprobs=128,
             counts_each_choice=True,
             renames={"repetition_penalty": "repeat_penalty"},

@@ -124,11 +124,12 @@ def _settle_context(config: Any, wanted: int | None) -> int | None:
     """The most tokens that the model reads, where it has a limit."""
     limits = (getattr(config, key, None) for key in CONTEXT_KEYS)
     trained: int | None = next((limit for limit in limits if limit and limit > 0), None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type")) != "longrope":
         return trained
     # transformers swaps its factors when a batch grows long, which would spoil all that is cached.
-    short: int = rope["original_max_position_embeddings"]
+    key = "original_max_position_embeddings"
+    short: int = rope.get(key) or getattr(config, key)
     if not wanted or wanted <= short:
         return short
     rope["short_factor"] = rope["long_factor"]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from transformers import DynamicCache
-from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from gateway import Capacity, Feed, StartupError, Tokenizer
 from gateway_torch.attention import IMPLEMENTATION
@@ -19,6 +19,8 @@ from gateway_torch.runner import TorchRunner
 logger = logging.getLogger("gateway.torch")
 
 TEXT = "One, two, three: the lamp is on, and the door is open. One, two, three: the lamp is"
+# By name, since transformers 4 lacks the last.
+ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 LENGTH, CUT = 12, 8
 ROOM = Capacity(context_length=32, tokens=32, sequences=2, batch_tokens=32, batch_logits=32)
 
@@ -44,7 +46,8 @@ def fastest_runner(
         if trial.error(make(None)) < 2 * limit:
             return make(None, capacity)
         model.set_attn_implementation(own)
-    if has_state:
+    # transformers 4 gives some hybrids a wrong state after a short first feed.
+    if has_state and not transformers.__version__.startswith("4."):
         # Some models, given several tokens, start their recurrence afresh.
         return make(
             Pace.CHUNKS if trial.error(make(Pace.CHUNKS)) < limit else Pace.TOKENS, capacity
@@ -106,6 +109,4 @@ def _only_attention_has_state(model: Any) -> bool:
     if not model.is_backend_compatible() or getattr(config, "attn_temperature_tuning", False):
         return False
     layers = DynamicCache(config=config).layers
-    return all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for layer in layers
-    )
+    return all(type(layer).__name__ in ATTENTION_LAYERS for layer in layers)

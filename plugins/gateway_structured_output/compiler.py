@@ -6,13 +6,13 @@ import re
 from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cache
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from gateway import Tokenizer
 from gateway_structured_output.fields import Constraint, Kind
+from gateway_structured_output.release import PLAIN_ESCAPES
 from gateway_structured_output.schemas import rewrite
 from gateway_structured_output.trials import Trials
 from gateway_structured_output.vocabulary import build_tables
@@ -99,26 +99,20 @@ class Compiler:
             return "lark", f"{ANY_OBJECT}COMMA: {json.dumps(comma)}\nCOLON: {json.dumps(colon)}"
         if kind == "json":
             layout = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-            value = {**rewrite(value), "x-guidance": layout | _plain_escapes()}
+            value = {**rewrite(value), "x-guidance": layout | PLAIN_ESCAPES}
         elif kind == "grammar" and not is_lark_syntax(value):
             value = GBNF_ESCAPE.sub(_spell_escape, value)
         return kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-@cache
-def _plain_escapes() -> dict[str, str]:
-    """With `\\u`, an additional key could spell a named one again, and so replace its value."""
-    option = {"json_allowed_escapes": 'nrbtf\\"'}
-    grammar = LLMatcher.grammar_from_json_schema({"x-guidance": option})
-    return {} if LLMatcher.validate_grammar(grammar) else option  # Older releases lack it.
 
 
 def _spell_escape(match: re.Match[str]) -> str:
     """llguidance's converter drops the leading zeros of these."""
     if not (digits := match[1] or match[2]):
         return match[0]
-    code = int(digits, 16)
-    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+    letter = chr(int(digits, 16))
+    if letter < " " or letter in "[]^-":
+        return f"\\x{ord(letter):02x}"
+    return f"\\{letter}" if letter in '"\\' else letter
 
 
 def explain(error: str) -> str:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from gateway_structured_output.logic import Schema
+from gateway_structured_output.release import HAS_URIS
 
 # The rest of JSON Schema's own. llguidance enforces each of these, or refuses it.
 STANDARD = {
     *("duration", "email", "idn-email", "hostname", "idn-hostname"),
-    *("ipv4", "ipv6", "iri", "iri-reference", "uri", "uuid", "regex"),
+    *("ipv4", "ipv6", "iri", "iri-reference", "uuid", "regex"),
 }
 
 ESCAPE = "%[0-9A-Fa-f]{2}"
@@ -33,19 +34,21 @@ def _matching(pattern: str) -> Schema:
     return {"pattern": f"^({pattern})$"}
 
 
+URI = {"format": "uri"} if HAS_URIS else _matching(f"[A-Za-z][A-Za-z0-9+.-]*:{RELATIVE}")
 RESTATED: dict[str, Schema] = {
+    "uri": URI,
     # Its own have a year 0, a 29 February in every year and a leap second in every minute.
     "date": {"format": "date", "pattern": f"^{DAY}"},
     "date-time": {"format": "date-time", "pattern": f"^{DAY}.{{7}}[0-5]"},
     "time": {"format": "time", "pattern": "^.{6}[0-5]"},
-    "uri-reference": {"anyOf": [{"format": "uri"}, _matching(RELATIVE)]},
+    "uri-reference": {"anyOf": [URI, _matching(RELATIVE)]},
     "uri-template": _matching(rf"([A-Za-z0-9!#$&()*+,./:;=?@\[\]_~-]|{ESCAPE}|{EXPRESSION})*"),
     "json-pointer": _matching(POINTER),
     "relative-json-pointer": _matching(f"(0|[1-9][0-9]*)(#|{POINTER})"),
     # OpenAPI's, pydantic's and zod's.
     "byte": _matching(BASE64),
     "base64": _matching(BASE64),
-    "url": {"format": "uri"},
+    "url": URI,
     **{
         f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"}
         for version in range(1, 9)

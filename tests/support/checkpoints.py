@@ -5,7 +5,7 @@ import json
 import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gateway.testing.scripted import TEMPLATE
@@ -76,6 +76,6 @@ def byte_tokenizer():
     inner.decoder = tokenizers.decoders.ByteLevel()
     inner.add_special_tokens(["<s>", "<end>"])
     inner.add_tokens(["<think>"])
-    return TokenizersBackend(
+    return PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<s>", eos_token="<end>", chat_template=TEMPLATE
     )

@@ -1,5 +1,5 @@
 import tokenizers
-from transformers import TokenizersBackend
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.checkpoints import save_checkpoint
 from tests.support.server import BACKENDS, float32, running
@@ -18,7 +18,7 @@ def test_other_vocabularies_are_spelt_by_their_decoder_and_padded_to_the_logits(
     inner = tokenizers.Tokenizer(tokenizers.models.WordPiece(words))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     inner.decoder = tokenizers.decoders.WordPiece()
-    tokenizer = TokenizersBackend(tokenizer_object=inner, unk_token="[UNK]")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="[UNK]")
     folder = save_checkpoint(tmp_path, tokenizer, vocab_size=6)
     pieces = load(folder, backend="torch").tokenizer.pieces
     assert pieces == [b"[UNK]", b" a", b" lamp", b"s", b"", b""]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.metadata import version
 from itertools import combinations, product
 
 import jsonschema
@@ -219,6 +220,9 @@ def test_common_schemas_take_just_the_valid_values(schema, values):
     assert len(set(expected)) == 2
 
 
+@pytest.mark.xfail(
+    version("llguidance") == "0.7.29", reason="A documented limit of that release.", strict=True
+)
 def test_an_escape_cannot_repeat_a_named_key(serve):
     client = serve(ScriptedRunner(saying(r'{"a": 1, "\u0061": 2}')))
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
