@@ -18,6 +18,7 @@ models:
     context_length: 4096          # default: the model's own, up to 16384
     max_requests: 256
     jump_forward: true
+    placeholder_token: <empty_output>   # default: none
     defaults:                     # default: OpenAI's values
       temperature: 0.7
     options:

@@ -3,6 +3,8 @@
 These names are the public API. Every module beneath is private.
 """
 
+from gateway.api.exchange import Endpoint, Exchange
+from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
@@ -15,6 +17,9 @@ from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
 from gateway.generation import Chat, Embeddings, Generation, Sampling
 from gateway.hookspecs import hookimpl
 from gateway.models import Model
+from gateway.pipeline.config import GenerationConfig
+from gateway.pipeline.output import Output
+from gateway.pipeline.pipeline import Pipeline
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 
@@ -29,17 +34,22 @@ __all__ = [
     "Decoding",
     "Delta",
     "Embeddings",
+    "Endpoint",
     "Event",
+    "Exchange",
     "Feed",
     "Fit",
     "Gateway",
     "GatewayError",
     "Generation",
+    "GenerationConfig",
     "Generator",
     "Logits",
     "LogitsProcessor",
     "Model",
     "ModelSettings",
+    "Output",
+    "Pipeline",
     "Prompt",
     "RequestError",
     "Runner",
@@ -55,4 +65,5 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "hookimpl",
+    "read_embeddings",
 ]

@@ -1,7 +1,7 @@
 """What a backend supplies: a `Runner`, or a `Generator` that schedules for itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +58,8 @@ class Runner(ABC):
     capacity: Capacity
     tolerance: float = 0.01
     """How far rounding may move a logprob when batches differ. Raise it below float32."""
+    architecture: Mapping[str, float] = {}
+    """Those sizes of the model that it knows, under transformers' names, such as `hidden_size`."""
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -93,6 +95,8 @@ class Generator(ABC):
     tokenizer: Tokenizer | None = None
     tolerance: float = 0.01
     """As for a runner."""
+    architecture: Mapping[str, float] = {}
+    """As for a runner, and the context as `max_length`."""
 
     def serving(self) -> AbstractAsyncContextManager[object]:
         """Open for as long as there are requests, on their event loop."""

@@ -103,4 +103,4 @@ class Gateway:
                     yield reply
                     return
         # A model that is busy or down might have served what the others refuse.
-        raise max(errors, key=lambda error: error.status >= 429)
+        raise max(errors, key=lambda error: (error.status in (429, 503), error.status >= 429))

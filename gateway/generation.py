@@ -60,7 +60,9 @@ class Embeddings:
     """A prompt of rows in place of tokens, as transformers' `inputs_embeds`."""
 
     rows: NDArray[np.float32]
-    """Of the shape (positions, the model's width)."""
+    """Of the shape (positions, the model's width). Beside `ids`, it may be flat."""
+    ids: tuple[int, ...] | None = None
+    """The rows take the places of all of these, or of the model's `placeholder_token` in them."""
 
 
 AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings
@@ -81,6 +83,8 @@ class Generation:
     """Score every reported token, along with this many of the likeliest at its position."""
     report_prompt: bool = False
     """Begin the events with a `Prompt`."""
+    report_ids: bool = False
+    """Refuse a backend that would give text without its tokens."""
     request_id: str = field(default_factory=lambda: uuid4().hex)
     """Shared by the prompts of one batched request."""
     stream: bool = True

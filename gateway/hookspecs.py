@@ -8,7 +8,7 @@ that take a `generation` run on the event loop, and may be `async`.
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from pydantic import BaseModel
 
+    from gateway.api.exchange import Endpoint
     from gateway.backend import Backend
     from gateway.core import Gateway
     from gateway.decoding.branch import LogitsProcessor
@@ -37,6 +38,11 @@ def gateway_backend() -> "Backend | None":
 @hookspec
 def gateway_request_fields(route: str) -> "type[BaseModel] | None":
     """Declare fields for the route "chat" or "completions". They arrive in `generation.fields`."""
+
+
+@hookspec
+def gateway_endpoints() -> "Sequence[Endpoint[Any]] | None":
+    """Add a dialect: routes that take a JSON body and generate."""
 
 
 @hookspec

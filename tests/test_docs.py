@@ -59,6 +59,23 @@ def test_the_example_search_loads_from_its_file_and_combines(serve, tmp_path, mo
     assert error["message"].startswith("use_beam_search and varied each replace the search")
 
 
+def test_the_examples_of_the_other_interfaces_run(serve, toy, capsys):
+    in_process, tokens, plain = examples("docs/interfaces.md", "python")
+    exec(in_process.replace(SMOL, str(toy())), {})
+    assert re.search(r"(Yes|No) -\d.*\nOne, two,", capsys.readouterr().out)
+    client = serve(ScriptedRunner(saying("Po")))
+    exec((tokens + plain).replace("http://127.0.0.1:8000", client.url), {})
+    printed = "[80, 111, 257]\n[80]\n[111]\n[257]\n{'aborted': 0}\nPo\nPo\n"
+    assert capsys.readouterr().out == printed
+
+
+def test_the_example_dialect_runs(serve):
+    *_, code = examples("docs/plugins.md", "python")
+    exec(code, vars(module := ModuleType("ask")))
+    client = serve(ScriptedRunner(saying("Yes")), extra={"ask": module})
+    assert client.http.post("/ask", json={"question": "Hm?"}).json() == {"answer": "Yes"}
+
+
 def test_the_example_file_is_valid(tmp_path, monkeypatch):
     monkeypatch.setenv("TEAM_KEY", "secret")
     (tmp_path / "a.yaml").write_text(*examples("docs/configuration.md", "yaml"))
@@ -132,5 +149,5 @@ def test_the_hook_reference_has_each_hooks_signature_and_docstring():
             node.decorator_list = []
         return [ast.unparse(node).replace("'", "") for node in nodes]
 
-    [reference] = examples("docs/plugins.md", "python")
+    reference, *_ = examples("docs/plugins.md", "python")
     assert hooks(reference) == hooks(inspect.getsource(hookspecs)) != []

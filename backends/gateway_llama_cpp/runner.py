@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import Capacity, Feed, Logits, Runner, StartupError
+from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.embeddings import Embedder
 from gateway_llama_cpp.native import logger, owned, take_errors
 from gateway_llama_cpp.options import Options
@@ -39,6 +40,7 @@ class LlamaRunner(Runner):
             stack.callback(encoder.close)
             self.tokenizer = read_tokenizer(model, encoder)
             self.tolerance = TOLERANCES.get(llama.llama_model_ftype(model), COARSE_TOLERANCE)
+            self.architecture = read_architecture(model)
             self._embedder = Embedder(model, path)
             trained = llama.llama_model_n_ctx_train(model)
             self.capacity = replace(

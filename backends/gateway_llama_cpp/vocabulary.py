@@ -67,7 +67,9 @@ def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokeniz
     if stored := metadata(model, keys.END_TOKENS):
         end_tokens = json.loads(stored)
     else:
-        end_tokens = [token for token in tokens if llama.llama_vocab_is_eog(vocab, token)]
+        # RWKV's files count a blank line as one, which would end a reply at its first paragraph.
+        ends = (token for token in tokens if llama.llama_vocab_is_eog(vocab, token))
+        end_tokens = [token for token in ends if not pieces[token].isspace()]
     bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
     if stored := metadata(model, keys.TEMPLATE_VARIABLES):
         variables = json.loads(stored)

@@ -1,6 +1,7 @@
 """The kinds of `source`, and where a checkpoint's files are."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError
@@ -21,7 +22,20 @@ def is_url(settings: ModelSettings) -> bool:
 
 
 def is_gguf(settings: ModelSettings) -> bool:
-    return local_path(settings).is_file() or settings.source.lower().endswith(".gguf")
+    path = local_path(settings)
+    if path.suffix.lower() == ".bin" and not path.is_dir() and not _begins_as_gguf(path):
+        raise SettingError(
+            ("source",),
+            "a .bin file, such as chatllm.cpp's or rwkv.cpp's, cannot be read. Use the model's "
+            "GGUF file, or its checkpoint on the hub.",
+        )
+    return path.is_file() or settings.source.lower().endswith(".gguf")
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def checkpoint_folder(settings: ModelSettings) -> Path:

@@ -6,16 +6,17 @@ from gateway import Chat, Embeddings, Generation, Sampling, UnsupportedError
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
 from gateway_remote.profiles import FILTERS, Profile
+from gateway_remote.quirks import QUIRKS
 
 NEUTRAL = Sampling().model_dump(exclude={"max_tokens"})
-SPELT_OUT = FILTERS | {"temperature", "top_p"}
+SPELT_OUT = FILTERS | {"n", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
 
 
 def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
     profile, sampling = peer.profile, generation.sampling
     asked = {**_sampling(sampling), **_template_fields(generation)}
     if isinstance(generation.prompt, Embeddings):
-        asked["prompt_embeds"] = generation.prompt.rows.tolist()
+        asked["prompt_embeds"] = _rows(generation.prompt)
     for name in asked:
         if name not in profile.honours:
             raise UnsupportedError(
@@ -23,17 +24,23 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
             )
     if profile.has_defaults:
         neutral = NEUTRAL | {"top_k": profile.no_top_k}
-        asked = {name: neutral[name] for name in SPELT_OUT & profile.honours} | asked
-    body = {profile.renames.get(name, name): value for name, value in asked.items()}
-    body |= {"model": peer.model, **profile.always, **_prompt(generation), **generation.native}
+        names = (SPELT_OUT | sampling.model_fields_set) & profile.honours & neutral.keys()
+        asked = {name: neutral[name] for name in names if neutral[name] is not None} | asked
+    body = {**profile.always, **{profile.renames.get(name, name): asked[name] for name in asked}}
+    body |= {"model": peer.model, **_prompt(generation), **generation.native}
     body |= _limit(generation, profile) | _reporting(generation, profile)
-    if profile.name == "trtllm_serve" and "json_schema" in body.get("response_format", ()):
-        # It would take OpenAI's wrapper for the schema, which any JSON fits.
-        schema = body["response_format"]["json_schema"].get("schema", {"type": "object"})
-        body["response_format"] = {"type": "json", "schema": schema}
+    if adapt := QUIRKS.get(profile.name):
+        adapt(body)
     if generation.stream or (profile.counts_each_choice and sampling.n > 1):
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body
+
+
+def _rows(prompt: Embeddings) -> Any:
+    rows, count = prompt.rows, len(prompt.ids or prompt.rows)
+    if rows.ndim != 2 or len(rows) != count:
+        raise UnsupportedError("prompt_embeds", "it needs a list of rows, one for each position")
+    return rows.tolist()
 
 
 def _sampling(sampling: Sampling) -> dict[str, Any]:
@@ -74,7 +81,7 @@ def _limit(generation: Generation, profile: Profile) -> dict[str, Any]:
     if limit == 0 and not profile.scores_prompts:
         raise UnsupportedError("max_tokens", "the server generates at least one token")
     name = profile.chat_limit if isinstance(generation.prompt, Chat) else "max_tokens"
-    return {} if limit is None else {name: limit}
+    return {} if limit is None else {name: min(limit, 2**31 - 1)}
 
 
 def _reporting(generation: Generation, profile: Profile) -> dict[str, Any]:
@@ -83,10 +90,12 @@ def _reporting(generation: Generation, profile: Profile) -> dict[str, Any]:
     if scored and exact_at and generation.sampling.temperature not in exact_at:
         temperatures = " or ".join(map(str, sorted(exact_at)))
         raise UnsupportedError("logprobs", f"they are exact only at temperature {temperatures}")
-    if count is None and not generation.report_prompt:
+    if count is None and not generation.report_prompt and not generation.report_ids:
         return {}
     if token_events.FIELD in profile.honours:
         return {token_events.FIELD: {"logprobs": count, "prompt": generation.report_prompt}}
+    if generation.report_ids:
+        raise UnsupportedError("prompt_token_ids", "the server does not report the ids of a reply")
     if generation.report_prompt and (count is not None or not isinstance(generation.prompt, str)):
         raise UnsupportedError("echo", "the server does not report the tokens of a prompt")
     if count is None:

@@ -16,7 +16,8 @@ class Connections:
     """Each has a transport to itself: httpx's own pool scans every connection for every request."""
 
     def __init__(self, url: httpx.URL) -> None:
-        self._tls = httpx.create_ssl_context()
+        # Reading the certificates is slow, and plain HTTP has no use for them.
+        self._tls = httpx.create_ssl_context(verify=url.scheme == "https")
         direct = url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.host)
         self._proxy = None if direct else getproxies().get(url.scheme)
         self._idle: deque[httpx.AsyncHTTPTransport] = deque()

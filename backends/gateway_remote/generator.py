@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import AsyncIterator, Set
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from importlib.util import find_spec
 from os.path import expanduser
+from typing import Any
 
 from gateway import (
     Chat,
@@ -20,6 +21,7 @@ from gateway import (
     Tokenizer,
     UnsupportedError,
 )
+from gateway_local.architecture import read_architecture
 from gateway_remote import token_events
 from gateway_remote.bodies import write_body
 from gateway_remote.detection import Peer, detect
@@ -31,7 +33,13 @@ from gateway_remote.upstream import Upstream
 logger = logging.getLogger("gateway.remote")
 
 # The server has its own, and would not apply these.
-LOCAL_SETTINGS = ("revision", "context_length", "chat_template", "deterministic")
+LOCAL_SETTINGS = (
+    "revision",
+    "context_length",
+    "chat_template",
+    "deterministic",
+    "placeholder_token",
+)
 
 
 class Remote(Generator):
@@ -47,7 +55,9 @@ class Remote(Generator):
         self._peer: Peer | None = None
         self._stepper: Stepper | None = None
         if options.tokenizer:
-            self.tokenizer, context_length = _load_tokenizer(options.tokenizer)
+            self.tokenizer, config = _load_tokenizer(options.tokenizer)
+            self.architecture = read_architecture(config)
+            context_length = getattr(config, "max_position_embeddings", None) or 2**20
             self._rows = Rows(self._upstream, self.tokenizer)
             self._stepper = Stepper(self.tokenizer, settings, context_length, self._read_row)
 
@@ -93,11 +103,15 @@ class Remote(Generator):
             return
         path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
         reader = ReplyReader(generation, peer.profile, self._upstream)
-        async with (
-            self._upstream.call(path, write_body(generation, peer)) as response,
-            aclosing(reader.events(response)) as events,
-        ):
-            yield events
+        async with AsyncExitStack() as stack:
+            try:
+                call = self._upstream.call(path, write_body(generation, peer))
+                response = await stack.enter_async_context(call)
+            except GatewayError as error:
+                if error.status == 502:  # It may have been restarted with another model.
+                    self._peer = None
+                raise
+            yield await stack.enter_async_context(aclosing(reader.events(response)))
 
     def close(self) -> None:
         if self._stepper:
@@ -115,10 +129,9 @@ class Remote(Generator):
         return [await self._rows.read(await self._meet(), tokens)]
 
 
-def _load_tokenizer(source: str) -> tuple[Tokenizer, int]:
+def _load_tokenizer(source: str) -> tuple[Tokenizer, Any]:
     if not find_spec("transformers"):
         raise SettingError(("options", "tokenizer"), "this needs `pip install transformers`.")
     from gateway_local.vocabulary import load_tokenizer
 
-    tokenizer, config = load_tokenizer(expanduser(source), trust_remote_code=False)
-    return tokenizer, getattr(config, "max_position_embeddings", None) or 2**20
+    return load_tokenizer(expanduser(source), trust_remote_code=False)

@@ -74,6 +74,8 @@ PROFILES = {
             always={
                 "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
                 "repeat_last_n": -1,
+                "presence_penalty": 0,
+                "frequency_penalty": 0,
             },
         ),
         # Its default sampler drops seeds and penalties, and without a guided backend, formats.

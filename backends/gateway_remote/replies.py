@@ -1,6 +1,8 @@
 """A server's reply as events. One that is cut short or makes no sense is an error."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -11,6 +13,7 @@ from gateway_remote.profiles import Profile
 from gateway_remote.upstream import Upstream
 from gateway_remote.wire import Choice, Chunk, Logprobs, Message, server_sent
 
+DRAIN_SECONDS = 0.25
 FINISH_REASONS = (None, "stop", "length", "content_filter", "tool_calls", "function_call")
 
 
@@ -34,7 +37,7 @@ class ReplyReader:
                     for event in self._read(choice):
                         yield event
                 if chunk.usage:
-                    adds_up = self._profile.counts_each_choice and chunk.choices
+                    adds_up = self._profile.counts_each_choice
                     usage = chunk.usage.read(usage.completion_tokens if adds_up else 0)
         except ValueError as error:
             raise self._upstream.failure("sent a malformed reply", type(error).__name__) from None
@@ -48,12 +51,17 @@ class ReplyReader:
             self._said_done = True
             yield Chunk.model_validate_json(await response.aread())
             return
-        # To the very end, so that the connection can be used again.
-        async for data in server_sent(response.aiter_bytes()):
+        blocks = response.aiter_bytes()
+        async for data in server_sent(blocks):
             if data.strip() == b"[DONE]":
                 self._said_done = True
-            else:
-                yield Chunk.model_validate_json(data)
+                break
+            yield Chunk.model_validate_json(data)
+        # To the very end, so that the connection can be used again. The reply is whole either way.
+        with suppress(httpx.HTTPError, TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                async for _ in blocks:
+                    pass
 
     def _read(self, choice: Choice) -> Iterator[Event]:
         generation, reason = self._generation, choice.finish_reason or None

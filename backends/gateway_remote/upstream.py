@@ -42,7 +42,8 @@ class Upstream:
             key = os.environ.get("OPENAI_API_KEY", "").strip()
         self._headers = {"content-type": "application/json", "user-agent": "pluggable-gateway"}
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
-        long_values = (value for value in base.params.values() if len(value) > 7)
+        as_sent = (pair.partition("=")[2] for pair in base.query.decode().split("&"))
+        long_values = (value for value in (*as_sent, *base.params.values()) if len(value) > 7)
         self._secrets = [*filter(None, [key, base.netloc.decode()]), *long_values]
         self._options = options
         self._urls: dict[str, httpx.URL] = {}
@@ -125,7 +126,7 @@ class Upstream:
             if begun or isinstance(error, STALLS):
                 raise self.interruption(error) from None
             message = self._report("cannot be reached", repr(error))
-            raise PassingError(message, code="upstream_error", status=502) from None
+            raise PassingError(message, code="upstream_unreachable", status=502) from None
 
     def _error_for(self, response: httpx.Response, content: bytes) -> GatewayError:
         status, body = response.status_code, content.decode(errors="replace")

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from gateway import Branch, Decoding, Generation, Sampling, Tokenizer, UnsupportedError
 
 GUIDES = {"json": "json", "regex": "regex", "lark": "grammar"}
@@ -96,8 +98,8 @@ class Abilities:
             params |= sampling.model_dump(include={"presence_penalty", "frequency_penalty"})
             params["prompt_ignore_length"] = root.prompt_length
         if sampling.logit_bias:
-            tokens = range(len(self.tokenizer.pieces))
-            params["embedding_bias"] = [sampling.logit_bias.get(token, 0.0) for token in tokens]
+            bias = params["embedding_bias"] = torch.zeros(len(self.tokenizer.pieces))
+            bias[list(sampling.logit_bias)] = torch.tensor([*sampling.logit_bias.values()]).float()
         return params
 
     def _sampling_fields(self, sampling: Sampling) -> set[str]:

@@ -26,6 +26,8 @@ from gateway import (
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
 
+PROBE_SECONDS = 10.0
+
 
 class TensorRT(Generator):
     tokenizer: Tokenizer
@@ -40,8 +42,12 @@ class TensorRT(Generator):
 
     async def healthy(self) -> bool:
         """Only a generation tells: the library's own check passes after its worker has died."""
+        before = self._library.responses
         try:
-            await self._library.finish([0], self._abilities.one_token())
+            async with asyncio.timeout(PROBE_SECONDS):
+                await self._library.finish([0], self._abilities.one_token())
+        except TimeoutError:
+            return self._library.responses > before  # Then it is only busy.
         except GatewayError:
             return False
         return True

@@ -27,6 +27,7 @@ class Library:
         self.fields = {field.name for field in dataclasses.fields(SamplingParams)}
         self._stall_seconds = stall_seconds
         self._closed = False
+        self.responses = 0
 
     async def run(
         self, tokens: list[int], params: Mapping[str, Any], *, streaming: bool, cached: bool = True
@@ -46,6 +47,7 @@ class Library:
             while not output.finished:
                 async with asyncio.timeout(self._stall_seconds):
                     await anext(updates)
+                self.responses += 1
                 yield output
         except TimeoutError:
             raise GatewayError("TensorRT-LLM has stalled.", status=504) from None

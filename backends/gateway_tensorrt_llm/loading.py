@@ -3,6 +3,7 @@
 from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
+from gateway_local.architecture import read_architecture
 from gateway_local.sizing import DEFAULT_CONTEXT_LIMIT
 from gateway_local.sources import local_path
 from gateway_local.vocabulary import load_tokenizer
@@ -47,6 +48,7 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
         library.close()
         raise
     generator.tolerance = {"float32": 0.01, "float16": 0.25}.get(options.dtype, 1.5)
+    generator.architecture = read_architecture(config) | {"max_length": context_length}
     return generator
 
 

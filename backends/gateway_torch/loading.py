@@ -13,6 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
+from gateway_local.architecture import read_architecture, rope_of
 from gateway_local.cores import usable_cores
 from gateway_local.sizing import plan_capacity
 from gateway_local.sources import CONFIG, checkpoint_folder, local_path
@@ -102,6 +103,7 @@ def _load(
     width = model(input_ids=ids, use_cache=False, return_dict=True)["logits"].shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
     runner = fastest_runner(model, tokenizer, capacity, threads)
+    runner.architecture = read_architecture(config.get_text_config(decoder=True))
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
         *(type(model).__name__, str(model.dtype).removeprefix("torch."), device, runner.way),
@@ -124,7 +126,7 @@ def _settle_context(config: Any, wanted: int | None) -> int | None:
     """The most tokens that the model reads, where it has a limit."""
     limits = (getattr(config, key, None) for key in CONTEXT_KEYS)
     trained: int | None = next((limit for limit in limits if limit and limit > 0), None)
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    rope = rope_of(config)
     if rope.get("rope_type", rope.get("type")) != "longrope":
         return trained
     # transformers swaps its factors when a batch grows long, which would spoil all that is cached.

@@ -9,6 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.api.errors import error_response
 from gateway.errors import RequestError
 
+KEY_INDEX = "gateway.key_index"
+
 
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
@@ -24,4 +26,8 @@ class RequireKey:
 
     def _admits(self, scope: Scope) -> bool:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and any(compare_digest(given, key) for key in self._keys)
+        for index, key in enumerate(self._keys):
+            if scheme.lower() == b"bearer" and compare_digest(given, key):
+                scope[KEY_INDEX] = index
+                return True
+        return False

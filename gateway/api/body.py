@@ -3,13 +3,13 @@
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
-from pydantic_core import from_json
 
+from gateway.api.parsing import parse_body
 from gateway.api.vocabulary import BOOKKEEPING, FEATURES, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.fields import PluginFields
 from gateway.generation import Sampling
-from gateway.validation import validate_request
+from gateway.validation import ModelT, validate_request
 
 
 class Part(BaseModel):
@@ -45,10 +45,11 @@ class Body(Sampling):
             raise RequestError(f"{param} is not supported.", param=param)
         return self
 
-    def sampling(self) -> Sampling:
+    def sampling(self, **usual: Any) -> Sampling:
         """It knows which fields were given, so that a model's defaults can fill in the rest."""
         values = {name: getattr(self, name) for name in Sampling.model_fields}
         given = self.model_fields_set & values.keys()
+        values |= {name: value for name, value in usual.items() if name not in given}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
             given.add("max_tokens")
@@ -58,34 +59,35 @@ class Body(Sampling):
 BodyT = TypeVar("BodyT", bound=Body)
 
 
-class BodyReader(Generic[BodyT]):
-    def __init__(self, model: type[BodyT], fields: PluginFields, *, ignore_unknown: bool) -> None:
-        for name in model.model_fields.keys() & fields.owners.keys():
-            raise StartupError(f"The plugin '{fields.owners[name]}' claims the core's '{name}'.")
+class BodyReader(Generic[ModelT]):
+    def __init__(
+        self, model: type[ModelT], fields: PluginFields | None, *, ignore_unknown: bool
+    ) -> None:
+        owners = fields.owners if fields else {}
+        for name in model.model_fields.keys() & owners.keys():
+            raise StartupError(f"The plugin '{owners[name]}' claims the core's '{name}'.")
         self._model = model
         self._fields = fields
         self._ignore_unknown = ignore_unknown
-        self._known = model.model_fields.keys() | fields.owners.keys() | BOOKKEEPING
+        self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
 
-    def read(self, raw: bytes) -> tuple[BodyT, dict[str, Any]]:
-        """The core's fields, and the plugins'."""
-        try:
-            data = from_json(raw, allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(data, dict):
-            raise RequestError("The body must be a JSON object.")
+    def read(self, raw: bytearray) -> tuple[ModelT, dict[str, Any]]:
+        return self.validate(parse_body(raw))
+
+    def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
+        """The route's own fields, and the plugins'."""
         data = _without_nulls(data)
         for name in data:
             if name not in self._known:
                 self._check_unclaimed(name, data[name])
-        return validate_request(self._model, data), self._fields.from_request(data)
+        body = validate_request(self._model, data)
+        return body, self._fields.from_request(data) if self._fields else {}
 
     def documented(self) -> type[BaseModel]:
         """The body with the plugins' fields in it."""
         declared: dict[str, Any] = {
             name: (field.annotation, field)
-            for model in self._fields.models
+            for model in (self._fields.models if self._fields else ())
             for name, field in model.model_fields.items()
         }
         return create_model(self._model.__name__, __base__=self._model, **declared)

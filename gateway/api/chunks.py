@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from gateway.api.dialect import Dialect, Json
 from gateway.attempt import Reply
-from gateway.events import Delta, Event, Usage
+from gateway.events import Delta, Event, Usage, merge
 
 TOKENS_BETWEEN_BREAKS = 256
 
@@ -38,7 +38,7 @@ class Chunks:
         joined: dict[int, Json] = defaultdict(dict)
         async with aclosing(self._choices()) as choices:
             async for choice in choices:
-                _join(joined[choice["index"]], choice)
+                merge(joined[choice["index"]], choice)
         return {
             **self._head,
             "object": self._dialect.reply_object,
@@ -61,7 +61,7 @@ class Chunks:
                     opened.add(index)
                     yield {**blank, **opening}
                 choice = {**blank, **self._dialect.content(event)}
-                _join(choice, {**event.extra, "finish_reason": event.finish_reason})
+                merge(choice, {**event.extra, "finish_reason": event.finish_reason})
                 yield choice
                 # Events that are ready never wait, so a backlog would keep the loop to itself.
                 unbroken += 1 + len(event.tokens)
@@ -79,22 +79,6 @@ class Chunks:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-
-
-def _join(whole: Json, part: Mapping[str, Any]) -> None:
-    """Strings and lists grow, objects merge, a null changes nothing, and the rest is replaced."""
-    for key, value in part.items():
-        held = whole.get(key)
-        if isinstance(value, Mapping):
-            whole[key] = held or {}
-            _join(whole[key], value)
-        elif isinstance(value, list):
-            whole[key] = held or []
-            whole[key] += value
-        elif isinstance(value, str):
-            whole[key] = (held or "") + value
-        else:
-            whole[key] = held if value is None else value
 
 
 async def _interleave(

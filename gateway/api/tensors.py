@@ -5,6 +5,7 @@ import io
 import math
 import pickletools
 import zipfile
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,28 +25,42 @@ LONGEST_DESCRIPTION = 4096
 
 
 def read_embeddings(value: object) -> list[Embeddings]:
-    """One prompt or a batch of them. Raises `ValueError`."""
+    """A body's `prompt_embeds`, as one prompt or a batch of them. Raises `ValueError`."""
     match value:
-        case [str(), *_] | [[[*_], *_], *_]:
+        case [str(), *_] | [[list() | np.ndarray(), *_], *_]:
             return [Embeddings(_read_one(each)) for each in value]
     return [Embeddings(_read_one(value))]
 
 
-def _read_one(value: object) -> Floats:
-    with np.errstate(over="ignore"):  # The engine refuses infinities, by their position.
-        rows = _from_file(value) if isinstance(value, str) else _from_lists(value)
-    return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
-
-
-def _from_lists(value: object) -> Floats:
-    try:
-        # As objects first, since numpy would take "1" and true for numbers.
-        rows = np.array(value, object)
-        if set(map(type, rows.flat)) <= {int, float}:
-            return rows.astype(np.float32)
-    except (ValueError, OverflowError, RuntimeError):
-        pass
+def to_floats(numbers: object) -> Floats:
+    # numpy would take "1" and true for numbers.
+    if isinstance(numbers, list) and set(map(type, numbers)) <= {int, float}:
+        # The engine refuses infinities, by their position.
+        with suppress(OverflowError), np.errstate(over="ignore"):
+            return np.array(numbers, np.float32)
     raise ValueError("should be rows of numbers, all of one length")
+
+
+def _read_one(value: object) -> Floats:
+    match value:
+        case str():
+            with np.errstate(over="ignore"):
+                rows = _from_file(value)
+            return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
+        case [list() | np.ndarray() as first, *_]:
+            found = list(map(_read_row, value))
+            for index, row in enumerate(found):
+                if len(row) != len(first):
+                    raise ValueError(
+                        f"should be rows all of one length, and row {index} has {len(row)} values "
+                        f"where row 0 has {len(first)}"
+                    )
+            return np.stack(found)
+    return _read_row(value)
+
+
+def _read_row(value: object) -> Floats:
+    return value if isinstance(value, np.ndarray) else to_floats(value)
 
 
 def _from_file(text: str) -> Floats:

@@ -21,6 +21,7 @@ class Engine(Generator):
 
     def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self.tokenizer = runner.tokenizer
+        self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self._intake = Intake(runner.tokenizer, runner.capacity, settings)
         self._worker = Worker(runner, deterministic=settings.deterministic)
 

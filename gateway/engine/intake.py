@@ -14,7 +14,7 @@ from gateway.decoding.search import Decoding, Search
 from gateway.engine.job import Job
 from gateway.engine.lookahead import Lookahead
 from gateway.engine.reading import Reading, common_prefix
-from gateway.errors import RequestError
+from gateway.errors import RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
@@ -27,6 +27,7 @@ class Intake:
         self._capacity = capacity
         self._jump_forward = settings.jump_forward
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
+        self._placeholder = _token_id(settings.placeholder_token, tokenizer)
 
     async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
         return self._job_for(
@@ -38,7 +39,11 @@ class Intake:
         if isinstance(prompt, Embeddings):
             if generation.report_prompt:
                 raise RequestError("prompt_embeds: they have no tokens.", param="prompt_embeds")
-            reading = Reading.of_rows(prompt.rows, self._capacity.embedding_width)
+            width = self._capacity.embedding_width
+            if prompt.ids and prompt.rows.size != len(prompt.ids) * (width or 0):
+                read = (id for id in prompt.ids if id != self._placeholder)
+                self._check_ids(read, "prompt_token_ids")
+            reading = Reading.of_rows(prompt, width, self._placeholder)
         else:
             ids = self._encoder.encode(prompt)
             self._check_ids(ids, _param(prompt))
@@ -104,6 +109,14 @@ class Intake:
                 param="best_of" if sampling.best_of else "n",
             )
         return search
+
+
+def _token_id(token: int | str | None, tokenizer: Tokenizer) -> int | None:
+    if not isinstance(token, str):
+        return token
+    if not token or token.encode() not in tokenizer.pieces:
+        raise SettingError(("placeholder_token",), f"the model has no token {token!r}.")
+    return tokenizer.pieces.index(token.encode())
 
 
 def _param(prompt: AnyPrompt) -> str:

@@ -56,9 +56,8 @@ class Chunk:
     def feed(self) -> Feed:
         start = len(self.slot)
         rows = max(self.end - self.lane.next_row, 0)
-        if (embeddings := self.lane.prompt.embeddings) is not None and start < len(embeddings):
-            blanks = [0] * (self.end - start)
-            return Feed(self.slot.id, start, blanks, rows, embeddings[start : self.end])
+        if (embeddings := self.lane.prompt.rows_between(start, self.end)) is not None:
+            return Feed(self.slot.id, start, [0] * len(embeddings), rows, embeddings)
         return Feed(self.slot.id, start, self.lane.tokens[start : self.end].tolist(), rows)
 
 

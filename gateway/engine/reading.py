@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import RequestError, UnsupportedError
+from gateway.generation import Embeddings
 
 Keys: TypeAlias = NDArray[np.int64]
 """What each position holds: a token's id, or the negative digest of an embedding row."""
@@ -31,14 +32,28 @@ class Reading:
         return cls(np.array(ids, np.int64))
 
     @classmethod
-    def of_rows(cls, rows: Floats, width: int | None) -> Self:
+    def of_rows(cls, prompt: Embeddings, width: int | None, placeholder: int | None = None) -> Self:
         if width is None:
             raise UnsupportedError("prompt_embeds", "it takes only tokens")
-        if problem := _problem(rows, width):
-            raise RequestError(f"prompt_embeds: {problem}.", param="prompt_embeds")
+        rows, ids = prompt.rows, prompt.ids
+        if ids and rows.ndim == 1:
+            if len(rows) % width:
+                raise _refusal(f"{len(rows)} values do not make rows of this model's {width}")
+            rows = rows.reshape(-1, width)
+        _check(rows, width)
         rows = np.ascontiguousarray(rows, np.float32)
         digests = b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows)
-        return cls(np.frombuffer(digests, np.int64) | np.iinfo(np.int64).min, rows)
+        keys = np.frombuffer(digests, np.int64) | np.iinfo(np.int64).min
+        if not ids or len(ids) == len(rows):
+            return cls(keys, rows)
+        places = np.array([id == placeholder for id in ids])
+        if places.sum() != len(rows):
+            among = f"{places.sum()} placeholders among them"
+            among = "the model has no placeholder_token" if placeholder is None else among
+            raise _refusal(f"there are {len(rows)} rows for {len(ids)} ids, and {among}")
+        mixed = np.array([0 if id == placeholder else id for id in ids], np.int64)
+        mixed[places] = keys
+        return cls(mixed, rows)
 
     @property
     def ids(self) -> Ids:
@@ -47,8 +62,15 @@ class Reading:
     @cached_property
     def pauses(self) -> list[int]:
         """Positions that no feed may cross. One feed has rows or tokens, and not both."""
-        last_row = None if self.embeddings is None else len(self.embeddings)
-        return [pause for pause in (self.checkpoint, last_row) if pause]
+        changes = np.flatnonzero(np.diff(self.keys < 0, append=False)) + 1
+        return [*changes.tolist(), *filter(None, [self.checkpoint])]
+
+    def rows_between(self, start: int, end: int) -> Floats | None:
+        """None if these positions hold tokens."""
+        if self.embeddings is None or start >= len(self.keys) or self.keys[start] >= 0:
+            return None
+        first = np.count_nonzero(self.keys[:start] < 0)
+        return self.embeddings[first : first + end - start]
 
 
 def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:
@@ -57,15 +79,18 @@ def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:
     return int(differences[0]) if len(differences) else size
 
 
-def _problem(rows: Floats, width: int) -> str | None:
+def _check(rows: Floats, width: int) -> None:
     if rows.ndim != 2 or not rows.size:
-        return f"the shape is {list(rows.shape)}, and should be [positions, {width}]"
+        raise _refusal(f"the shape is {list(rows.shape)}, and should be [positions, {width}]")
     if rows.shape[1] != width:
-        return f"the rows have {rows.shape[1]} values, and this model's have {width}"
-    if len(wrong := np.argwhere(~(np.abs(rows) <= LARGEST_VALUE))):
-        row, column = wrong[0]
-        return (
+        raise _refusal(f"the rows have {rows.shape[1]} values, and this model's have {width}")
+    if not (fine := np.abs(rows) <= LARGEST_VALUE).all():
+        row, column = divmod(int(fine.argmin()), width)
+        raise _refusal(
             f"value {column} of row {row} is {rows[row, column]}, and should be a number within "
             f"±{LARGEST_VALUE:.0f}"
         )
-    return None
+
+
+def _refusal(problem: str) -> RequestError:
+    return RequestError(f"prompt_embeds: {problem}.", param="prompt_embeds")

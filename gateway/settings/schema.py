@@ -30,6 +30,7 @@ class ModelSettings(Section):
     max_requests: int = Field(256, ge=1)
     deterministic: bool = False
     jump_forward: bool = True
+    placeholder_token: int | str | None = Field(None, union_mode="left_to_right")
     defaults: dict[str, Any] = {}
     options: dict[str, Any] = {}
 

@@ -1,6 +1,7 @@
 """The rules for every section of the settings, a plugin's and a backend's included."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, cast, get_args
 
 from pydantic import (
@@ -29,15 +30,21 @@ class Section(BaseModel):
 
 def validate_section(model: type[ModelT], section: Mapping[str, Any], path: KeyPath) -> ModelT:
     """Text may spell a number here, even for a strict model, since variables are text."""
-    if not issubclass(model, Section):
-        namespace = {"model_config": ConfigDict(extra="forbid"), "__module__": model.__module__}
-        model = cast("type[ModelT]", type(model.__name__, (model, Section), namespace))
+    model = cast("type[ModelT]", _as_section(model))
     try:
         return model.model_validate(section, strict=False)
     except ValidationError as error:
         inner, problem = first_problem(error, section)
         hint = f" {_hint(model, inner)}" if problem == UNKNOWN_KEY else ""
         raise SettingError((*path, *inner), f"{problem}.{hint}") from None
+
+
+@cache
+def _as_section(model: type[BaseModel]) -> type[BaseModel]:
+    if issubclass(model, Section):
+        return model
+    namespace = {"model_config": ConfigDict(extra="forbid"), "__module__": model.__module__}
+    return type(model.__name__, (model, Section), namespace)
 
 
 def _hint(model: type[BaseModel], path: KeyPath) -> str:

@@ -46,7 +46,7 @@ class Sources:
         self._lay_nested_variables()
         if "models" not in self._data:
             source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
-            self._data["models"] = {_name_of(source): {"source": source, "aliases": ["*"]}}
+            self._data["models"] = {name_of(source): {"source": source, "aliases": ["*"]}}
         models = self._data["models"]
         first = ("models", next(iter(models), "") if isinstance(models, dict) else "")
         for name in FLAGS[1:]:
@@ -116,7 +116,7 @@ def _fold(key: str) -> str:
     return re.sub(r"[^a-z0-9]", "_", key.lower())
 
 
-def _name_of(source: str) -> str:
+def name_of(source: str) -> str:
     """A hub id as it is. Clients have no need to see a URL, or the folders of a path."""
     if "://" in source:
         return "remote"

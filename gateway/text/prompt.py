@@ -7,7 +7,7 @@ import jinja2
 from gateway.errors import StartupError
 from gateway.generation import Chat
 from gateway.text.markers import Markers
-from gateway.text.template import PLAIN_STOP, PLAIN_TEMPLATE, ChatTemplate
+from gateway.text.template import PLAIN_TEMPLATE, ChatTemplate
 from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
@@ -18,11 +18,10 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         source = chat_template or tokenizer.chat_template
         variables = dict(tokenizer.template_variables)
-        self.chat_stops: list[str] = []
-        """Stop strings that every chat needs in order to end its turn."""
-        if not source:
+        # Some GGUF files have only the name of a template, such as "rwkv-world".
+        if not source or "{" not in source:
             logger.warning("The model has no chat template, so chats get a plain one.")
-            source, self.chat_stops = PLAIN_TEMPLATE, [PLAIN_STOP]
+            source = PLAIN_TEMPLATE
             prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
             variables["prefix"] = prefix.decode()
         try:
@@ -32,13 +31,18 @@ class PromptEncoder:
                 f"its chat template does not compile ({error}). Set another as `chat_template`."
             ) from error
         self._markers = Markers(tokenizer, source)
+        self.chat_stops = self._template.stops()
+        """Stop strings that every chat needs in order to end its turn."""
 
     def encode(self, prompt: Chat | str | tuple[int, ...]) -> list[int]:
         if isinstance(prompt, Chat):
             # No prefix here: a template that wants a BOS writes its own.
             return self._markers.encode(self._template.render(self._markers.hide(prompt)))
         if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, control=True)
-            prefix = list(self._tokenizer.prompt_prefix)
-            return ids if ids[: len(prefix)] == prefix else prefix + ids
+            return encode_text(self._tokenizer, prompt)
         return list(prompt)
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids, prefix = tokenizer.encode(text, control=True), list(tokenizer.prompt_prefix)
+    return ids if ids[: len(prefix)] == prefix else prefix + ids

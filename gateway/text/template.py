@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -19,12 +20,12 @@ from gateway.generation import Chat
 PLAIN_TEMPLATE = (
     "{{ prefix }}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content + '\n\n' }}"
+    "{{ message.role | capitalize }}: {{ message.content | trim + '\n\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-# A model without a template has no token to end its turn with.
-PLAIN_STOP = "\n\nUser:"
+NEXT_TURN = "\n\nUser:"
+ROLE_AT_A_LINE = re.compile(r"\n(?=(User|Assistant|System):)")
 
 
 class ChatTemplate:
@@ -39,12 +40,22 @@ class ChatTemplate:
         self._template = environment.from_string(source)
         self._variables = {"tools": None, "documents": None, **variables}
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
+        self._has_bare_turns = False
+        with suppress(RequestError):
+            turns = tuple({"role": role, "content": "x"} for role in ("user", "assistant", "user"))
+            self._has_bare_turns = f"Assistant: x{NEXT_TURN}" in self.render(Chat(turns))
+
+    def stops(self) -> list[str]:
+        """Where turns are set apart by text alone, as RWKV's are, no token ends a reply."""
+        return [NEXT_TURN] if self._has_bare_turns else []
 
     def render(self, chat: Chat) -> str:
         messages = [dict(message) for message in chat.messages]
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:
                 message["role"] = "system"
+            if self._has_bare_turns and message["role"] == "user":  # It must not begin a turn.
+                message["content"] = ROLE_AT_A_LINE.sub("\n ", message["content"])
         if not chat.continue_final_message:
             return self._render(messages, chat)
 

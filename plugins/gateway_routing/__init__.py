@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
@@ -10,12 +11,13 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from gateway import Gateway, GatewayError, Generation, Model, SettingError, hookimpl
+from gateway import Gateway, GatewayError, Generation, Model, SettingError, Usage, hookimpl
 
 logger = logging.getLogger("gateway.routing")
 
 Tier = str | Annotated[list[str], Field(min_length=1)]
 LONGEST_REST_SECONDS = 600
+FAILURES_IN_A_ROW = 3
 
 
 class Routing:
@@ -33,6 +35,7 @@ class Routing:
         self._members = {name for tiers in self._routes.values() for tier in tiers for name in tier}
         self._down: set[str] = set()
         self._resting_until: dict[str, float] = {}
+        self._failures: Counter[str] = Counter()
         self._chosen_at: dict[str, int] = {}
         self._clock = count()
 
@@ -77,19 +80,27 @@ class Routing:
             unwell = model.name in self._down or self._resting_until.get(model.name, 0) > now
             return unwell, ranks[model.name], model.load, self._chosen_at.get(model.name, -1)
 
-        order = sorted((model for model in models if model.name in ranks), key=preference)
-        self._chosen_at[order[0].name] = next(self._clock)
-        return order
+        return sorted((model for model in models if model.name in ranks), key=preference)
 
     @hookimpl
-    def gateway_finished(self, model: Model, error: GatewayError | None) -> None:
+    def gateway_prepare(self, model: Model) -> None:
+        self._chosen_at[model.name] = next(self._clock)
+
+    @hookimpl
+    def gateway_finished(
+        self, model: Model, usage: Usage | None, error: GatewayError | None
+    ) -> None:
+        if usage:
+            self._failures[model.name] = 0
         # A full queue of our own clears as soon as a request ends.
-        if (
-            model.name in self._members
-            and error
-            and error.status >= 429
-            and error.code != "queue_full"
-        ):
+        if model.name not in self._members or not error or error.code == "queue_full":
+            return
+        if error.status < 429:
+            return
+        self._failures[model.name] += 1
+        # Any other error may be the request's doing, and it would put every replica to rest.
+        is_unwell = error.status in (429, 503, 504) or error.code == "upstream_unreachable"
+        if is_unwell or self._failures[model.name] >= FAILURES_IN_A_ROW:
             asked = min(error.retry_after or 0, LONGEST_REST_SECONDS)
             seconds = max(self._settings.cooldown_seconds, asked)
             self._resting_until[model.name] = time.monotonic() + seconds

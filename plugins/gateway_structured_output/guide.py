@@ -32,7 +32,8 @@ class Guide(LogitsProcessor):
     constrains = True
 
     def __init__(self, grammar: Grammar, constraint: Constraint, sampling: Sampling) -> None:
-        self.equivalent = {"llguidance": grammar.source}
+        if constraint.kind != "grammar":  # Another engine would have no `Allowance` for one.
+            self.equivalent = {"llguidance": grammar.source}
         self._grammar = grammar
         self._constraint = constraint
         self._matcher = grammar.start.deep_copy()

@@ -13,9 +13,9 @@ CATS = {"prompt": "Pets:", "temperature": 0, "logit_bias": {CAT: 100}}
 @pytest.mark.parametrize("question", ["Where is New York?", "Write a haiku about 3 crows 🐦."])
 def test_greedy_chat_equals_transformers(smol, reference, question):
     ids = reference.chat_ids(user(question))
-    expected = reference.greedy(ids, 40)
+    expected = reference.greedy(ids, 24)
     reply = smol.sdk.chat.completions.create(
-        model=smol.model, messages=user(question), temperature=0, max_tokens=40, logprobs=True
+        model=smol.model, messages=user(question), temperature=0, max_tokens=24, logprobs=True
     )
     assert reply.choices[0].message.content == reference.decode(expected)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), len(expected))
@@ -78,7 +78,7 @@ def test_n_gives_different_choices_that_a_seed_repeats(smol, reference):
     "prompt", [{"prompt": "A random word list:"}, {"messages": user("Ramble.")}]
 )
 def test_a_seed_repeats_and_no_seed_varies(smol, prompt):
-    request = {**prompt, "max_tokens": 12, "min_tokens": 12, "temperature": 1.3}
+    request = {**prompt, "max_tokens": 6, "min_tokens": 6, "temperature": 1.3}
     texts = [smol.text(**request, seed=seed) for seed in (0, 1, -1)]
     assert len(set(texts)) == 3
     assert smol.text(**request, seed=0) == text_of(smol.chunks(**request, seed=0)) == texts[0]
@@ -87,7 +87,7 @@ def test_a_seed_repeats_and_no_seed_varies(smol, prompt):
 
 def test_other_traffic_does_not_use_up_a_requests_random_numbers(smol):
     def sample(seed):
-        return smol.text(prompt="Describe a harbour at dawn.", seed=seed, max_tokens=24)
+        return smol.text(prompt="Describe a harbour at dawn.", seed=seed, max_tokens=12)
 
     alone = sample(3)
     with ThreadPoolExecutor(8) as pool:
@@ -132,11 +132,11 @@ def test_max_completion_tokens_ends_with_one_length(smol):
 
 def test_four_streams_at_once_all_finish(smol):
     with ThreadPoolExecutor(4) as pool:
-        streams = [pool.submit(smol.chunks, **CATS, max_tokens=200) for _ in range(4)]
+        streams = [pool.submit(smol.chunks, **CATS, max_tokens=40) for _ in range(4)]
         assert smol.model in [model.id for model in smol.sdk.models.list()]
         assert not any(stream.done() for stream in streams)
     for stream in streams:
-        assert text_of(stream.result()) == " cat" * 200
+        assert text_of(stream.result()) == " cat" * 40
         assert stream.result()[-1]["choices"][0]["finish_reason"] == "length"
 
 

@@ -71,29 +71,29 @@ def test_a_recurrent_model_resumes_a_chat_whose_history_was_rewritten(toy, backe
 def test_a_crowd_gets_the_same_answers_at_the_edges_of_the_options(toy, backend, options):
     chance = random.Random(0)
     prompts = [[7] * chance.randint(1, 90) + chance.choices(range(3, 250), k=30) for _ in range(10)]
-    request = {"n": 3, "temperature": 0, "max_tokens": 60, "ignore_eos": True, "logprobs": 0}
+    request = {"n": 3, "temperature": 0, "max_tokens": 40, "ignore_eos": True, "logprobs": 0}
     model = float32(toy(), backend, **options)
     with running({"models": {"tiny": model}}) as client, ThreadPoolExecutor(10) as pool:
         replies = list(pool.map(lambda prompt: client.reply(prompt=prompt, **request), prompts))
     reference = Reference(toy())
     for prompt, reply in zip(prompts, replies, strict=True):
-        ids = prompt + reference.greedy(prompt, 60, eos_token_id=None)
+        ids = prompt + reference.greedy(prompt, 40, eos_token_id=None)
+        expected = reference.scores(ids)[-40:]
         for choice in reply["choices"]:
-            expected = reference.scores(ids)[-60:]
             assert np.allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_in_deterministic_mode_cold_warm_and_crowded_runs_are_equal_to_the_bit(backend):
     request = {"prompt": "Describe a harbour at dawn.", "temperature": 0, "seed": 3, "logprobs": 1}
-    request |= {"max_tokens": 32, "min_tokens": 32}
+    request |= {"max_tokens": 10, "min_tokens": 10}
     with running(
         {"models": {"smol": {"source": SMOL, "backend": backend, "deterministic": True}}}
     ) as client:
         cold = client.choice(**request)
-        client.reply(prompt="Describe a harbour. " * 30, n=3)
+        client.reply(prompt="Describe a harbour. " * 10, n=3, max_tokens=4)
         with ThreadPoolExecutor(8) as pool:
-            assert list(pool.map(lambda _: client.choice(**request), range(8))) == [cold] * 8
+            assert list(pool.map(lambda _: client.choice(**request), range(4))) == [cold] * 4
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

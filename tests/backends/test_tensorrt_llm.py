@@ -1,5 +1,6 @@
 """On a stand-in for the library. Expected values come from transformers and the torch backend."""
 
+import asyncio
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -180,6 +181,15 @@ def test_a_worker_that_hangs_or_fails_gives_an_error_and_serves_again(toy, monke
             patch.setattr(client.llm.model, "forward", lambda *_: {}["another's prompt"])
             assert "another's" not in client.error(500, **GREEDY)["message"]
         assert client.text(**GREEDY)
+
+
+def test_a_worker_that_hangs_is_soon_unhealthy(toy, monkeypatch):
+    with on_tensorrt(toy()) as client:
+        healthy = client.gateway.models[0].generator.healthy
+        assert asyncio.run(healthy())
+        monkeypatch.setattr("gateway_tensorrt_llm.generator.PROBE_SECONDS", 0.1)
+        client.llm.awake.clear()
+        assert not asyncio.run(healthy())
 
 
 def test_options_reach_the_library(toy):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gateway import Branch, Delta, Generation, LogitsProcessor, Prompt, Sampling, Usage
+from gateway import Branch, Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
 from gateway.decoding.sampling import SamplingSearch
 from gateway.engine.job import Job
 from gateway.engine.lookahead import Lookahead
@@ -28,7 +28,9 @@ def make_job(
 ):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
-    reading = Reading.of_rows(runner.embed(prompt), 2) if rows else Reading.of_tokens(prompt)
+    reading = (
+        Reading.of_rows(Embeddings(runner.embed(prompt)), 2) if rows else Reading.of_tokens(prompt)
+    )
     reading = replace(reading, checkpoint=checkpoint)
     root = Branch(reading.ids, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
     capacity = runner.capacity

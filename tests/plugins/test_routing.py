@@ -55,24 +55,37 @@ def test_replicas_take_turns_and_a_busy_one_is_passed_over(fleet):
 
 
 @pytest.mark.parametrize(
-    ("fault", "stream"),
+    ("fault", "stream", "tries"),
     [
-        (answering(500, {}), True),
-        (answering(429, {}), False),
-        (cut, False),
-        (streaming(cut), True),
-        (streaming(chunk("half"), cut), False),
+        (answering(500, {}), True, 3),
+        (answering(429, {}), False, 1),
+        (cut, False, 1),
+        (streaming(cut), True, 3),
+        (streaming(chunk("half"), cut), False, 3),
     ],
     ids=range(5),
 )
-def test_a_failure_falls_back_in_order_and_the_model_rests(fleet, fault, stream):
+def test_a_failure_falls_back_in_order_and_the_model_rests(fleet, fault, stream, tries):
     client, a, b = fleet("a", "b", "cpu", cooldown_seconds=600)
-    a.acts.append(fault)
-    assert (text_of(client.chunks(**ASK)) if stream else client.text(**ASK)) == "Hello"
-    assert (len(a.seen), len(b.seen)) == (1, 1)
+    a.usual = fault
+    for _ in range(4):
+        assert (text_of(client.chunks(**ASK)) if stream else client.text(**ASK)) == "Hello"
+    assert (len(a.seen), len(b.seen)) == (tries, 4)
     b.acts.append(fault)
-    assert served_by(client, 2) == ["cpu", "cpu"]
-    assert (len(a.seen), len(b.seen)) == (1, 2)
+    assert served_by(client) == ["cpu"]
+
+
+def test_a_request_that_fails_every_replica_puts_none_to_rest(fleet):
+    client, a, b = fleet(["a", "b"], "cpu")
+    for _ in range(3):
+        a.acts.append(answering(500, {}))
+        b.acts.append(answering(500, {}))
+        assert served_by(client, 3) == ["cpu", "a", "b"]
+
+
+def test_replicas_take_turns_behind_a_model_that_refuses(fleet):
+    client, _, _ = fleet("cpu", ["a", "b"])
+    assert served_by(client, 3, logit_bias={999: 1}) == ["a", "b", "a"]
 
 
 def test_a_rest_ends(fleet):
@@ -101,9 +114,10 @@ def test_a_request_goes_to_a_model_that_can_honour_it(fleet):
 def test_where_all_fail_an_error_worth_retrying_comes_before_a_refusal(fleet):
     client, a, b = fleet("a", "b")
     assert client.error(**ASK, min_tokens=2)["param"] == "min_tokens"
-    a.acts.append(answering(400, {}))
-    b.acts.append(answering(503, {}))
-    client.error(503, **ASK)
+    for first, second in ((400, 500), (404, 503)):
+        a.acts.append(answering(first, {}))
+        b.acts.append(answering(second, {}))
+        client.error(max(second, 502), **ASK)
 
 
 def test_a_stream_that_has_begun_is_never_restarted(fleet):
@@ -114,7 +128,6 @@ def test_a_stream_that_has_begun_is_never_restarted(fleet):
     with pytest.raises(openai.APIError, match="broke off"):
         next(stream)
     assert not b.seen
-    assert served_by(client) == ["b"]
 
 
 @pytest.mark.parametrize(

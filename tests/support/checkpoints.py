@@ -28,6 +28,8 @@ ARCHITECTURES = {
     | MIXED_LAYERS,
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, **MIXED_LAYERS},
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **MIXED_LAYERS},
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 1.2 / 2**0.5}
+    | {"logits_scaling": 2.0, "attention_multiplier": 16**-0.5},
     "mamba": {"intermediate_size": 128},
     "rwkv": {"attention_hidden_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"]},

@@ -30,31 +30,36 @@ def rewrite(source, target, **splitting):
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    return _finish(writer, target)
+    return finish(writer, target)
 
 
 @cache
 def as_gguf(folder):
-    """A tiny Mamba or Gemma, which the converter does not take, in llama.cpp's conventions."""
+    """A tiny Mamba, Gemma or MiniCPM, none of which the converter takes."""
     path, model = folder.with_suffix(".gguf"), Reference(folder).model
     config = model.config
-    name = config.model_type.removesuffix("_text")
+    name = config.model_type.removesuffix("_text").replace("granite", "minicpm")
     writer = gguf.GGUFWriter(path, name)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
-    (_describe_mamba if name == "mamba" else _describe_gemma)(writer, config)
+    {"mamba": _describe_mamba, "minicpm": _describe_minicpm}.get(name, _describe_gemma)(
+        writer, config
+    )
     write_tokenizer(writer, folder, SimpleNamespace(vocabulary=config.vocab_size, family=name))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):
             weight = -torch.exp(weight)
-        elif key.endswith("norm.weight") and name != "mamba":
+        elif key.endswith("norm.weight") and name.startswith("gemma"):
             weight = weight + 1
+        elif key.endswith(("q_proj.weight", "k_proj.weight")) and name == "minicpm":
+            half = config.hidden_size // config.num_attention_heads // 2
+            weight = weight.view(-1, 2, half, config.hidden_size).transpose(1, 2).flatten(0, 2)
         target = names.get_name(key, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(target, weight.detach().squeeze().numpy())
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def _describe_mamba(writer, config):
@@ -67,11 +72,23 @@ def _describe_mamba(writer, config):
     writer.add_ssm_time_step_rank(config.time_step_rank)
 
 
-def _describe_gemma(writer, config):
+def _describe_attention(writer, config):
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _describe_minicpm(writer, config):
+    """transformers' Granite is Llama with MiniCPM's three scales, so it stands for that."""
+    _describe_attention(writer, config)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+
+
+def _describe_gemma(writer, config):
+    _describe_attention(writer, config)
     writer.add_sliding_window(config.sliding_window)
     writer.add_sliding_window_pattern(2)
     if config.model_type == "gemma2":
@@ -81,7 +98,7 @@ def _describe_gemma(writer, config):
         writer.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
 
 
-def _finish(writer, path):
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

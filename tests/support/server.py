@@ -12,7 +12,8 @@ from tests.support import openapi
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 REPLY_SCHEMAS = {CHAT: "CreateChatCompletionResponse", COMPLETIONS: "CreateCompletionResponse"}
 CHUNK_SCHEMAS = {CHAT: "CreateChatCompletionStreamResponse", COMPLETIONS: "CompletionChunk"}
-
+# Each client would spend longer making its own than its test takes.
+TLS = httpx.create_ssl_context()
 
 BACKENDS = ["llama_cpp", "torch"]
 
@@ -53,8 +54,13 @@ class Client:
     def __init__(self, url, model=None):
         self.url = url
         self.model = model
-        self.http = httpx.Client(base_url=url, timeout=120)
-        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=url, timeout=120, verify=TLS)
+        self.sdk = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key="none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=TLS),
+        )
 
     def close(self):
         self.http.close()

@@ -24,3 +24,11 @@ def test_batched_forked_and_trimmed_sequences_equal_a_forward_pass(load, tiny):
 def test_windows_recurrence_and_scaled_embeddings_equal_transformers(load, toy, architecture):
     folder = toy(architecture)
     assert_reads_like(load(as_gguf(folder)), Reference(folder, attn_implementation="eager"), 0.01)
+
+
+def test_minicpm_equals_transformers_and_takes_rows_that_are_scaled_already(load, toy):
+    reference = Reference(toy("granite"))
+    look_up = reference.embed
+    # MiniCPM's own code scales tokens as it looks them up, and Granite's only afterwards.
+    reference.embed = lambda ids: 12 * look_up(ids)
+    assert_reads_like(load(as_gguf(toy("granite"))), reference, 0.01)

@@ -171,3 +171,17 @@ def test_a_connection_is_used_again(facing):
         client.chunks(**ASK)
         client.reply(**ASK)
     assert len({each.connection for each in mock.seen}) == 1
+
+
+@pytest.mark.parametrize("ending", [cut, stall])
+def test_a_fault_after_the_last_event_loses_nothing(facing, ending):
+    client, _ = facing(streaming(chunk("Whole", "stop"), DONE, ending))
+    assert text_of(client.chunks(**ASK)) == "Whole"
+
+
+def test_a_key_in_the_url_is_scrubbed_as_it_was_sent():
+    def quoting(handler):
+        answering(400, {"message": handler.path})(handler)
+
+    with mock_upstream(quoting) as mock, in_front_of(f"{mock.url}?key=abcdefg%2Bh") as client:
+        assert client.error(**ASK)["message"].endswith("/v1/completions?key=***")

@@ -110,3 +110,12 @@ def test_another_tokenizer_than_the_servers_is_an_error(serve):
     behind = serve(plugins={"beam_search": False})
     with in_front_of(f"{behind.url}/v1", tokenizer=SMOL) as client:
         assert "another tokenizer" in client.error(502, prompt=[5], n=2, **BEAMS)["message"]
+
+
+def test_a_value_that_asks_for_nothing_overrides_the_servers_default(serve):
+    behind = serve(
+        model={"defaults": {"stop": list("abcdefghij"), "frequency_penalty": -2, "n": 2}}
+    )
+    request = {"prompt": "Go", "temperature": 0, "stop": []}
+    with in_front_of(f"{behind.url}/v1") as client:
+        assert client.text(**request) == serve().text(**request)

@@ -4,7 +4,7 @@ import pytest
 
 from gateway import StartupError
 from tests.support.engines import in_front_of, serving
-from tests.support.schemas import response_format
+from tests.support.schemas import record, response_format
 from tests.support.server import user
 from tests.support.upstream import (
     DONE,
@@ -73,6 +73,27 @@ def test_llama_servers_layout_and_usage_become_openais():
         reply = client.reply(prompt="Go", n=2, logprobs=1)
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 4)
     assert reply["choices"][1]["logprobs"]["top_logprobs"] == [{"é": -0.5}]
+
+
+def test_a_server_that_comes_back_with_another_model_is_detected_again():
+    with mock_upstream(answering(404, {})) as mock, in_front_of(mock.url) as client:
+        mock.listing = listing("new")
+        client.error(502, prompt="Go")
+        client.reply(prompt="Go")
+    assert [each.body["model"] for each in mock.seen] == ["theirs", "new"]
+
+
+def test_llama_server_is_sent_only_the_schemas_that_it_enforces():
+    chat = {"messages": user("Hi"), "seed": -1}
+    body = sent("llamacpp", chat | {"response_format": {"type": "json_object"}})
+    assert body["response_format"]["json_schema"] == {"schema": {"type": "object"}}
+    assert 0 <= body["seed"] < 2**32 - 1
+    with mock_upstream(owner="llamacpp") as mock, in_front_of(mock.url) as client:
+        client.reply(**chat, **response_format(record(x={"type": "integer", "minimum": 1})))
+        error = client.error(**chat, **response_format(record(x={"type": "number", "minimum": 1})))
+        assert "would not enforce minimum" in error["message"]
+        assert client.error(messages=[{"role": "assistant", "content": "I"}])["param"] == "messages"
+    assert len(mock.seen) == 1
 
 
 def test_reasoning_is_passed_on():

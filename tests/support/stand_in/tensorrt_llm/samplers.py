@@ -95,7 +95,7 @@ def _process(llm, params, logits, ids, matcher):
         logits[np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)] = -torch.inf
     if params.embedding_bias is not None:
         assert llm.has_cpp_sampler, "The default sampler fails if others in the batch have none."
-        logits += torch.tensor(params.embedding_bias)
+        logits += torch.as_tensor(params.embedding_bias)
     if llm.has_cpp_sampler:
         counted = torch.tensor(ids[params.prompt_ignore_length or 0 :], dtype=torch.long)
         seen, counts = counted.unique(return_counts=True)

@@ -1,0 +1,63 @@
+"""What two servers need beyond a profile: their own spelling of a body, or its refusal."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gateway import UnsupportedError
+
+ANY_OBJECT = {"type": "object"}
+ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+# By type, the keywords that llama.cpp enforces together. It passes over any other in silence.
+ENFORCED: dict[object, list[set[str]]] = {
+    None: [{"$ref"}, {"anyOf"}],
+    "object": [{"properties", "required", "additionalProperties"}],
+    "array": [{"items", "minItems", "maxItems"}],
+    "string": [{"minLength", "maxLength"}],
+    "integer": [{"minimum", "maximum"}, {"exclusiveMinimum", "exclusiveMaximum"}],
+}
+
+
+def _for_trtllm_serve(body: dict[str, Any]) -> None:
+    # It would take OpenAI's wrapper for the schema, which any JSON fits.
+    if "json_schema" in body.get("response_format", ()):
+        body["response_format"] = {"type": "json", "schema": _schema_in(body)}
+
+
+def _for_llama_server(body: dict[str, Any]) -> None:
+    if body.get("messages", [{}])[-1].get("role") == "assistant":
+        raise UnsupportedError("messages", "the server would continue the assistant's last one")
+    if "seed" in body:
+        body["seed"] %= 2**32 - 1  # It has 32 bits, and all ones asks for a random seed.
+    if body.get("response_format", {}).get("type", "text") != "text":
+        _require_enforced(schema := _schema_in(body))
+        # Without a schema, it drops the format.
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _schema_in(body: dict[str, Any]) -> Any:
+    return body["response_format"].get("json_schema", {}).get("schema") or ANY_OBJECT
+
+
+def _require_enforced(schema: Any) -> None:
+    if not isinstance(schema, dict):
+        return
+    used, kind = schema.keys() - ANNOTATIONS - {"type"}, schema.get("type")
+    groups = [{"enum"}, {"const"}, *ENFORCED.get(str(kind) if kind else None, ())]
+    dropped = min((used - group for group in groups), key=len)
+    parts = [schema.get(name, {}) for name in ("properties", "$defs", "definitions")]
+    try:
+        if not set(schema.get("required", ())) <= parts[0].keys():
+            dropped = {"required"}
+        inner = [each for part in parts for each in part.values()] + [*schema.get("anyOf", ())]
+    except (TypeError, AttributeError):
+        raise UnsupportedError("response_format", "the schema is not valid") from None
+    if dropped:
+        raise UnsupportedError("response_format", f"the server would not enforce {min(dropped)}")
+    for each in (*inner, schema.get("items"), schema.get("additionalProperties")):
+        _require_enforced(each)
+
+
+QUIRKS: dict[str, Callable[[dict[str, Any]], None]] = {
+    "llama_server": _for_llama_server,
+    "trtllm_serve": _for_trtllm_serve,
+}

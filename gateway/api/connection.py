@@ -1,0 +1,51 @@
+"""Runs a response for as long as the client listens."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.errors import error_body
+from gateway.api.writer import Writer
+from gateway.blame import to_gateway_error
+from gateway.errors import shutting_down
+
+
+class WhileConnected(Response):
+    """Runs `respond`, and cancels it if the client disconnects.
+
+    What it raises before its first byte becomes an error reply, and afterwards a last frame.
+    """
+
+    def __init__(self, respond: Callable[[Writer], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writer = Writer(send)
+        responding = asyncio.create_task(self._respond(writer))
+        listening = asyncio.create_task(_cancel_on_disconnect(receive, responding))
+        try:
+            await responding
+        except (Exception, asyncio.CancelledError) as raised:
+            if not listening.done():
+                # With the client still there, only a server that is stopping cancels a request.
+                stopping = isinstance(raised, asyncio.CancelledError)
+                error = shutting_down() if stopping else to_gateway_error(raised, "The server")
+                if not writer.started:
+                    raise error from None
+                await writer.frame(error_body(error))
+            elif not writer.started:
+                # Nobody will read it, but middleware insists on a response. 499 is nginx's code.
+                await writer.start(499, [])
+        finally:
+            listening.cancel()
+        await writer.end()
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[None]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()

@@ -1,0 +1,60 @@
+"""One request and its response, as a dialect sees them. The core's dialects and plugins' alike."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Literal
+from urllib.parse import quote
+
+from gateway.api.writer import FRAMINGS, Writer
+from gateway.attempt import Reply
+from gateway.core import Gateway
+from gateway.generation import Generation
+from gateway.together import together
+from gateway.validation import ModelT
+
+
+@dataclass(frozen=True)
+class Exchange(Generic[ModelT]):
+    body: ModelT
+    fields: dict[str, Any]
+    """The plugins' fields, for `Generation.fields`."""
+    key: int | None
+    """Which of `server.api_keys` the client gave. None if there are none."""
+    _gateway: Gateway
+    _writer: Writer
+
+    @asynccontextmanager
+    async def generate(self, *generations: Generation) -> AsyncIterator[list[Reply]]:
+        """Starts them all, or raises. Leaving cancels what is left of them."""
+        async with AsyncExitStack() as stack:
+            replies = await together(
+                stack.enter_async_context(self._gateway.generate(each)) for each in generations
+            )
+            ways = ",".join(dict.fromkeys(f"{each.model.backend}/{each.way}" for each in replies))
+            self._writer.headers.append((b"x-gateway-path", quote(ways, safe="/,").encode()))
+            yield replies
+
+    async def send(self, data: object) -> None:
+        """The whole response, as JSON."""
+        await self._writer.json(data)
+
+    @asynccontextmanager
+    async def stream(
+        self, framing: Literal["sse", "nul"] = "sse"
+    ) -> AsyncIterator[Callable[[object], Awaitable[None]]]:
+        """Yields a function that sends JSON as a server-sent event, or with a NUL byte after it."""
+        seconds = self._gateway.settings.server.keep_alive_seconds
+        async with self._writer.stream(FRAMINGS[framing], seconds):
+            yield self._writer.frame
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[ModelT]):
+    """A POST route. The core reads its body, shapes its errors, and cancels it on a disconnect."""
+
+    path: str
+    body: type[ModelT]
+    respond: Callable[[Exchange[ModelT]], Awaitable[None]]
+    route: str | None = None
+    """Whose plugins' fields it also takes: "chat" or "completions"."""

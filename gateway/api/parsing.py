@@ -1,0 +1,76 @@
+"""Parses a body. One call of a parser keeps the GIL, so embeddings are read a slice at a time."""
+
+import re
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from gateway.api.tensors import to_floats
+from gateway.decoding.sampler import Floats
+from gateway.errors import RequestError
+
+FIELD = "prompt_embeds"
+OPENING = re.compile(rb'"%b"\s*:\s*(?=\[)' % FIELD.encode())
+SLICE_BYTES = 2**15
+
+
+def parse_body(raw: bytearray) -> dict[str, Any]:
+    """In `prompt_embeds`, each innermost list of numbers may have become an array."""
+    with suppress(ValueError):  # The plain parser will say what is wrong, and where.
+        if opening := OPENING.search(raw):
+            return _parse_around(raw, opening.end())
+    try:
+        data = from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The body must be a JSON object.")
+    return data
+
+
+def _parse_around(raw: bytearray, start: int) -> dict[str, Any]:
+    # Lists of numbers have neither of these, so they end before the first.
+    limit = min(at if (at := raw.find(mark, start)) >= 0 else len(raw) for mark in b'"}')
+    end = raw.rindex(b"]", start, limit) + 1
+    mark = secrets.token_hex()
+    data = from_json(raw[:start] + f'"{mark}"'.encode() + raw[end:], allow_inf_nan=False)
+    if not isinstance(data, dict) or data.get(FIELD) != mark:
+        raise ValueError("It was not the body's own field.")
+    return data | {FIELD: _parse_lists(raw, start, end)}
+
+
+def _parse_lists(raw: bytearray, start: int, end: int) -> Any:
+    """Parses an outline, in which each innermost list is replaced by its number in quotes."""
+    outline, arrays = bytearray(), list[Floats]()
+    while start < end:
+        closing = raw.index(b"]", start, end)
+        if (opening := raw.rfind(b"[", start, closing)) < 0:
+            outline += raw[start : closing + 1]
+        else:
+            outline += raw[start:opening] + b'"%d"' % len(arrays)
+            arrays.append(_parse_numbers(raw, opening + 1, closing))
+        start = closing + 1
+
+    def filled(part: object) -> object:
+        if isinstance(part, list):
+            return list(map(filled, part))
+        return arrays[int(part)] if isinstance(part, str) else part
+
+    return filled(from_json(outline))
+
+
+def _parse_numbers(raw: bytearray, start: int, end: int) -> Floats:
+    """NaN is let through, so that the engine can say where it is."""
+    parts = []
+    while (cut := raw.find(b",", start + SLICE_BYTES, end)) >= 0:
+        parts.append(to_floats(from_json(b"[" + raw[start:cut] + b"]")))
+        start = cut + 1
+        time.sleep(1e-5)  # A thread that wants the GIL would otherwise wait 5 ms each time.
+    parts.append(to_floats(from_json(b"[" + raw[start:end] + b"]")))
+    if len(parts) > 1 and not all(map(len, parts)):
+        raise ValueError("A comma has no number beside it.")
+    return np.concatenate(parts)

@@ -1,0 +1,80 @@
+"""Writes a response's bytes: whole, or as a stream of JSON frames."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+# The second keeps nginx from holding the stream back.
+STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+@dataclass(frozen=True)
+class Framing:
+    content_type: bytes
+    frame: bytes
+    keep_alive: bytes = b""
+    ending: bytes = b""
+
+
+FRAMINGS = {
+    "sse": Framing(
+        b"text/event-stream; charset=utf-8",
+        b"data: %b\n\n",
+        b": keep-alive\n\n",
+        b"data: [DONE]\n\n",
+    ),
+    "nul": Framing(b"application/octet-stream", b"%b\0"),
+}
+
+
+class Writer:
+    def __init__(self, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+        self.started = False
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._send = send
+        self._framing = FRAMINGS["sse"]
+        self._written_at = time.monotonic()
+
+    async def json(self, data: object) -> None:
+        body = to_json(data)
+        length = (b"content-length", b"%d" % len(body))
+        await self.start(200, [(b"content-type", b"application/json"), length])
+        await self._write(body)
+
+    @asynccontextmanager
+    async def stream(self, framing: Framing, keep_alive_seconds: float) -> AsyncIterator[None]:
+        self._framing = framing
+        await self.start(200, [(b"content-type", framing.content_type), *STREAM_HEADERS])
+        keeping_alive = asyncio.create_task(self._keep_alive(keep_alive_seconds))
+        try:
+            yield
+        finally:
+            keeping_alive.cancel()
+        await self._write(framing.ending)
+
+    async def frame(self, data: object) -> None:
+        await self._write(self._framing.frame % to_json(data))
+
+    async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self.started = True
+        headers = headers + self.headers
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def end(self) -> None:
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def _write(self, body: bytes) -> None:
+        self._written_at = time.monotonic()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _keep_alive(self, seconds: float) -> None:
+        while self._framing.keep_alive:
+            if (wait := self._written_at + seconds - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._write(self._framing.keep_alive)

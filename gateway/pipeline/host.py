@@ -1,0 +1,92 @@
+"""A gateway on an event loop of its own, for callers that block."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Generator
+from contextlib import AsyncExitStack, ExitStack, suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from gateway.blame import to_gateway_error
+from gateway.core import Gateway
+from gateway.errors import GatewayError
+from gateway.events import Delta
+from gateway.generation import Generation
+
+T = TypeVar("T")
+
+
+class Host:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._running: set[asyncio.Task[None]] = set()
+        self._serving = AsyncExitStack()
+        self._lock = threading.Lock()
+        self._closed = False
+        with ExitStack() as stack:
+            stack.enter_context(gateway)
+            self._loop = asyncio.new_event_loop()
+            stack.callback(self._loop.close)
+            # A daemon, since Python waits for other threads before it runs the exit handlers.
+            thread = threading.Thread(
+                target=self._loop.run_forever, name="gateway-loop", daemon=True
+            )
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            stack.callback(lambda: self._wait(self._stop_serving()))
+            self._wait(self._serving.enter_async_context(gateway.serving()))
+            self._resources = stack.pop_all()
+
+    def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
+        """Closing the iterator, or an exception such as Ctrl-C within it, cancels the work."""
+        news: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
+        with self._lock:
+            if self._closed:
+                raise _closed()
+            work = asyncio.run_coroutine_threadsafe(self._pump(generation, news), self._loop)
+        try:
+            while isinstance(item := news.get(), Delta):
+                yield item
+        except BaseException:
+            with suppress(RuntimeError):  # The loop has closed.
+                work.cancel()
+            raise
+        if item:
+            raise item
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._resources.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _pump(
+        self, generation: Generation, news: "SimpleQueue[Delta | GatewayError | None]"
+    ) -> None:
+        if task := asyncio.current_task():
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+        ending: GatewayError | None = _closed()
+        try:
+            async with self._gateway.generate(generation) as reply:
+                async for event in reply.events:
+                    if isinstance(event, Delta):
+                        news.put(event)
+            ending = None
+        except Exception as error:
+            ending = to_gateway_error(error, "The pipeline")
+        finally:
+            news.put(ending)
+
+    async def _stop_serving(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+        await self._serving.aclose()
+
+
+def _closed() -> GatewayError:
+    return GatewayError("The pipeline is closed.", code="shutting_down", status=503)

@@ -1,0 +1,33 @@
+"""What a pipeline returns: text that also knows how it was generated."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from gateway.events import Delta
+
+
+class Output(str):
+    """A reply, or a streamed piece of one."""
+
+    choice: int
+    """Which of the `n` it is, or is part of."""
+    token_ids: list[int]
+    finish_reason: str | None
+    extra: Mapping[str, Any]
+    """What plugins add, such as `logprobs` and `beam_score`."""
+    choices: tuple["Output", ...] = ()
+    """In a whole reply, all `n`. The reply itself is the first."""
+
+    @classmethod
+    def of(cls, delta: Delta) -> Self:
+        output = cls(delta.text)
+        output.choice, output.token_ids = delta.index, [token.id for token in delta.tokens]
+        output.finish_reason, output.extra = delta.finish_reason, delta.extra
+        return output
+
+    @classmethod
+    def whole(cls, deltas: Iterable[Delta]) -> Self:
+        choices = Delta.join(deltas)
+        output = cls.of(choices[0])
+        output.choices = tuple(map(cls.of, choices))
+        return output

@@ -1,0 +1,151 @@
+"""`Pipeline`: one model, called like a function."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from itertools import cycle
+from typing import Any, Literal, Self, TypeAlias, overload
+
+from gateway.api.body import BodyReader
+from gateway.api.chat import ChatDialect
+from gateway.api.completions import CompletionDialect
+from gateway.api.dialect import Dialect
+from gateway.core import Gateway
+from gateway.errors import RequestError
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation
+from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
+from gateway.pipeline.host import Host
+from gateway.pipeline.output import Output
+from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids, tokenizer_of
+from gateway.settings.schema import Settings
+from gateway.settings.section import validate_section
+from gateway.settings.sources import name_of
+from gateway.text.prompt import PromptEncoder
+
+History: TypeAlias = str | Sequence[str | Mapping[str, Any]]
+Text: TypeAlias = str | Iterable[int]
+Config: TypeAlias = GenerationConfig | None
+
+
+class Pipeline:
+    """Loads a model, and frees it when it is closed, dropped, or Python exits. Thread-safe.
+
+    `settings` are a model's keys in the YAML file, and `plugins` is the file's section.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        plugins: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        source = os.fspath(source)
+        config = {"models": {name_of(source): {"source": source, **settings}}}
+        self._gateway = Gateway(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
+        self._host = Host(self._gateway)
+        [self._model] = self._gateway.models
+        self.model = TokenModel(self._host, self._model)
+        # `model` may be kept after the pipeline is dropped.
+        self._close = weakref.finalize(self.model, self._host.close)
+
+    @cached_property
+    def tokenizer(self) -> TextCodec:
+        return TextCodec(tokenizer_of(self._model, "tokenizer"))
+
+    @overload
+    def chat(
+        self, history: History, config: Config = None, *, stream: Literal[False] = False, **_: Any
+    ) -> Output: ...
+    @overload
+    def chat(
+        self, history: History, config: Config = None, *, stream: Literal[True], **_: Any
+    ) -> Iterator[Output]: ...
+    def chat(
+        self, history: History, config: Config = None, *, stream: bool = False, **fields: Any
+    ) -> Output | Iterator[Output]:
+        """`history` is messages, or the user's and the assistant's texts in turn."""
+        turns = zip(
+            cycle(("user", "assistant")), [history] if isinstance(history, str) else history
+        )
+        messages = [
+            dict(turn) if isinstance(turn, Mapping) else {"role": role, "content": turn}
+            for role, turn in turns
+        ]
+        return self._run(ChatDialect(), {**fields, "messages": messages}, config, stream)
+
+    @overload
+    def generate(
+        self, prompt: Text = "", config: Config = None, *, stream: Literal[False] = False, **_: Any
+    ) -> Output: ...
+    @overload
+    def generate(
+        self, prompt: Text = "", config: Config = None, *, stream: Literal[True], **_: Any
+    ) -> Iterator[Output]: ...
+    def generate(
+        self, prompt: Text = "", config: Config = None, *, stream: bool = False, **fields: Any
+    ) -> Output | Iterator[Output]:
+        """Continues a text, token ids, or `prompt_embeds`."""
+        body = {**fields, "prompt": prompt if isinstance(prompt, str) else list(as_ids(prompt))}
+        if hasattr(rows := body.get("prompt_embeds"), "tolist"):
+            body["prompt_embeds"] = rows.tolist()  # type: ignore[union-attr]
+        return self._run(CompletionDialect(), body, config, stream)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, dialect: Dialect[Any], given: dict[str, Any], config: Config, stream: bool
+    ) -> Output | Iterator[Output]:
+        if config is not None:
+            given = sampling_fields(config, self._model) | given
+        reader = BodyReader(dialect.body, self._gateway.fields[dialect.route], ignore_unknown=False)
+        body, fields = reader.validate(given)
+        prompt, *others = dialect.prompts(body)
+        if others:
+            raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
+        sampling = body.sampling(max_tokens=None)
+        if config is not None:
+            prompt, length = self._fitted(prompt, config)
+            limits = [room_after(length, config), sampling.max_tokens]
+            limit = min(each for each in limits if each is not None)
+            sampling = sampling.model_copy(update={"max_tokens": limit})
+        generation = Generation(prompt, body.model, sampling, dialect.route, fields, stream=stream)
+        return self._stream(generation) if stream else Output.whole(self._host.deltas(generation))
+
+    def _stream(self, generation: Generation) -> Iterator[Output]:
+        with closing(self._host.deltas(generation)) as deltas:
+            yield from map(Output.of, deltas)
+
+    def _fitted(self, prompt: AnyPrompt, config: GenerationConfig) -> tuple[AnyPrompt, int]:
+        """The prompt within `max_context_length`, and its length."""
+        while True:
+            tokens = prompt.rows if isinstance(prompt, Embeddings) else self._encoder.encode(prompt)
+            if len(tokens) <= config.max_context_length:
+                return prompt, len(tokens)
+            if not isinstance(prompt, Chat) or not (shorter := _without_oldest_turn(prompt)):
+                raise too_long(len(tokens), config, "max_context_length")
+            prompt = shorter
+
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        tokenizer = tokenizer_of(self._model, "max_length")
+        return PromptEncoder(tokenizer, self._model.settings.chat_template)
+
+
+def _without_oldest_turn(chat: Chat) -> Chat | None:
+    """What comes before the user's first message, and their last message, always stay."""
+    messages = chat.messages
+    match [index for index, message in enumerate(messages) if message["role"] == "user"]:
+        case [first, second, *_]:
+            return replace(chat, messages=messages[:first] + messages[second:])
+    return None

@@ -1,0 +1,84 @@
+"""A pipeline's `tokenizer` and `model`, for programs that write their own loop."""
+
+import operator
+from collections.abc import Iterable
+from functools import cached_property
+
+from gateway.errors import RequestError, UnsupportedError
+from gateway.generation import Generation, Sampling
+from gateway.models import Model
+from gateway.pipeline.config import GenerationConfig, ModelConfig, room_after, sampling_fields
+from gateway.pipeline.host import Host
+from gateway.text.prompt import encode_text
+from gateway.text.tokenizer import Tokenizer
+from gateway.validation import validate_request
+
+ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "n": 1, "best_of": 1, "seed": None}
+
+
+def tokenizer_of(model: Model, param: str) -> Tokenizer:
+    if not model.tokenizer:
+        error = UnsupportedError(param, "it has no tokenizer, unless `options` names one")
+        error.locate(model.name, model.backend)
+        raise error
+    return model.tokenizer
+
+
+class TextCodec:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        letter = b"".join(tokenizer.pieces[id] for id in tokenizer.encode("a", control=False))
+        self._added_space = b" " if letter == b" a" else b""
+
+    def encode(self, text: str) -> list[int]:
+        """As `generate` reads it: with the BOS token if there is one, and control tokens."""
+        return encode_text(self._tokenizer, text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Without control tokens."""
+        tokenizer, tokens = self._tokenizer, as_ids(ids)
+        if problem := tokenizer.unknown_id(tokens):
+            raise RequestError(f"ids: {problem}", param="ids")
+        pieces = (tokenizer.pieces[id] for id in tokens if id not in tokenizer.control_tokens)
+        return b"".join(pieces).removeprefix(self._added_space).decode(errors="replace")
+
+
+class TokenModel:
+    def __init__(self, host: Host, model: Model) -> None:
+        self._host = host
+        self._model = model
+        self._past: tuple[int, ...] = ()
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        tokenizer = tokenizer_of(self._model, "config")
+        return ModelConfig.read(self._model.generator.architecture, tokenizer)
+
+    def generate_next_token(
+        self, ids: Iterable[int], config: GenerationConfig | None = None
+    ) -> int:
+        """`ids` are all the tokens so far, or just one, which follows those of the last call."""
+        tokens = as_ids(ids)
+        tokens = self._past + tokens if len(tokens) == 1 else tokens
+        fields = ONE_TOKEN
+        if config is not None:
+            fields = fields | sampling_fields(config, self._model)
+            room_after(len(tokens), config)
+        sampling = validate_request(Sampling, fields)
+        # A route of its own, since plugins' defaults would begin afresh at each token.
+        generation = Generation(tokens, sampling=sampling, route="token", report_ids=True)
+        [token] = [token for delta in self._host.deltas(generation) for token in delta.tokens]
+        self._past = tokens
+        return token.id
+
+    def reset_n_past(self) -> None:
+        """Begin a new sequence."""
+        self._past = ()
+
+
+def as_ids(ids: Iterable[int]) -> tuple[int, ...]:
+    """Of a list, an array or a tensor."""
+    try:
+        return tuple(map(operator.index, ids))
+    except TypeError:
+        raise RequestError("ids: should be a list of integers.", param="ids") from None
