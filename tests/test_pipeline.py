@@ -77,6 +77,7 @@ def test_a_history_is_texts_in_turn_or_messages(pipeline, expected):
     for history in (["a", "b", "c"], messages):
         assert pipeline.chat(history, GREEDY).token_ids == expected.greedy(ids, 60 - len(ids))
     assert pipeline.chat("c", GREEDY) == pipeline.chat(["c"], GREEDY)
+    assert pipeline.chat("c", GREEDY) == pipeline.chat(messages[-1], GREEDY)
 
 
 def test_a_long_chat_forgets_its_oldest_turns_and_nothing_else(pipeline):
@@ -111,7 +112,7 @@ def test_the_config_sets_the_sampling_and_keywords_override_it(pipeline):
 
     config = GenerationConfig(top_k=9)
     assert sample(config) == sample(None, top_k=9, top_p=0.7, temperature=0.95) != sample(GREEDY)
-    assert sample(config, temperature=0) == sample(GREEDY)
+    assert sample(config, temperature=0) == sample(GREEDY, temperature=None)
     assert len(pipeline.generate("Go", **LETTERS)) == 1024 - 2
 
 
@@ -174,13 +175,27 @@ def test_closing_or_dropping_it_ends_its_streams_and_its_threads(toy):
     assert threads() <= before
 
 
-def test_a_script_that_never_closes_it_exits_in_silence(toy):
+def test_it_can_be_collected_on_its_own_thread(toy):
+    kept = [Pipeline(toy(), backend="llama_cpp")]
+    loop = kept[0]._host._loop
+    loop.call_soon_threadsafe(kept.clear)
+    wait_until(loop.is_closed)
+
+
+def test_a_script_that_never_closes_it_and_forks_or_leaves_a_thread_exits_in_silence(toy):
     code = (
         "import gateway, sys; it = gateway.Pipeline(sys.argv[1], backend='llama_cpp');"
-        "left = it.generate('Go', stream=True, n=99, guided_regex='a{900}'); print(next(left))"
+        "left = it.generate('Go', stream=True, n=99, guided_regex='a{900}'); next(left);"
+        "import os, threading; os.fork() or sys.exit(); os.wait();"
+        "ask = lambda: print(it.generate('Go', logit_bias={97: 100}, max_tokens=1));"
+        "threading.Thread(target=lambda: threading.main_thread().join() or ask()).start()"
     )
     with Pipeline(toy(), backend="llama_cpp"):  # Converting would print its progress.
-        done = subprocess.run([sys.executable, "-c", code, toy()], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-Wignore::DeprecationWarning", "-c", code, toy()],
+            capture_output=True,
+            text=True,
+        )
     assert (done.returncode, done.stdout, done.stderr) == (0, "a\n", "")
 
 

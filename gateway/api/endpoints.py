@@ -1,6 +1,7 @@
 """Makes a route of FastAPI's from an `Endpoint`."""
 
 import asyncio
+import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -28,6 +29,7 @@ def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], owner:
     )
 
     async def create(request: Request) -> Response:
+        arrived_at = time.monotonic()
         raw = bytearray()  # Joining a large body at the end would hold up the event loop.
         async for block in request.stream():
             raw += block
@@ -37,7 +39,7 @@ def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], owner:
 
         async def respond(writer: Writer) -> None:
             with blame(owner):
-                await endpoint.respond(Exchange(body, fields, key, gateway, writer))
+                await endpoint.respond(Exchange(body, fields, key, arrived_at, gateway, writer))
 
         return WhileConnected(respond)
 

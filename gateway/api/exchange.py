@@ -21,6 +21,8 @@ class Exchange(Generic[ModelT]):
     """The plugins' fields, for `Generation.fields`."""
     key: int | None
     """Which of `server.api_keys` the client gave. None if there are none."""
+    arrived_at: float
+    """By `time.monotonic`, before the body was read."""
     _gateway: Gateway
     _writer: Writer
 

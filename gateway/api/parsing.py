@@ -64,13 +64,21 @@ def _parse_lists(raw: bytearray, start: int, end: int) -> Any:
 
 
 def _parse_numbers(raw: bytearray, start: int, end: int) -> Floats:
-    """NaN is let through, so that the engine can say where it is."""
     parts = []
     while (cut := raw.find(b",", start + SLICE_BYTES, end)) >= 0:
-        parts.append(to_floats(from_json(b"[" + raw[start:cut] + b"]")))
+        parts.append(_parse_slice(raw[start:cut]))
         start = cut + 1
         time.sleep(1e-5)  # A thread that wants the GIL would otherwise wait 5 ms each time.
-    parts.append(to_floats(from_json(b"[" + raw[start:end] + b"]")))
+    parts.append(_parse_slice(raw[start:end]))
     if len(parts) > 1 and not all(map(len, parts)):
         raise ValueError("A comma has no number beside it.")
     return np.concatenate(parts)
+
+
+def _parse_slice(text: bytearray) -> Floats:
+    """NaN is let through, so that the engine can say where it is."""
+    values = from_json(b"[" + text + b"]")
+    try:
+        return to_floats(values)
+    except ValueError as error:
+        raise RequestError(f"{FIELD}: {error}.", param=FIELD) from None

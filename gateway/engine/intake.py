@@ -30,9 +30,11 @@ class Intake:
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
 
     async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
-        return self._job_for(
-            await asyncio.to_thread(self._encode, generation), generation, decoding
-        )
+        try:
+            encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, generation)
+        except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
+            return self._job_for(self._encode(generation), generation, decoding)
+        return self._job_for(await encoding, generation, decoding)
 
     def _encode(self, generation: Generation) -> Reading:
         prompt = generation.prompt

@@ -1,6 +1,7 @@
 """A gateway on an event loop of its own, for callers that block."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine, Generator
 from contextlib import AsyncExitStack, ExitStack, suppress
@@ -23,6 +24,7 @@ class Host:
         self._serving = AsyncExitStack()
         self._lock = threading.Lock()
         self._closed = False
+        self._process = os.getpid()
         with ExitStack() as stack:
             stack.enter_context(gateway)
             self._loop = asyncio.new_event_loop()
@@ -40,6 +42,8 @@ class Host:
 
     def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
         """Closing the iterator, or an exception such as Ctrl-C within it, cancels the work."""
+        if os.getpid() != self._process:
+            raise GatewayError("A pipeline does not survive a fork. Make one in each process.")
         news: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
         with self._lock:
             if self._closed:
@@ -53,12 +57,23 @@ class Host:
                 work.cancel()
             raise
         if item:
-            raise item
+            try:
+                raise item
+            finally:
+                del item  # Or its traceback would keep the pipeline loaded.
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        self._resources.close()
+        if os.getpid() == self._process:  # A forked child has none of the threads.
+            with self._lock:
+                self._closed = True
+            self._resources.close()
+
+    def abandon(self) -> None:
+        """For the garbage collector, which may run on a thread that closing waits for."""
+        if threading.current_thread() is threading.main_thread():
+            self.close()
+        else:
+            threading.Thread(target=self.close).start()
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

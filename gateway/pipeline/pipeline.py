@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,8 @@ from gateway.settings.section import validate_section
 from gateway.settings.sources import name_of
 from gateway.text.prompt import PromptEncoder
 
-History: TypeAlias = str | Sequence[str | Mapping[str, Any]]
+Turn: TypeAlias = str | Mapping[str, Any]
+History: TypeAlias = Turn | list[Any] | tuple[Turn, ...]
 Text: TypeAlias = str | Iterable[int]
 Config: TypeAlias = GenerationConfig | None
 
@@ -50,7 +51,7 @@ class Pipeline:
         [self._model] = self._gateway.models
         self.model = TokenModel(self._host, self._model)
         # `model` may be kept after the pipeline is dropped.
-        self._close = weakref.finalize(self.model, self._host.close)
+        weakref.finalize(self.model, self._host.abandon)
 
     @cached_property
     def tokenizer(self) -> TextCodec:
@@ -68,9 +69,8 @@ class Pipeline:
         self, history: History, config: Config = None, *, stream: bool = False, **fields: Any
     ) -> Output | Iterator[Output]:
         """`history` is messages, or the user's and the assistant's texts in turn."""
-        turns = zip(
-            cycle(("user", "assistant")), [history] if isinstance(history, str) else history
-        )
+        listed = history if isinstance(history, list | tuple) else [history]
+        turns = zip(cycle(("user", "assistant")), listed)
         messages = [
             dict(turn) if isinstance(turn, Mapping) else {"role": role, "content": turn}
             for role, turn in turns
@@ -95,7 +95,7 @@ class Pipeline:
         return self._run(CompletionDialect(), body, config, stream)
 
     def close(self) -> None:
-        self._close()
+        self._host.close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +107,7 @@ class Pipeline:
         self, dialect: Dialect[Any], given: dict[str, Any], config: Config, stream: bool
     ) -> Output | Iterator[Output]:
         if config is not None:
+            given = {name: value for name, value in given.items() if value is not None}
             given = sampling_fields(config, self._model) | given
         reader = BodyReader(dialect.body, self._gateway.fields[dialect.route], ignore_unknown=False)
         body, fields = reader.validate(given)

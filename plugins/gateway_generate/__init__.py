@@ -1,10 +1,10 @@
 """`/generate`, `/chat` and `/abort_request`, for programs that do not speak OpenAI."""
 
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
-from gateway import Delta, Endpoint, Exchange, hookimpl
+from gateway import Delta, Endpoint, Exchange, RequestError, hookimpl
 from gateway_generate.aborts import Aborts
 from gateway_generate.bodies import AbortBody, ChatBody, GenerateBody
 from gateway_generate.layouts import ChatLayout, text_layout, token_layout
@@ -25,10 +25,15 @@ class Generate:
         ]
 
     async def _generate(self, exchange: Exchange[GenerateBody]) -> None:
-        await self._respond(exchange, token_layout if exchange.body.prompt is None else text_layout)
+        if exchange.body.prompt is not None:
+            await self._respond(exchange, text_layout)
+            return
+        with _renaming("prompt", "prompt_token_ids"):
+            await self._respond(exchange, token_layout)
 
     async def _chat(self, exchange: Exchange[ChatBody]) -> None:
-        await self._respond(exchange, ChatLayout())
+        with _renaming("messages", "prompt"):
+            await self._respond(exchange, ChatLayout())
 
     async def _abort(self, exchange: Exchange[AbortBody]) -> None:
         await exchange.send({"aborted": self._aborts.abort((exchange.key, exchange.body.trace_id))})
@@ -40,10 +45,9 @@ class Generate:
         generation, count = body.generation(exchange.fields), body.n
         async with AsyncExitStack() as stack:
             send = None
-            async with (
-                self._aborts.scope((exchange.key, body.trace_id)),
-                exchange.generate(generation) as [reply],
-            ):
+            async with self._aborts.scope((exchange.key, body.trace_id), exchange.arrived_at):
+                # It is left outside the scope, where no abort can interrupt its observers.
+                [reply] = await stack.enter_async_context(exchange.generate(generation))
                 count = reply.generation.sampling.n
                 if body.stream:
                     send = await stack.enter_async_context(exchange.stream("nul"))
@@ -62,3 +66,13 @@ class Generate:
             else:
                 first, *others = map(layout, Delta.join(sent + cut))
                 await exchange.send(first | ({"choices": [first, *others]} if others else {}))
+
+
+@contextmanager
+def _renaming(core: str, own: str) -> Iterator[None]:
+    """The core's errors name OpenAI's fields."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = own if error.param == core else error.param
+        raise

@@ -17,7 +17,9 @@ class Body(Sampling):
     model: str = "default"
     max_length: int | None = Field(None, ge=0, description="Another name for `max_tokens`.")
     stream: bool = Field(False, description="JSON frames, each with a NUL byte after it.")
-    trace_id: str | None = Field(None, description="A name to give to `/abort_request`.")
+    trace_id: str | None = Field(
+        None, max_length=256, description="A name to give to `/abort_request`."
+    )
 
     def _generation(
         self, usual: Mapping[str, Any], route: str, fields: Mapping[str, Any]
@@ -27,6 +29,8 @@ class Body(Sampling):
         limit = self.max_length
         if limit is not None and given.setdefault("max_tokens", limit) != limit:
             raise RequestError("max_length and max_tokens differ. Give one.", param="max_length")
+        if usual is PLAIN_DEFAULTS and given.get("top_p") == 0:  # As rwkv.cpp reads it.
+            given["top_p"] = 1.0
         sampling = Sampling.model_construct(set(given), **{**usual, **given})
         return Generation("", self.model, sampling, route, fields, stream=self.stream)
 
@@ -70,4 +74,4 @@ class ChatBody(Body):
 
 
 class AbortBody(BaseModel, strict=True):
-    trace_id: str
+    trace_id: str = Field(max_length=256)

@@ -117,6 +117,8 @@ def test_plain_requests_have_the_rwkv_servers_defaults(client):
     messages = [{"role": "system", "content": "Be kind."}, *user("Hi <end>")]
     reply = ask(client, "/chat", system="Be kind.", prompt="Hi <end>", **shared)
     assert reply["bot_response"] == client.text(messages=messages, **usual)
+    wide, unfiltered = (ask(client, prompt="Go", top_p=top_p, **shared) for top_p in (1, 0))
+    assert wide == unfiltered
     given = {"prompt": "Go", "temperature": 1.5, "top_p": 0.9, **shared}
     assert ask(client, **given, max_length=7)["generated_text"] == client.text(
         **given, max_tokens=7
@@ -149,7 +151,9 @@ def test_every_plugin_works_in_every_dialect(client):
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
-        ("/generate", {}, "prompt"),
+        ("/generate", {}, "prompt_token_ids"),
+        ("/generate", {"prompt_token_ids": [999]}, "prompt_token_ids"),
+        ("/chat", {"prompt": "a" * 1024}, "prompt"),
         ("/generate", {"prompt": ""}, "prompt"),
         ("/generate", {"prompt": "Go", "prompt_token_ids": [1]}, "prompt"),
         ("/generate", {"prompt_token_ids": [1.5]}, "prompt_token_ids[0]"),
@@ -186,6 +190,19 @@ def test_a_request_that_waits_in_the_queue_can_be_aborted(serve):
         ends = [(each["token_ids"], each["finish_reason"]) for each in waiting.result()["choices"]]
         ask(client, "/abort_request", trace_id="call-7")
     assert ends == [([], "abort")] * 2
+
+
+def test_an_abort_reaches_a_request_whose_body_is_on_its_way_and_no_later_one(serve):
+    client = serve(ScriptedRunner(delay=0.005))
+
+    def slowly():
+        yield b" "
+        wait_until(lambda: client.server.server_state.tasks)
+        ask(client, "/abort_request", trace_id="call-7")
+        yield json.dumps(ENDLESS).encode()
+
+    assert client.http.post("/generate", content=slowly()).json()["finish_reason"] == "abort"
+    assert ask(client, **ENDLESS | {"max_tokens": 2})["finish_reason"] == "length"
 
 
 def test_a_failure_in_mid_stream_is_the_last_frame(serve):
