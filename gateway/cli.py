@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gateway.api.chat import ChatRequest
+from gateway.api.completions import CompletionRequest
+from gateway.api.vocabulary import BOOKKEEPING, FEATURES
 from gateway.core import Gateway
 from gateway.errors import StartupError
 from gateway.scaffold import write_plugin
 from gateway.settings.schema import DEFAULT_SOURCE
 from gateway.settings.sources import Sources
-from gateway.testing.conformance import run_checks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,6 +65,8 @@ def _serve(flags: argparse.Namespace) -> int:
 
 
 def _check(flags: argparse.Namespace) -> int:
+    from gateway.testing.conformance import run_checks  # No other command needs the suite.
+
     outcomes: Counter[str] = Counter()
     with _configured(flags) as gateway:
         for plan in gateway.plans.values():
@@ -89,10 +93,6 @@ def _list_plugins(flags: argparse.Namespace) -> int:
 
 
 def _new_plugin(flags: argparse.Namespace) -> int:
-    from gateway.api.chat import ChatRequest
-    from gateway.api.completions import CompletionRequest
-    from gateway.api.vocabulary import BOOKKEEPING, FEATURES
-
     gateway = Gateway(Sources({}).settings())
     taken = {*BOOKKEEPING, *FEATURES, *ChatRequest.model_fields, *CompletionRequest.model_fields}
     taken.update(gateway.plugins.found, *(route.owners for route in gateway.fields.values()))

@@ -87,13 +87,11 @@ class Gateway:
             "gateway_choose_model", generation=generation, models=self.models
         )
         models = chosen[0][1] if chosen and chosen[0][1] else [self.find_model(generation.model)]
+        fields = self.fields.get(generation.route)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in models:
-                defaults, fields = (
-                    self.plans[model.name].defaults,
-                    self.fields.get(generation.route),
-                )
+                defaults = self.plans[model.name].defaults
                 attempt = Attempt(generation, model, self.plugins, defaults, fields)
                 try:
                     reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))

@@ -44,6 +44,16 @@ class Sampling(BaseModel):
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
+    def extract(self, **usual: Any) -> "Sampling":
+        """The sampling part of a body that inherits from this, with `usual` for what it left out.
+
+        The result knows which fields were given, so a model's `defaults` still come before `usual`.
+        """
+        values = {name: getattr(self, name) for name in Sampling.model_fields}
+        given = self.model_fields_set & values.keys()
+        values |= {name: value for name, value in usual.items() if name not in given}
+        return Sampling.model_construct(given, **values)
+
 
 @dataclass(frozen=True)
 class Chat:

@@ -20,7 +20,7 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: object) -> object:
-        return _without_nulls(data)
+        return without_nulls(data)
 
 
 class StreamOptions(Part):
@@ -46,14 +46,8 @@ class Body(Sampling):
         return self
 
     def sampling(self, **usual: Any) -> Sampling:
-        """It knows which fields were given, so that a model's defaults can fill in the rest."""
-        values = {name: getattr(self, name) for name in Sampling.model_fields}
-        given = self.model_fields_set & values.keys()
-        values |= {name: value for name, value in usual.items() if name not in given}
-        if self.max_completion_tokens is not None:
-            values["max_tokens"] = self.max_completion_tokens
-            given.add("max_tokens")
-        return Sampling.model_construct(given, **values)
+        sampling, limit = self.extract(**usual), self.max_completion_tokens
+        return sampling if limit is None else sampling.model_copy(update={"max_tokens": limit})
 
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -76,7 +70,7 @@ class BodyReader(Generic[ModelT]):
 
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
-        data = _without_nulls(data)
+        data = without_nulls(data)
         for name in data:
             if name not in self._known:
                 self._check_unclaimed(name, data[name])
@@ -94,7 +88,7 @@ class BodyReader(Generic[ModelT]):
 
     def _check_unclaimed(self, name: str, value: object) -> None:
         if name in FEATURES:
-            if not asks_for_nothing(name, _without_nulls(value)):
+            if not asks_for_nothing(name, without_nulls(value)):
                 raise RequestError(
                     f"{name} is not supported on this route: no plugin that provides it is on.",
                     param=name,
@@ -107,7 +101,7 @@ class BodyReader(Generic[ModelT]):
             )
 
 
-def _without_nulls(data: Any) -> Any:
+def without_nulls(data: Any) -> Any:
     """A JSON object without its null fields. Any other value is left as it is."""
     if not isinstance(data, dict):
         return data

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import cycle
 from typing import Any, Literal, Self, TypeAlias, overload
 
-from gateway.api.body import BodyReader
+from gateway.api.body import BodyReader, without_nulls
 from gateway.api.chat import ChatDialect
 from gateway.api.completions import CompletionDialect
 from gateway.api.dialect import Dialect
@@ -107,8 +107,7 @@ class Pipeline:
         self, dialect: Dialect[Any], given: dict[str, Any], config: Config, stream: bool
     ) -> Output | Iterator[Output]:
         if config is not None:
-            given = {name: value for name, value in given.items() if value is not None}
-            given = sampling_fields(config, self._model) | given
+            given = sampling_fields(config, self._model) | without_nulls(given)
         reader = BodyReader(dialect.body, self._gateway.fields[dialect.route], ignore_unknown=False)
         body, fields = reader.validate(given)
         prompt, *others = dialect.prompts(body)

@@ -24,14 +24,14 @@ class Body(Sampling):
     def _generation(
         self, usual: Mapping[str, Any], route: str, fields: Mapping[str, Any]
     ) -> Generation:
-        given = {name: getattr(self, name) for name in Sampling.model_fields}
-        given = {name: value for name, value in given.items() if name in self.model_fields_set}
-        limit = self.max_length
-        if limit is not None and given.setdefault("max_tokens", limit) != limit:
-            raise RequestError("max_length and max_tokens differ. Give one.", param="max_length")
-        if usual is PLAIN_DEFAULTS and given.get("top_p") == 0:  # As rwkv.cpp reads it.
-            given["top_p"] = 1.0
-        sampling = Sampling.model_construct(set(given), **{**usual, **given})
+        sampling, limit = self.extract(**usual), self.max_length
+        if limit is not None:
+            if self.max_tokens not in (None, limit):
+                message = "max_length and max_tokens differ. Give one."
+                raise RequestError(message, param="max_length")
+            sampling = sampling.model_copy(update={"max_tokens": limit})
+        if usual is PLAIN_DEFAULTS and self.top_p == 0:  # As rwkv.cpp reads it.
+            sampling = sampling.model_copy(update={"top_p": 1.0})
         return Generation("", self.model, sampling, route, fields, stream=self.stream)
 
 
