@@ -13,10 +13,11 @@ from gateway.decoding.search import Decoding, Search
 from gateway.decoding.top_logits import TopLogits
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
-from gateway.events import Delta, Event, Prompt, Token, Transform, Usage
-from gateway.generation import Chat, Embeddings, Generation, Sampling
+from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
+from gateway.generation import Chat, Embeddings, Generation, Sampling, Texts
 from gateway.hookspecs import hookimpl
 from gateway.models import Model
+from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
 from gateway.pipeline.pipeline import Pipeline
@@ -27,10 +28,13 @@ PLUGIN_API_VERSION = 1
 
 __all__ = [
     "PLUGIN_API_VERSION",
+    "Alternative",
+    "Aside",
     "Backend",
     "Branch",
     "Capacity",
     "Chat",
+    "Constraint",
     "Decoding",
     "Delta",
     "Embeddings",
@@ -48,6 +52,7 @@ __all__ = [
     "LogitsProcessor",
     "Model",
     "ModelSettings",
+    "Outline",
     "Output",
     "Pipeline",
     "Prompt",
@@ -58,12 +63,14 @@ __all__ = [
     "SettingError",
     "StartupError",
     "Stepper",
+    "Texts",
     "Token",
     "Tokenizer",
     "TopLogits",
     "Transform",
     "UnsupportedError",
     "Usage",
+    "Vectors",
     "hookimpl",
     "read_embeddings",
 ]

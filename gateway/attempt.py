@@ -9,12 +9,13 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from gateway.blame import BlamedProcessor, BlamedSearch, blame, blamed_events
+from gateway.constraints import field_of, steer
 from gateway.decoding.search import Decoding
 from gateway.defaults import Defaults
 from gateway.errors import GatewayError, RequestError, UnsupportedError
 from gateway.events import Delta, Event, Usage
 from gateway.fields import PluginFields
-from gateway.generation import Generation
+from gateway.generation import Generation, Texts
 from gateway.models import Model
 from gateway.plugins import Plugins, ask_one, culprit
 
@@ -64,6 +65,7 @@ class Attempt:
     async def _start(self, stack: AsyncExitStack, hold: bool) -> Reply:
         generator, backend = self.model.generator, f"The backend '{self.model.backend}'"
         asked = self.defaults.apply(self.generation)
+        self._check_kind()
         with blame(backend):
             claimed = await generator.claims(asked)
         decoding = await self._consult_plugins(asked, claimed)
@@ -86,18 +88,40 @@ class Attempt:
         logger.info("Request %s: %s on %s, %s", *names)
         return reply
 
-    async def _consult_plugins(self, asked: Generation, claimed: Set[str]) -> Decoding:
+    async def prepare(self) -> Generation:
+        """The generation as the model would be given it, with no part left to the backend."""
+        await self._prepare(self.defaults.apply(self.generation), frozenset())
+        return self.generation
+
+    def _check_kind(self) -> None:
+        generator, embedding = self.model.generator, isinstance(self.generation.prompt, Texts)
+        if embedding and not generator.embeds:
+            problem = "generates text, and has no embeddings. Ask an embedding model"
+        elif not embedding and not generator.generates:
+            problem = "is an embedding model, and generates no text. Use /v1/embeddings"
+        else:
+            return
+        raise RequestError(f"The model '{self.model.name}' {problem}.", param="model")
+
+    async def _prepare(self, asked: Generation, claimed: Set[str]) -> None:
         """A plugin does not see the fields that the backend has claimed, and so stands down."""
         self.generation = asked
         if claimed:
             fields = {name: value for name, value in asked.fields.items() if name not in claimed}
             native = {name: value for name, value in asked.fields.items() if name in claimed}
             native = ANY.dump_python(native, mode="json", by_alias=True, exclude_unset=True)
-            self.generation = replace(asked, fields=fields, native=native)
+            here = "messages" not in claimed
+            self.generation = replace(asked, fields=fields, native=native, renders_here=here)
         for plugin in self.plugins.implementations("gateway_prepare"):
             changed = await ask_one(plugin, generation=self.generation, model=self.model)
             self.generation = changed or self.generation
+
+    async def _consult_plugins(self, asked: Generation, claimed: Set[str]) -> Decoding:
+        await self._prepare(asked, claimed)
+        if isinstance(asked.prompt, Texts):
+            return Decoding()
         processors = await self._ask("gateway_logits_processor")
+        steering = await steer(self.generation, self.model, self.plugins)
         searches = await self._ask("gateway_search")
         if len(searches) > 1:
             first, second = (self._field_of(name) or name for name, _ in searches[:2])
@@ -105,10 +129,13 @@ class Attempt:
                 f"{first} and {second} each replace the search. Ask for one of them.",
                 param=self._field_of(searches[1][0]),
             )
+        params = [self._field_of(name) for name, _ in processors]
+        params += [field_of(each) for each in self.generation.outline.constraints]
+        params += [self._field_of(name) for name, _ in searches]
         return Decoding(
-            [BlamedProcessor(*answer) for answer in processors],
+            [*(BlamedProcessor(*answer) for answer in processors), *steering],
             BlamedSearch(*searches[0]) if searches else None,
-            next((self._field_of(name) for name, _ in (*processors, *searches)), None),
+            next(iter(params), None),
         )
 
     async def _ask(self, hook: str) -> list[tuple[str, Any]]:

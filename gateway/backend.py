@@ -97,6 +97,9 @@ class Generator(ABC):
     """As for a runner."""
     architecture: Mapping[str, float] = {}
     """As for a runner, and the context as `max_length`."""
+    generates: bool = True
+    embeds: bool = False
+    """Whether it takes `Texts`, and answers them with `Vectors`."""
 
     def serving(self) -> AbstractAsyncContextManager[object]:
         """Open for as long as there are requests, on their event loop."""
@@ -106,7 +109,10 @@ class Generator(ABC):
         return True
 
     async def claims(self, generation: Generation) -> Set[str]:
-        """The plugins' fields that it will honour by itself. They move to `generation.native`."""
+        """The plugins' fields that it will honour by itself. They move to `generation.native`.
+
+        "messages" says that it applies a chat template of its own.
+        """
         return frozenset()
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:

@@ -73,6 +73,10 @@ class BlamedProcessor(LogitsProcessor):
         with blame(self._culprit):
             return list(map(operator.index, self._processor.forced()))
 
+    def allows(self, tokens: Sequence[int]) -> bool:
+        with blame(self._culprit):
+            return self._processor.allows(tokens)
+
     def fork(self) -> Self:
         with blame(self._culprit):
             return type(self)(self._culprit, self._processor.fork())

@@ -1,6 +1,6 @@
 """The gateway: its plugins, its models, and the one way in for a generation."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Self
 
@@ -83,16 +83,11 @@ class Gateway:
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
         """Entering validates the request and starts it. Leaving cancels what is left of it."""
-        chosen = await self.plugins.ask(
-            "gateway_choose_model", generation=generation, models=self.models
-        )
-        models = chosen[0][1] if chosen and chosen[0][1] else [self.find_model(generation.model)]
-        fields = self.fields.get(generation.route)
+        models = await self._choose(generation)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in models:
-                defaults = self.plans[model.name].defaults
-                attempt = Attempt(generation, model, self.plugins, defaults, fields)
+                attempt = self._attempt(generation, model)
                 try:
                     reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))
                 except GatewayError as error:
@@ -102,3 +97,19 @@ class Gateway:
                     return
         # A model that is busy or down might have served what the others refuse.
         raise max(errors, key=lambda error: (error.status in (429, 503), error.status >= 429))
+
+    @asynccontextmanager
+    async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
+        """The first model that would be tried, and what the plugins would give it."""
+        model, *_ = await self._choose(generation)
+        yield await self._attempt(generation, model).prepare(), model
+
+    async def _choose(self, generation: Generation) -> Sequence[Model]:
+        chosen = await self.plugins.ask(
+            "gateway_choose_model", generation=generation, models=self.models
+        )
+        return chosen[0][1] if chosen and chosen[0][1] else [self.find_model(generation.model)]
+
+    def _attempt(self, generation: Generation, model: Model) -> Attempt:
+        defaults, fields = self.plans[model.name].defaults, self.fields.get(generation.route)
+        return Attempt(generation, model, self.plugins, defaults, fields)

@@ -1,10 +1,13 @@
-"""What a generation yields: a `Prompt` if asked for, `Delta`s, and last a `Usage`."""
+"""What a generation yields: a `Prompt` if asked for, `Delta`s or `Vectors`, and last a `Usage`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 _index = attrgetter("index")
 
@@ -19,6 +22,8 @@ class Token:
     """The likeliest tokens at this position, best first."""
     visible: bool = True
     """False for a token that adds nothing to the text: a control token, or part of a stop."""
+    part: str | None = None
+    """The name of the aside or the alternative that it belongs to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,19 +44,36 @@ class Delta:
     """Set on the choice's last delta, and only there."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """JSON to merge into the streamed choice. A whole reply joins its strings and lists."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """More of the outline's aside and alternatives, by name. `text` has only the answer."""
+
+    def adding(self, extra: Mapping[str, Any]) -> "Delta":
+        """A copy with this merged into its `extra`."""
+        merged: dict[str, Any] = {}
+        merge(merged, self.extra)
+        merge(merged, extra)
+        return replace(self, extra=merged)
 
     @staticmethod
     def join(deltas: Iterable["Delta"]) -> list["Delta"]:
         """One delta for each whole choice, in order."""
         joined = []
         for index, group in groupby(sorted(deltas, key=_index), key=_index):
-            parts, extra = list(group), dict[str, Any]()
-            for part in parts:
-                merge(extra, part.extra)
-            text = "".join(part.text for part in parts)
-            tokens = tuple(token for part in parts for token in part.tokens)
-            joined.append(Delta(index, text, tokens, parts[-1].finish_reason, extra))
+            own, extra, parts = list(group), dict[str, Any](), dict[str, Any]()
+            for each in own:
+                merge(extra, each.extra)
+                merge(parts, each.parts)
+            text = "".join(each.text for each in own)
+            tokens = tuple(token for each in own for token in each.tokens)
+            joined.append(Delta(index, text, tokens, own[-1].finish_reason, extra, parts))
         return joined
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Vectors:
+    """The answer to `Texts`: a row for each."""
+
+    rows: NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +81,18 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
-Event: TypeAlias = Prompt | Delta | Usage
+Event: TypeAlias = Prompt | Delta | Vectors | Usage
 Transform: TypeAlias = Callable[[AsyncIterator[Event]], AsyncGenerator[Event, None]]
 
 
 def merge(whole: dict[str, Any], part: Mapping[str, Any]) -> None:
-    """Strings and lists grow, objects merge, a null changes nothing, and the rest is replaced."""
+    """Strings and lists grow, objects merge, a null changes nothing, and the rest is replaced.
+
+    In a list, an object with an `index` merges into the one that has it, as in OpenAI's SDK.
+    """
     for key, value in part.items():
         held = whole.get(key)
         if isinstance(value, Mapping):
@@ -74,8 +100,19 @@ def merge(whole: dict[str, Any], part: Mapping[str, Any]) -> None:
             merge(whole[key], value)
         elif isinstance(value, list):
             whole[key] = held or []
-            whole[key] += value
+            _extend(whole[key], value)
         elif isinstance(value, str):
             whole[key] = (held or "") + value
         else:
             whole[key] = held if value is None else value
+
+
+def _extend(whole: list[Any], items: list[Any]) -> None:
+    if not items or not isinstance(items[0], Mapping) or "index" not in items[0]:
+        whole += items
+        return
+    for item in items:
+        same = (each for each in reversed(whole) if each.get("index") == item.get("index"))
+        if (held := next(same, None)) is None:
+            whole.append(held := {})
+        merge(held, item)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gateway.outline import Outline
+
 Message: TypeAlias = Mapping[str, Any]
 """A `role`, a `content` that is a string, and whatever else the client sent."""
 
@@ -75,7 +77,14 @@ class Embeddings:
     """The rows take the places of all of these, or of the model's `placeholder_token` in them."""
 
 
-AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings
+@dataclass(frozen=True)
+class Texts:
+    """Asks for a vector of each text, or of each list of ids, in place of a continuation."""
+
+    inputs: tuple[str | tuple[int, ...], ...]
+
+
+AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Texts
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class Generation:
     model: str = "default"
     sampling: Sampling = field(default_factory=Sampling)
     route: str = "completions"
-    """The dialect that the reply will be written in: "chat" or "completions"."""
+    """The dialect that the reply will be written in: "chat", "completions" or "embeddings"."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The plugins' fields that the request, or the model's `defaults`, gave."""
     logprobs: int | None = None
@@ -101,3 +110,6 @@ class Generation:
     """False if the client is sent nothing until the end."""
     native: Mapping[str, Any] = field(default_factory=dict)
     """The plugins' fields that the backend has claimed, as JSON. They are not in `fields`."""
+    renders_here: bool = True
+    """False if the backend applies a chat template of its own, and parses the reply."""
+    outline: Outline = field(default_factory=Outline)

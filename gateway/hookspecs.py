@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gateway.events import Transform, Usage
     from gateway.generation import Generation
     from gateway.models import Model
+    from gateway.outline import Constraint
 
 hookspec = pluggy.HookspecMarker("gateway")
 hookimpl = pluggy.HookimplMarker("gateway")
@@ -83,6 +84,13 @@ def gateway_prepare(generation: "Generation", model: "Model") -> "Generation | N
 @hookspec
 def gateway_logits_processor(generation: "Generation", model: "Model") -> "LogitsProcessor | None":
     """Supply a processor. It runs after the bias and the penalties, and before the temperature."""
+
+
+@hookspec(firstresult=True)
+def gateway_compile(
+    constraint: "Constraint", generation: "Generation", model: "Model"
+) -> "LogitsProcessor | None":
+    """Supply a processor that follows one constraint of `generation.outline`, from its start."""
 
 
 @hookspec

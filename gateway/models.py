@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from gateway.backend import Backend, Generator, Runner
 from gateway.candidates import Candidates
 from gateway.defaults import Defaults
 from gateway.engine.generator import Engine
-from gateway.errors import GatewayError, SettingError, StartupError
+from gateway.errors import GatewayError, SettingError, StartupError, UnsupportedError
 from gateway.fields import PluginFields
+from gateway.generation import Chat
 from gateway.settings.schema import ModelSettings
+from gateway.text.prompt import PromptEncoder
 from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
@@ -38,6 +41,29 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.generator.tokenizer
+
+    @property
+    def chat_template(self) -> str:
+        """The one in use. This and the next two need a `tokenizer`."""
+        return self._encoder.source
+
+    def render(self, chat: Chat) -> str:
+        return self._encoder.render(chat)
+
+    def encode(self, prompt: Chat | str | tuple[int, ...]) -> list[int]:
+        """The ids that the model would read."""
+        return self._encoder.encode(prompt)
+
+    def require_tokenizer(self, param: str | None) -> Tokenizer:
+        if not self.tokenizer:
+            error = UnsupportedError(param, "it has no tokenizer, unless `options` names one")
+            error.locate(self.name, self.backend)
+            raise error
+        return self.tokenizer
+
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        return PromptEncoder(self.require_tokenizer(None), self.settings.chat_template)
 
     @contextmanager
     def admitting(self, request_id: str) -> Iterator[None]:

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from gateway import Backend, Fit, ModelSettings, Runner, hookimpl
+from gateway import Backend, Fit, Generator, ModelSettings, Runner, hookimpl
 from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError
 from gateway_llama_cpp.options import Options
 from gateway_local.extras import missing_extra
+from gateway_local.recipe import Recipe, find_recipe
 from gateway_local.sources import checkpoint_folder, is_gguf, is_url
 
 
@@ -27,8 +28,18 @@ def _fit(settings: ModelSettings) -> Fit:
     return Fit(2, "the checkpoint converts to GGUF, which is the fastest on a CPU or a Mac")
 
 
-def _load(settings: ModelSettings, options: Options) -> Runner:
+def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
+    from gateway_llama_cpp.embedder import LlamaEmbedder, is_for_embedding
+    from gateway_llama_cpp.model import LoadedModel
     from gateway_llama_cpp.runner import LlamaRunner
     from gateway_llama_cpp.source import find_gguf
 
-    return LlamaRunner(find_gguf(settings, options), settings.context_length, options)
+    recipe = None if is_gguf(settings) else find_recipe(settings, options.pooling)
+    model = LoadedModel(find_gguf(settings, options), options)
+    try:
+        if recipe or options.pooling or is_for_embedding(model):
+            return LlamaEmbedder(model, settings, options, recipe or Recipe(options.pooling))
+        return LlamaRunner(model, settings.context_length, options)
+    except BaseException:
+        model.close()
+        raise

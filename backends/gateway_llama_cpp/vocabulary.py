@@ -11,6 +11,7 @@ import tokenizers
 from gateway import Tokenizer
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.native import metadata
+from gateway_local.templates import joined
 
 CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 
@@ -84,9 +85,18 @@ def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokeniz
         control_tokens=having(CONTROL),
         added_tokens=having(llama.LLAMA_TOKEN_ATTR_USER_DEFINED),
         prompt_prefix=(bos,) if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else (),
-        chat_template=metadata(model, "tokenizer.chat_template"),
+        chat_template=joined(
+            *(metadata(model, f"tokenizer.chat_template{end}") for end in ("", ".tool_use"))
+        ),
         template_variables=variables,
     )
+
+
+def read_suffix(model: llama.llama_model_p) -> tuple[int, ...]:
+    vocab = vocab_of(model)
+    if llama.llama_vocab_get_add_sep(vocab):
+        return (llama.llama_vocab_sep(vocab),)
+    return (llama.llama_vocab_eos(vocab),) if llama.llama_vocab_get_add_eos(vocab) else ()
 
 
 def vocab_of(model: llama.llama_model_p) -> llama.llama_vocab_p:

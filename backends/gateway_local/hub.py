@@ -1,7 +1,7 @@
 """Files from the Hugging Face hub. What its cache holds is used without asking the network."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -15,6 +15,18 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
         if isinstance(cached, str):
             return Path(cached)
         return Path(hf_hub_download(repository, name, revision=revision))
+
+
+def is_cached(repository: str, name: str, revision: str | None) -> bool:
+    """True also where the cache knows that there is no such file."""
+    with _explaining(repository, name):
+        return try_to_load_from_cache(repository, name, revision=revision) is not None
+
+
+def fetch_if_there(repository: str, name: str, commit: str) -> None:
+    if not is_cached(repository, name, commit):
+        with _explaining(repository, name), suppress(errors.EntryNotFoundError):
+            hf_hub_download(repository, name, revision=commit)
 
 
 def fetch_files(repository: str, patterns: Sequence[str], commit: str) -> None:

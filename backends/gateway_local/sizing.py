@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from gateway import Capacity, SettingError
+from gateway_local.recipe import Pooling
 
 # A model's full context can need more memory than its weights, so that is left for the asking.
 DEFAULT_CONTEXT_LIMIT = 16384
@@ -16,6 +17,7 @@ class Sizes(BaseModel):
     cache_tokens: int | None = Field(None, ge=2, lt=2**31)
     max_sequences: int = Field(64, ge=1, le=256)
     batch_tokens: int | None = Field(None, ge=1, le=2**16)
+    pooling: Pooling | None = None
 
 
 def plan_capacity(

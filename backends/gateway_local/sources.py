@@ -7,6 +7,7 @@ from pathlib import Path
 from gateway import ModelSettings, SettingError
 
 CONFIG = "config.json"
+MODULES = "modules.json"
 
 
 def local_path(settings: ModelSettings) -> Path:
@@ -44,4 +45,8 @@ def checkpoint_folder(settings: ModelSettings) -> Path:
         return path.resolve()
     from gateway_local import hub  # Its HTTP client is slow to import.
 
-    return hub.fetch_file(settings.source, CONFIG, settings.revision).parent
+    is_new = not hub.is_cached(settings.source, CONFIG, settings.revision)
+    snapshot = hub.fetch_file(settings.source, CONFIG, settings.revision).parent
+    if is_new:  # Only this tells an embedding model from the chat model that it was made of.
+        hub.fetch_if_there(settings.source, MODULES, snapshot.name)
+    return snapshot

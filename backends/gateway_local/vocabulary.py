@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gateway import StartupError, Tokenizer
+from gateway_local.templates import joined
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -49,6 +50,8 @@ def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
     control = {token for token, each in added.items() if each.special}
     ends = getattr(config, "eos_token_id", None)
     end_tokens = {source.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    templates = source.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
     named = source.special_tokens_map.items()
     return Tokenizer(
         encode=encode,
@@ -56,8 +59,8 @@ def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
         end_tokens=frozenset(token for token in end_tokens if token in range(size)),
         control_tokens=frozenset(control),
         added_tokens=frozenset(added.keys() - control),
-        prompt_prefix=_prefix(source),
-        chat_template=source.get_chat_template() if source.chat_template else None,
+        prompt_prefix=affixes(source)[0],
+        chat_template=joined(templates.get("default"), templates.get("tool_use")),
         template_variables={name: text for name, text in named if isinstance(text, str)},
     )
 
@@ -87,6 +90,10 @@ def _speller(source: Any) -> Callable[[str, int], bytes]:
     return spell
 
 
-def _prefix(source: Any) -> tuple[int, ...]:
+def affixes(source: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tokens that it puts before a text, and after."""
     bare, whole = (source.encode("a", add_special_tokens=adds) for adds in (False, True))
-    return tuple(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else ()
+    if not bare or bare[0] not in whole:
+        return (), ()
+    start = whole.index(bare[0])
+    return tuple(whole[:start]), tuple(whole[start + len(bare) :])

@@ -5,7 +5,7 @@ from typing import Any
 from gateway import Chat, Embeddings, Generation, Sampling, UnsupportedError
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
-from gateway_remote.profiles import FILTERS, Profile
+from gateway_remote.profiles import FILTERS, TOOLS, Profile
 from gateway_remote.quirks import QUIRKS
 
 NEUTRAL = Sampling().model_dump(exclude={"max_tokens"})
@@ -28,6 +28,8 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
         asked = {name: neutral[name] for name in names if neutral[name] is not None} | asked
     body = {**profile.always, **{profile.renames.get(name, name): asked[name] for name in asked}}
     body |= {"model": peer.model, **_prompt(generation), **generation.native}
+    if not body.get("tools") and body.get("tool_choice", "auto") in ("auto", "none"):
+        body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
     body |= _limit(generation, profile) | _reporting(generation, profile)
     if adapt := QUIRKS.get(profile.name):
         adapt(body)

@@ -18,6 +18,7 @@ from gateway import (
     ModelSettings,
     SettingError,
     Stepper,
+    Texts,
     Tokenizer,
     UnsupportedError,
 )
@@ -29,6 +30,7 @@ from gateway_remote.options import Options
 from gateway_remote.replies import ReplyReader
 from gateway_remote.rows import Rows
 from gateway_remote.upstream import Upstream
+from gateway_remote.vectors import embed
 
 logger = logging.getLogger("gateway.remote")
 
@@ -45,6 +47,7 @@ LOCAL_SETTINGS = (
 class Remote(Generator):
     # Nothing is known of the server's precision.
     tolerance = 0.25
+    embeds = True
 
     def __init__(self, settings: ModelSettings, options: Options) -> None:
         for name in LOCAL_SETTINGS:
@@ -56,8 +59,8 @@ class Remote(Generator):
         self._stepper: Stepper | None = None
         if options.tokenizer:
             self.tokenizer, config = _load_tokenizer(options.tokenizer)
-            self.architecture = read_architecture(config)
             context_length = getattr(config, "max_position_embeddings", None) or 2**20
+            self.architecture = read_architecture(config) | {"max_length": context_length}
             self._rows = Rows(self._upstream, self.tokenizer)
             self._stepper = Stepper(self.tokenizer, settings, context_length, self._read_row)
 
@@ -84,7 +87,8 @@ class Remote(Generator):
                 profile = profile.adding({"echo", "logprobs"})
         if profile.name == "llama_server" and generation.route != "chat":
             return fields.keys() & self._options.native  # It takes formats only in chats.
-        return (fields.keys() & profile.honours) - {token_events.FIELD}
+        own_template = {"messages"} if isinstance(generation.prompt, Chat) else set()
+        return (fields.keys() & profile.honours) - {token_events.FIELD} | own_template
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
         return bool(decoding.search or decoding.processors)
@@ -94,6 +98,10 @@ class Remote(Generator):
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         peer = await self._meet()
+        if isinstance(generation.prompt, Texts):
+            async with aclosing(embed(generation.prompt, peer, self._upstream)) as events:
+                yield events
+            return
         if self.steps(generation, decoding):
             if not self._stepper:
                 raise UnsupportedError(decoding.param, "the server lacks the plugin behind it")

@@ -6,9 +6,11 @@ from typing import Any
 
 from gateway import Sampling
 
+TOOLS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
 OPENAI = frozenset(
     {"n", "temperature", "top_p", "stop", "seed", "logit_bias"}
-    | {"presence_penalty", "frequency_penalty", "response_format"}
+    | {"presence_penalty", "frequency_penalty", "response_format", "reasoning_effort"}
+    | TOOLS
 )
 FILTERS = frozenset({"top_k", "min_p", "repetition_penalty"})
 ENDINGS = frozenset({"min_tokens", "stop_token_ids", "ignore_eos"})

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gateway import UnsupportedError
+from gateway import RequestError, UnsupportedError
 
 ANY_OBJECT = {"type": "object"}
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
@@ -26,12 +26,27 @@ def _for_trtllm_serve(body: dict[str, Any]) -> None:
 def _for_llama_server(body: dict[str, Any]) -> None:
     if body.get("messages", [{}])[-1].get("role") == "assistant":
         raise UnsupportedError("messages", "the server would continue the assistant's last one")
+    if isinstance(choice := body.get("tool_choice"), dict):  # It would read any object as "auto".
+        _narrow_tools(body, choice)
     if "seed" in body:
         body["seed"] %= 2**32 - 1  # It has 32 bits, and all ones asks for a random seed.
     if body.get("response_format", {}).get("type", "text") != "text":
         _require_enforced(schema := _schema_in(body))
         # Without a schema, it drops the format.
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _narrow_tools(body: dict[str, Any], choice: dict[str, Any]) -> None:
+    subset = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
+    names = {each["function"]["name"] for each in subset["tools"]}
+    body["tools"] = [each for each in body.get("tools", ()) if each["function"]["name"] in names]
+    if len(body["tools"]) != len(names):
+        raise RequestError(
+            "tool_choice: it names a tool that is not in `tools`.", param="tool_choice"
+        )
+    body["tool_choice"] = subset["mode"]
+    if "function" in choice:
+        body["parallel_tool_calls"] = False
 
 
 def _schema_in(body: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """A server's reply as events. One that is cut short or makes no sense is an error."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from gateway import Delta, Event, Generation, Prompt, Usage
 from gateway_remote import token_events
 from gateway_remote.profiles import Profile
 from gateway_remote.upstream import Upstream
-from gateway_remote.wire import Choice, Chunk, Logprobs, Message, server_sent
+from gateway_remote.wire import Choice, Chunk, Logprobs, Message, ToolCall, server_sent
 
 DRAIN_SECONDS = 0.25
 FINISH_REASONS = (None, "stop", "length", "content_filter", "tool_calls", "function_call")
@@ -23,6 +24,7 @@ class ReplyReader:
         self._profile = profile
         self._upstream = upstream
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
+        self._calls: dict[int, list[object]] = {}  # For each choice, what tells its calls apart.
         self._has_text = self._has_tokens = self._said_done = False
 
     async def events(self, response: httpx.Response) -> AsyncGenerator[Event, None]:
@@ -87,12 +89,32 @@ class ReplyReader:
     def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
         """What the server's own features add, such as reasoning or a beam's score."""
         extra = dict(choice.model_extra or {}) if self._profile.name == "gateway" else {}
-        if said := {key: value for key, value in (message.model_extra or {}).items() if value}:
+        said = {
+            **(message.model_extra or {}),
+            "reasoning_content": message.reasoning_content or message.reasoning,
+            "tool_calls": [self._call(choice.index, each) for each in message.tool_calls or ()],
+        }
+        if said := {key: value for key, value in said.items() if value}:
             extra["delta"] = said
         native = self._generation.native
         if choice.logprobs and "logprobs" in native:
             extra["logprobs"] = choice.logprobs
         return extra
+
+    def _call(self, choice: int, call: ToolCall) -> dict[str, Any]:
+        """Some servers give no index, and some repeat a call's id and name with every piece."""
+        begun = self._calls.setdefault(choice, [])
+        goes_on = begun and call.index is None and not (call.id or call.function.name)
+        key = (
+            begun[-1] if goes_on else call.index if call.index is not None else call.id or object()
+        )
+        piece = {"arguments": call.function.arguments or ""}
+        if key in begun:
+            return {"index": begun.index(key), "function": piece}
+        begun.append(key)
+        id, name = call.id or f"call_{secrets.token_hex(12)}", call.function.name or ""
+        head = {"index": len(begun) - 1, "id": id, "type": "function"}
+        return {**head, "function": {"name": name, **piece}}
 
     def _error_in(self, error: Any) -> Exception:
         if isinstance(error, dict) and error.get("type") == "invalid_request_error":

@@ -44,9 +44,23 @@ class Logprobs(BaseModel):
         )
 
 
+class Function(BaseModel):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCall(BaseModel):
+    index: int | None = None
+    id: str | None = None
+    function: Function = Function()
+
+
 class Message(BaseModel, extra="allow"):
     role: str | None = None
     content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class Choice(BaseModel, extra="allow"):
@@ -64,14 +78,21 @@ class PromptDetails(BaseModel):
     cached_tokens: int | None = None
 
 
+class CompletionDetails(BaseModel):
+    reasoning_tokens: int | None = None
+
+
 class Counts(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
 
     def read(self, earlier: int = 0) -> Usage:
         cached = self.prompt_tokens_details and self.prompt_tokens_details.cached_tokens
-        return Usage(self.prompt_tokens, earlier + (self.completion_tokens or 0), cached or 0)
+        thought = self.completion_tokens_details and self.completion_tokens_details.reasoning_tokens
+        completion = earlier + (self.completion_tokens or 0)
+        return Usage(self.prompt_tokens, completion, cached or 0, thought or 0)
 
 
 class Chunk(BaseModel):

@@ -3,7 +3,7 @@
 import shutil
 from functools import partial
 
-from gateway import Backend, Fit, ModelSettings, Runner, SettingError, hookimpl
+from gateway import Backend, Fit, Generator, ModelSettings, Runner, SettingError, hookimpl
 from gateway_local.extras import missing_extra
 from gateway_local.sources import is_gguf, is_url
 from gateway_torch.options import Options
@@ -21,7 +21,7 @@ def _fit(settings: ModelSettings) -> Fit:
         return Fit(0, "it serves a checkpoint, from a folder or the hub")
     if _has_cuda():
         return Fit(3, "there is a CUDA GPU")
-    return Fit(1, "it runs any causal model of transformers")
+    return Fit(1, "it runs any model of transformers")
 
 
 def _has_cuda() -> bool:
@@ -35,9 +35,9 @@ def _has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
-def _load(settings: ModelSettings, options: Options) -> Runner:
+def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     if not (fit := _fit(settings)).rank:
         raise SettingError(("source",), f"the torch backend cannot load this: {fit.reason}.")
-    from gateway_torch.loading import load_runner
+    from gateway_torch.loading import load_model
 
-    return load_runner(settings, options)
+    return load_model(settings, options)

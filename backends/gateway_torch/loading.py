@@ -1,23 +1,26 @@
-"""From a model's settings to a runner."""
+"""From a model's settings to a runner, or an embedder."""
 
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_local.architecture import read_architecture, rope_of
 from gateway_local.cores import usable_cores
-from gateway_local.sizing import plan_capacity
+from gateway_local.recipe import Recipe, find_recipe
+from gateway_local.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
 from gateway_local.sources import CONFIG, checkpoint_folder, local_path
-from gateway_local.vocabulary import read_tokenizer
+from gateway_local.vocabulary import affixes, read_tokenizer
+from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.kernels import speed_up_products
 from gateway_torch.options import Options
 from gateway_torch.paths import fastest_runner
@@ -25,17 +28,22 @@ from gateway_torch.runner import TorchRunner
 
 logger = logging.getLogger("gateway.torch")
 
+Loaded: TypeAlias = TorchRunner | TorchEmbedder
+
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
 
 
-def load_runner(settings: ModelSettings, options: Options) -> TorchRunner:
+def load_model(settings: ModelSettings, options: Options) -> Loaded:
     device = _device(options.device)
     folder = checkpoint_folder(settings)
     if not (folder / CONFIG).exists():
         raise SettingError(("source",), f"{folder} has no {CONFIG}.")
+    checkpoint = _Checkpoint(settings, options, device, folder)
     try:
-        return _on_a_passing_thread(partial(_load, settings, options, device, folder))
+        if recipe := find_recipe(settings, options.pooling):
+            return _on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
+        return _on_a_passing_thread(partial(_load_runner, checkpoint))
     except StartupError:
         raise
     except Exception as error:  # transformers has no exception classes of its own for these.
@@ -47,9 +55,9 @@ def load_runner(settings: ModelSettings, options: Options) -> TorchRunner:
         raise StartupError(f"{type(error).__name__}: {first_line}") from error
 
 
-def _on_a_passing_thread(load: Callable[[], TorchRunner]) -> TorchRunner:
+def _on_a_passing_thread(load: Callable[[], Loaded]) -> Loaded:
     """OpenMP keeps a team for each thread that used it. With a spare team, every step is slower."""
-    result: Future[TorchRunner] = Future()
+    result: Future[Loaded] = Future()
 
     def run() -> None:
         try:
@@ -62,40 +70,66 @@ def _on_a_passing_thread(load: Callable[[], TorchRunner]) -> TorchRunner:
     return result.result()
 
 
-def _load(
-    settings: ModelSettings, options: Options, device: torch.device, folder: Path
-) -> TorchRunner:
-    def fetch(kind: Any, **arguments: Any) -> Any:
-        arguments["trust_remote_code"] = options.trust_remote_code
-        if local_path(settings).is_dir():
-            return kind.from_pretrained(folder, **arguments)
-        if is_cached:
+@dataclass(frozen=True)
+class _Checkpoint:
+    settings: ModelSettings
+    options: Options
+    device: torch.device
+    folder: Path
+
+    def fetch(self, kind: Any, **arguments: Any) -> Any:
+        arguments["trust_remote_code"] = self.options.trust_remote_code
+        if local_path(self.settings).is_dir():
+            return kind.from_pretrained(self.folder, **arguments)
+        # Without its files, transformers makes an empty tokenizer and raises nothing.
+        if any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
             with suppress(OSError):  # The snapshot may lack its weights.
-                return kind.from_pretrained(folder, **arguments)
-        return kind.from_pretrained(settings.source, revision=folder.name, **arguments)
+                return kind.from_pretrained(self.folder, **arguments)
+        return kind.from_pretrained(self.settings.source, revision=self.folder.name, **arguments)
 
-    # Without its files, transformers makes an empty tokenizer and raises nothing.
-    is_cached = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-    config = fetch(AutoConfig)
-    trained = _settle_context(config.get_text_config(decoder=True), settings.context_length)
-    on_gpu = device.type != "cpu"
-    capacity = plan_capacity(options, settings.context_length, trained=trained, on_gpu=on_gpu)
-    source = fetch(AutoTokenizer)
-    if not source.encode("a", add_special_tokens=False):
-        raise StartupError(f"{folder} has no tokenizer.")
+    def tokenizer(self) -> Any:
+        source = self.fetch(AutoTokenizer)
+        if not source.encode("a", add_special_tokens=False):
+            raise StartupError(f"{self.folder} has no tokenizer.")
+        return source
 
+    def model(self, kind: Any, config: Any) -> Any:
+        # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
+        dtype = self.options.dtype
+        dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
+        model, report = self.fetch(kind, config=config, dtype=dtype, output_loading_info=True)
+        if missing := sorted(
+            key for key in report["missing_keys"] if not key.startswith("pooler.")
+        ):
+            raise StartupError(
+                f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
+                f"{missing[0]}. It may not be a language model."
+            )
+        return model.to(self.device).requires_grad_(False)
+
+
+def _load_embedder(checkpoint: _Checkpoint, recipe: Recipe) -> TorchEmbedder:
+    config, source = checkpoint.fetch(AutoConfig), checkpoint.tokenizer()
+    model = checkpoint.model(AutoModel, config)
+    trained = _settle_context(config, checkpoint.settings.context_length) or DEFAULT_CONTEXT_LIMIT
+    # RoBERTa and its kin count positions from after the padding's id.
+    if (padding := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
+        trained -= padding + 1
+    tokenizer = read_tokenizer(source, model.get_input_embeddings().num_embeddings, config)
+    tokenizer = replace(tokenizer, prompt_suffix=affixes(source)[1])
+    logger.info("%s on %s, with %s pooling", type(model).__name__, model.device, recipe.pooling)
+    return TorchEmbedder(model, tokenizer, checkpoint.settings, checkpoint.options, recipe, trained)
+
+
+def _load_runner(checkpoint: _Checkpoint) -> TorchRunner:
+    options, wanted = checkpoint.options, checkpoint.settings.context_length
+    config = checkpoint.fetch(AutoConfig)
+    trained = _settle_context(config.get_text_config(decoder=True), wanted)
+    on_gpu = checkpoint.device.type != "cpu"
+    capacity = plan_capacity(options, wanted, trained=trained, on_gpu=on_gpu)
+    source = checkpoint.tokenizer()
+    model = checkpoint.model(AutoModelForCausalLM, config)
     threads = options.threads or usable_cores()
-    # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
-    dtype = options.dtype if options.dtype != "auto" or on_gpu else "float32"
-    model, report = fetch(
-        AutoModelForCausalLM, config=config, dtype=dtype, output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise StartupError(
-            f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
-            f"{missing[0]}. It may not be a language model."
-        )
-    model = model.to(device).requires_grad_(False)
     if not on_gpu:
         speed_up_products(model, threads)
     # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
@@ -106,7 +140,7 @@ def _load(
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
-        *(type(model).__name__, str(model.dtype).removeprefix("torch."), device, runner.way),
+        *(type(model).__name__, str(model.dtype).removeprefix("torch."), model.device, runner.way),
         *(capacity.context_length, capacity.tokens, threads),
     )
     return runner

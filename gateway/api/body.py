@@ -71,7 +71,7 @@ class BodyReader(Generic[ModelT]):
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
         data = without_nulls(data)
-        for name in data:
+        for name in () if self._model.model_config.get("extra") == "allow" else data:
             if name not in self._known:
                 self._check_unclaimed(name, data[name])
         body = validate_request(self._model, data)

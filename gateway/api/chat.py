@@ -91,4 +91,8 @@ class ChatDialect(Dialect[ChatRequest]):
 
     def whole(self, choice: Json) -> Json:
         message = {"refusal": None, **choice.pop("delta")}
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or None
+            for call in calls:
+                call.pop("index", None)
         return {**choice, "message": message}

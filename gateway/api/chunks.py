@@ -15,12 +15,12 @@ TOKENS_BETWEEN_BREAKS = 256
 
 
 class Chunks:
-    def __init__(self, dialect: Dialect[Any], request_id: str, replies: Sequence[Reply]) -> None:
+    def __init__(self, dialect: Dialect[Any], replies: Sequence[Reply]) -> None:
         self._dialect = dialect
         self._replies = replies
         self._usages: list[Usage] = []
         self._head = {
-            "id": f"{dialect.id_prefix}-{request_id}",
+            "id": f"{dialect.id_prefix}-{replies[0].generation.request_id}",
             "object": dialect.chunk_object,
             "created": int(time.time()),
             "model": replies[0].model.name,
@@ -62,7 +62,8 @@ class Chunks:
                     yield {**blank, **opening}
                 choice = {**blank, **self._dialect.content(event)}
                 merge(choice, {**event.extra, "finish_reason": event.finish_reason})
-                yield choice
+                if event.text or event.extra or event.finish_reason:
+                    yield choice
                 # Events that are ready never wait, so a backlog would keep the loop to itself.
                 unbroken += 1 + len(event.tokens)
                 if unbroken > TOKENS_BETWEEN_BREAKS:
@@ -73,11 +74,13 @@ class Chunks:
         prompt = sum(usage.prompt_tokens for usage in self._usages)
         completion = sum(usage.completion_tokens for usage in self._usages)
         cached = sum(usage.cached_tokens for usage in self._usages)
+        reasoning = sum(usage.reasoning_tokens for usage in self._usages)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
 

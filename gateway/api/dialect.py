@@ -1,12 +1,13 @@
 """What the generating routes share: a body becomes generations, and their deltas become choices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeAlias
 
 from gateway.api.body import BodyT
 from gateway.events import Delta
-from gateway.generation import AnyPrompt
+from gateway.generation import AnyPrompt, Generation
 
 Json: TypeAlias = dict[str, Any]
 
@@ -21,6 +22,10 @@ class Dialect(ABC, Generic[BodyT]):
 
     @abstractmethod
     def prompts(self, body: BodyT) -> Sequence[AnyPrompt]: ...
+
+    def generations(self, body: BodyT, fields: Mapping[str, Any]) -> list[Generation]:
+        shared = Generation("", body.model, body.sampling(), self.route, fields, stream=body.stream)
+        return [replace(shared, prompt=prompt) for prompt in self.prompts(body)]
 
     @abstractmethod
     def content(self, delta: Delta) -> Json:

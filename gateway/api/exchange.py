@@ -1,15 +1,18 @@
 """One request and its response, as a dialect sees them. The core's dialects and plugins' alike."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Literal
 from urllib.parse import quote
 
+from gateway.api.body import BodyReader
+from gateway.api.chat import ChatDialect
 from gateway.api.writer import FRAMINGS, Writer
 from gateway.attempt import Reply
 from gateway.core import Gateway
 from gateway.generation import Generation
+from gateway.models import Model
 from gateway.together import together
 from gateway.validation import ModelT
 
@@ -37,15 +40,32 @@ class Exchange(Generic[ModelT]):
             self._writer.headers.append((b"x-gateway-path", quote(ways, safe="/,").encode()))
             yield replies
 
+    def prepare(
+        self, generation: Generation
+    ) -> AbstractAsyncContextManager[tuple[Generation, Model]]:
+        """Yields it as its model would be given it, and that model. Nothing is generated."""
+        return self._gateway.prepare(generation)
+
+    def read_chat(self, body: dict[str, Any]) -> Generation:
+        """What a body for /v1/chat/completions asks for. A dialect can translate into one."""
+        dialect = ChatDialect()
+        ignore = self._gateway.settings.server.unknown_fields == "ignore"
+        reader = BodyReader(dialect.body, self._gateway.fields["chat"], ignore_unknown=ignore)
+        [generation] = dialect.generations(*reader.validate(body))
+        return generation
+
     async def send(self, data: object) -> None:
         """The whole response, as JSON."""
         await self._writer.json(data)
 
     @asynccontextmanager
     async def stream(
-        self, framing: Literal["sse", "nul"] = "sse"
+        self, framing: Literal["sse", "typed", "nul"] = "sse"
     ) -> AsyncIterator[Callable[[object], Awaitable[None]]]:
-        """Yields a function that sends JSON as a server-sent event, or with a NUL byte after it."""
+        """Yields a function that sends JSON as a server-sent event, or with a NUL byte after it.
+
+        "sse" ends with `[DONE]`. "typed" does not, and names each event by its key `type`.
+        """
         seconds = self._gateway.settings.server.keep_alive_seconds
         async with self._writer.stream(FRAMINGS[framing], seconds):
             yield self._writer.frame

@@ -1,24 +1,18 @@
 """The endpoint behind OpenAI's two dialects: start the generations, and write their chunks."""
 
 from contextlib import aclosing
-from dataclasses import replace
 
 from gateway.api.body import BodyT
 from gateway.api.chunks import Chunks
 from gateway.api.dialect import Dialect
 from gateway.api.exchange import Endpoint, Exchange
-from gateway.generation import Generation
 
 
 def endpoint_for(dialect: Dialect[BodyT]) -> Endpoint[BodyT]:
     async def respond(exchange: Exchange[BodyT]) -> None:
-        body, fields = exchange.body, exchange.fields
-        shared = Generation("", body.model, body.sampling(), dialect.route, fields)
-        generations = (
-            replace(shared, prompt=prompt, stream=body.stream) for prompt in dialect.prompts(body)
-        )
-        async with exchange.generate(*generations) as replies:
-            chunks = Chunks(dialect, shared.request_id, replies)
+        body = exchange.body
+        async with exchange.generate(*dialect.generations(body, exchange.fields)) as replies:
+            chunks = Chunks(dialect, replies)
             if not body.stream:
                 await exchange.send(await chunks.collect())
                 return

@@ -19,15 +19,13 @@ class Framing:
     frame: bytes
     keep_alive: bytes = b""
     ending: bytes = b""
+    names_events: bool = False
 
 
+EVENTS = (b"text/event-stream; charset=utf-8", b"data: %b\n\n", b": keep-alive\n\n")
 FRAMINGS = {
-    "sse": Framing(
-        b"text/event-stream; charset=utf-8",
-        b"data: %b\n\n",
-        b": keep-alive\n\n",
-        b"data: [DONE]\n\n",
-    ),
+    "sse": Framing(*EVENTS, ending=b"data: [DONE]\n\n"),
+    "typed": Framing(*EVENTS, names_events=True),
     "nul": Framing(b"application/octet-stream", b"%b\0"),
 }
 
@@ -57,8 +55,11 @@ class Writer:
             keeping_alive.cancel()
         await self._write(framing.ending)
 
-    async def frame(self, data: object) -> None:
-        await self._write(self._framing.frame % to_json(data))
+    async def frame(self, data: Any) -> None:
+        frame = self._framing.frame % to_json(data)
+        if self._framing.names_events:
+            frame = f"event: {data.get('type', 'error')}\n".encode() + frame
+        await self._write(frame)
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.started = True

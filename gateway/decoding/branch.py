@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
 from gateway.text.detokenizer import Detokenizer
+from gateway.text.splitter import Splitter
 from gateway.text.tokenizer import Tokenizer
 
 
@@ -33,6 +35,10 @@ class LogitsProcessor:
     def forced(self) -> Sequence[int]:
         """The tokens that `apply` will insist on next, so that one pass can feed them all."""
         return ()
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        """Whether these could come next. Needed of what `gateway_compile` returns."""
+        raise NotImplementedError
 
     def fork(self) -> Self:
         """An independent copy. Override this where a deep copy is slow or wrong."""
@@ -68,7 +74,8 @@ class Branch:
         control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
         self.stops = generation.sampling.stop
         """The request's stop strings, and any that the chat template needs."""
-        self._text = Detokenizer(self.stops, control_pieces)
+        answer, outline = Detokenizer(self.stops, control_pieces), generation.outline
+        self._text = Splitter(outline, tokenizer, answer) if outline.has_parts else answer
 
     @property
     def output(self) -> Ids:
@@ -86,7 +93,7 @@ class Branch:
         twin = copy.copy(self)
         twin.deltas = self.deltas.copy()
         twin._processors = [processor.fork() for processor in self._processors]
-        twin._text = copy.copy(self._text)
+        twin._text = self._text.fork()
         return twin
 
     def end_with_next_token(self) -> None:
@@ -124,20 +131,22 @@ class Branch:
         length = len(self.ids) - self.prompt_length
         is_end = token in self._end_tokens
         report = describe(token, logits, self._logprobs, self._tokenizer, hide=is_end)
-        met_stop = self._text.push(report, may_stop=length > self._min_tokens)
+        is_last = is_end or length == self._max_tokens
+        met_stop = self._text.push(report, may_stop=length > self._min_tokens, is_last=is_last)
         if is_end or met_stop:
             self.finish_reason = "stop"
-        elif length == self._max_tokens:
+        elif is_last:
             self.finish_reason = "length"
         else:
             for processor in self._processors:
                 processor.advance(token)
         if self.finish_reason:
             self.engine_hint = None  # It may hold rows of logits.
-        text, tokens = self._text.release(everything=self.finish_reason is not None)
-        if not tokens:
+        delta = self._text.release(everything=self.finish_reason is not None)
+        if not delta.tokens:
             return None
-        self.deltas.append(Delta(0, text, tokens, self.finish_reason))
+        reason = self.finish_reason
+        self.deltas.append(replace(delta, finish_reason=reason) if reason else delta)
         return self.deltas[-1]
 
 

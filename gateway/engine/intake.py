@@ -1,6 +1,7 @@
 """Checks a generation against a model, and makes a job of it."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,10 +16,13 @@ from gateway.engine.job import Job
 from gateway.engine.lookahead import Lookahead
 from gateway.engine.reading import Reading, common_prefix
 from gateway.errors import RequestError, SettingError
-from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling, Texts
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
+from gateway.text.template import PLAIN_TEMPLATE
 from gateway.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("gateway")
 
 
 class Intake:
@@ -27,6 +31,8 @@ class Intake:
         self._capacity = capacity
         self._jump_forward = settings.jump_forward
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
+        if self._encoder.source is PLAIN_TEMPLATE:
+            logger.warning("The model has no chat template, so chats get a plain one.")
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
 
     async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
@@ -38,6 +44,7 @@ class Intake:
 
     def _encode(self, generation: Generation) -> Reading:
         prompt = generation.prompt
+        assert not isinstance(prompt, Texts)
         if isinstance(prompt, Embeddings):
             if generation.report_prompt:
                 raise RequestError("prompt_embeds: they have no tokens.", param="prompt_embeds")

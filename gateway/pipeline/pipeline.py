@@ -15,15 +15,14 @@ from gateway.api.completions import CompletionDialect
 from gateway.api.dialect import Dialect
 from gateway.core import Gateway
 from gateway.errors import RequestError
-from gateway.generation import AnyPrompt, Chat, Embeddings, Generation
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
 from gateway.pipeline.host import Host
 from gateway.pipeline.output import Output
-from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids, tokenizer_of
+from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
 from gateway.settings.sources import name_of
-from gateway.text.prompt import PromptEncoder
 
 Turn: TypeAlias = str | Mapping[str, Any]
 History: TypeAlias = Turn | list[Any] | tuple[Turn, ...]
@@ -55,7 +54,7 @@ class Pipeline:
 
     @cached_property
     def tokenizer(self) -> TextCodec:
-        return TextCodec(tokenizer_of(self._model, "tokenizer"))
+        return TextCodec(self._model.require_tokenizer("tokenizer"))
 
     @overload
     def chat(
@@ -128,18 +127,16 @@ class Pipeline:
 
     def _fitted(self, prompt: AnyPrompt, config: GenerationConfig) -> tuple[AnyPrompt, int]:
         """The prompt within `max_context_length`, and its length."""
+        assert not isinstance(prompt, Texts)
         while True:
-            tokens = prompt.rows if isinstance(prompt, Embeddings) else self._encoder.encode(prompt)
+            if not isinstance(prompt, Embeddings):
+                self._model.require_tokenizer("max_length")
+            tokens = prompt.rows if isinstance(prompt, Embeddings) else self._model.encode(prompt)
             if len(tokens) <= config.max_context_length:
                 return prompt, len(tokens)
             if not isinstance(prompt, Chat) or not (shorter := _without_oldest_turn(prompt)):
                 raise too_long(len(tokens), config, "max_context_length")
             prompt = shorter
-
-    @cached_property
-    def _encoder(self) -> PromptEncoder:
-        tokenizer = tokenizer_of(self._model, "max_length")
-        return PromptEncoder(tokenizer, self._model.settings.chat_template)
 
 
 def _without_oldest_turn(chat: Chat) -> Chat | None:

@@ -4,43 +4,31 @@ import operator
 from collections.abc import Iterable
 from functools import cached_property
 
-from gateway.errors import RequestError, UnsupportedError
+from gateway.errors import RequestError
 from gateway.generation import Generation, Sampling
 from gateway.models import Model
 from gateway.pipeline.config import GenerationConfig, ModelConfig, room_after, sampling_fields
 from gateway.pipeline.host import Host
-from gateway.text.prompt import encode_text
 from gateway.text.tokenizer import Tokenizer
 from gateway.validation import validate_request
 
 ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "n": 1, "best_of": 1, "seed": None}
 
 
-def tokenizer_of(model: Model, param: str) -> Tokenizer:
-    if not model.tokenizer:
-        error = UnsupportedError(param, "it has no tokenizer, unless `options` names one")
-        error.locate(model.name, model.backend)
-        raise error
-    return model.tokenizer
-
-
 class TextCodec:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        letter = b"".join(tokenizer.pieces[id] for id in tokenizer.encode("a", control=False))
-        self._added_space = b" " if letter == b" a" else b""
 
     def encode(self, text: str) -> list[int]:
         """As `generate` reads it: with the BOS token if there is one, and control tokens."""
-        return encode_text(self._tokenizer, text)
+        return self._tokenizer.read(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Without control tokens."""
         tokenizer, tokens = self._tokenizer, as_ids(ids)
         if problem := tokenizer.unknown_id(tokens):
             raise RequestError(f"ids: {problem}", param="ids")
-        pieces = (tokenizer.pieces[id] for id in tokens if id not in tokenizer.control_tokens)
-        return b"".join(pieces).removeprefix(self._added_space).decode(errors="replace")
+        return tokenizer.decode(id for id in tokens if id not in tokenizer.control_tokens)
 
 
 class TokenModel:
@@ -51,7 +39,7 @@ class TokenModel:
 
     @cached_property
     def config(self) -> ModelConfig:
-        tokenizer = tokenizer_of(self._model, "config")
+        tokenizer = self._model.require_tokenizer("config")
         return ModelConfig.read(self._model.generator.architecture, tokenizer)
 
     def generate_next_token(

@@ -72,7 +72,8 @@ def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
         if isinstance(loaded, Runner):
             for each in runner_checks.CHECKS:
                 yield _judged(each, partial(_on_bench, each, loaded), tolerance)
-        for whole in generator_checks.CHECKS:
+        generates = isinstance(loaded, Runner) or loaded.generates
+        for whole in generator_checks.CHECKS if generates else generator_checks.EMBEDDING_CHECKS:
             run = partial(_on_generator, whole, loaded, plan.settings, loop)
             yield _judged(whole, run, tolerance)
         if isinstance(loaded, Runner):

@@ -4,11 +4,14 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gateway.backend import Generator
+from gateway.decoding.sampler import Floats
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
-from gateway.events import Delta, Prompt, Token, Usage
-from gateway.generation import Generation, Sampling
+from gateway.events import Delta, Prompt, Token, Usage, Vectors
+from gateway.generation import Generation, Sampling, Texts
 from gateway.testing.judging import TEXT, Judge, NotApplicableError, require
 
 WORDS = TEXT.split()
@@ -47,12 +50,20 @@ class Caller:
                         reply.prompt += event.tokens
                     elif isinstance(event, Delta):
                         reply.choices.setdefault(event.index, []).append(event)
-                    else:
+                    elif isinstance(event, Usage):
                         reply.usage = event
         except RequestError as error:
             raise NotApplicableError(f"it refuses: {error}") from error
         _require_well_formed(reply, sampling)
         return reply
+
+    async def embed(self, *texts: str) -> Floats:
+        """Vectors of length 1."""
+        generation = Generation(Texts(texts), route="embeddings")
+        async with self.generator.generate(generation, Decoding()) as events:
+            found = [event.rows async for event in events if isinstance(event, Vectors)]
+        require(list(map(len, found)) == [len(texts)], "there is not one vector for each text")
+        return np.asarray(found[0] / np.linalg.norm(found[0], axis=1, keepdims=True))
 
     def same(self, found: list[Token], expected: list[Token], what: str) -> None:
         """Two greedy runs. They may part at a near-tie, and nowhere else."""
@@ -139,6 +150,18 @@ async def cancelling_frees_everything(caller: Caller) -> None:
     caller.same((await caller.ask(_phrase(55, 4))).tokens(), before.tokens(), "afterwards")
 
 
+async def batched_vectors_equal_single_ones(caller: Caller) -> None:
+    """texts embed together as they do alone"""
+    texts = [_phrase(0, 3), _phrase(5, 20), _phrase(30, 9)]
+    together = await caller.embed(*texts)
+    for text, vector in zip(texts, together, strict=True):
+        [alone] = await caller.embed(text)
+        gap = float(np.linalg.norm(vector - alone))
+        require(gap <= caller.judge.tolerance / 10, f"a vector moves by {gap:.2g} in a batch")
+    require(not np.allclose(together[0], together[1]), "two texts have the same vector")
+
+
+EMBEDDING_CHECKS = [batched_vectors_equal_single_ones]
 CHECKS = [
     cached_equals_cold,
     together_equals_alone,

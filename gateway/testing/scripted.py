@@ -72,9 +72,8 @@ def saying(*parts: str | int) -> Script:
 
     A prompt that ends with the start of the reply is carried on from there.
     """
-    script = [
-        token for part in parts for token in ([part] if isinstance(part, int) else part.encode())
-    ]
+    encoded = ([part] if isinstance(part, int) else encode(part, control=False) for part in parts)
+    script = [token for tokens in encoded for token in tokens]
 
     def logits(tokens: Sequence[int]) -> Floats:
         tokens = list(tokens)

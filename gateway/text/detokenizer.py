@@ -1,17 +1,16 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 import codecs
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import AnyStr, Self
 
-from gateway.events import Token
+from gateway.events import Delta, Token
 
 
 class Detokenizer:
-    """Holds tokens back until they end on a whole character and cannot be the start of a stop.
-
-    Its state is immutable, so a shallow copy is a fork.
-    """
+    """Holds tokens back until they end on a whole character and cannot be the start of a stop."""
 
     def __init__(self, stops: Sequence[str], control_pieces: Iterable[bytes] = ()) -> None:
         # Control tokens never reach the text, so a stop that spells one is sought among all tokens.
@@ -22,7 +21,10 @@ class Detokenizer:
         self._text = b""
         self._spelt = b""
 
-    def push(self, token: Token, *, may_stop: bool) -> bool:
+    def fork(self) -> Self:
+        return copy.copy(self)
+
+    def push(self, token: Token, *, may_stop: bool, is_last: bool = False) -> bool:
         """Add a token. If it completes a stop string, cut the text there and return True."""
         self._tokens += (token,)
         self._text += _shown(token)
@@ -37,13 +39,13 @@ class Detokenizer:
             self._cut(min(cuts))
         return bool(cuts)
 
-    def release(self, *, everything: bool) -> tuple[str, tuple[Token, ...]]:
+    def release(self, *, everything: bool) -> Delta:
         """Give up the tokens that are settled, with their text."""
         count, size = (len(self._tokens), len(self._text)) if everything else self._settled()
         text, tokens = self._text[:size], self._tokens[:count]
         self._text, self._tokens = self._text[size:], self._tokens[count:]
         self._spelt = self._spelt[sum(len(token.bytes) for token in tokens) :]
-        return text.decode(errors="replace"), tokens
+        return Delta(0, text.decode(errors="replace"), tokens)
 
     def _text_before(self, spelt: int) -> int:
         """How many of the first `spelt` bytes of the tokens are text."""
@@ -64,8 +66,8 @@ class Detokenizer:
     def _settled(self) -> tuple[int, int]:
         """How many tokens can go, and how many bytes of text they have."""
         # How much of the end of the text, and of the spelling, must stay.
-        text = max((_overlap(self._text, s) for s, spells in self._stops if not spells), default=0)
-        spelt = max((_overlap(self._spelt, s) for s, spells in self._stops if spells), default=0)
+        text = max((overlap(self._text, s) for s, spells in self._stops if not spells), default=0)
+        spelt = max((overlap(self._spelt, s) for s, spells in self._stops if spells), default=0)
         size = len(self._text)
         for count in range(len(self._tokens), 0, -1):
             if text <= 0 and spelt <= 0 and self._between_characters(size):
@@ -86,7 +88,7 @@ def _shown(token: Token) -> bytes:
     return token.bytes if token.visible else b""
 
 
-def _overlap(data: bytes, stop: bytes) -> int:
+def overlap(data: AnyStr, stop: AnyStr) -> int:
     """The length of the longest beginning of `stop` that `data` ends with."""
     sizes = range(min(len(stop) - 1, len(data)), 0, -1)
     return next((size for size in sizes if data.endswith(stop[:size])), 0)

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from gateway.generation import Chat
-from gateway.text.tokenizer import Tokenizer
+from gateway.text.tokenizer import Tokenizer, any_of
 
 
 class Markers:
@@ -23,8 +23,8 @@ class Markers:
         added = self._by_text(tokenizer.added_tokens)
         self._ids = control | {text: added[text] for text in added if text in template}
         self._tokens = frozenset(self._ids.values())
-        self._control = _any_of(control)
-        self._marker = _any_of(self._ids)
+        self._control = any_of(control)
+        self._marker = any_of(self._ids)
         self._secret = str(secrets.randbits(128))
         self._hidden = re.compile(rf"{self._secret}(\d{{8}})")
         self._spell = cache(self._spell_out)
@@ -85,8 +85,3 @@ class Markers:
             ids.append(parts[piece])
             rest = rest.removeprefix(piece)
         return ids
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -1,7 +1,5 @@
 """Turns any form of prompt into the ids that the model reads."""
 
-import logging
-
 import jinja2
 
 from gateway.errors import StartupError
@@ -9,8 +7,6 @@ from gateway.generation import Chat
 from gateway.text.markers import Markers
 from gateway.text.template import PLAIN_TEMPLATE, ChatTemplate
 from gateway.text.tokenizer import Tokenizer
-
-logger = logging.getLogger("gateway")
 
 
 class PromptEncoder:
@@ -20,7 +16,6 @@ class PromptEncoder:
         variables = dict(tokenizer.template_variables)
         # Some GGUF files have only the name of a template, such as "rwkv-world".
         if not source or "{" not in source:
-            logger.warning("The model has no chat template, so chats get a plain one.")
             source = PLAIN_TEMPLATE
             prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
             variables["prefix"] = prefix.decode()
@@ -30,19 +25,18 @@ class PromptEncoder:
             raise StartupError(
                 f"its chat template does not compile ({error}). Set another as `chat_template`."
             ) from error
+        self.source = source
         self._markers = Markers(tokenizer, source)
         self.chat_stops = self._template.stops()
         """Stop strings that every chat needs in order to end its turn."""
+
+    def render(self, chat: Chat) -> str:
+        return self._template.render(chat)
 
     def encode(self, prompt: Chat | str | tuple[int, ...]) -> list[int]:
         if isinstance(prompt, Chat):
             # No prefix here: a template that wants a BOS writes its own.
             return self._markers.encode(self._template.render(self._markers.hide(prompt)))
         if isinstance(prompt, str):
-            return encode_text(self._tokenizer, prompt)
+            return self._tokenizer.read(prompt)
         return list(prompt)
-
-
-def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    ids, prefix = tokenizer.encode(text, control=True), list(tokenizer.prompt_prefix)
-    return ids if ids[: len(prefix)] == prefix else prefix + ids

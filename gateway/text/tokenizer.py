@@ -1,10 +1,14 @@
 """What the core needs to know of a model's vocabulary."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from gateway.generation import Sampling
+
+TAG = re.compile(r"[<\[].+[>\]]")
 
 
 class Encoder(Protocol):
@@ -30,6 +34,35 @@ class Tokenizer:
     chat_template: str | None = field(default=None, repr=False)
     template_variables: Mapping[str, str] = field(default_factory=dict)
     """`bos_token`, `eos_token` and the like."""
+    prompt_suffix: tuple[int, ...] = ()
+    """What goes after a text that is to be embedded, such as `[SEP]`."""
+
+    @cached_property
+    def markers(self) -> Mapping[str, int]:
+        """The control and added tokens that look like tags, by their spelling."""
+        tokens = self.control_tokens | self.added_tokens
+        spelt = {self.pieces[token].decode(errors="replace"): token for token in tokens}
+        return {text: token for text, token in spelt.items() if TAG.fullmatch(text)}
+
+    def split(self, text: str) -> list[str | int]:
+        """The ids of the `markers` in a text, and the pieces between them."""
+        parts = self._marker.split(text)
+        return [self.markers.get(part, part) for part in parts if part]
+
+    @cached_property
+    def _marker(self) -> re.Pattern[str]:
+        return any_of(self.markers)
+
+    def read(self, text: str) -> list[int]:
+        """A raw prompt: with its control tokens, and within the prefix and the suffix."""
+        ids, prefix = self.encode(text, control=True), list(self.prompt_prefix)
+        return [*([] if ids[: len(prefix)] == prefix else prefix), *ids, *self.prompt_suffix]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With control tokens spelt out, and without the space that some encoders begin with."""
+        letter = b"".join(self.pieces[id] for id in self.encode("a", control=False))
+        text = b"".join(self.pieces[id] for id in ids)
+        return text.removeprefix(b" " if letter == b" a" else b"").decode(errors="replace")
 
     def ending(self, sampling: Sampling) -> frozenset[int]:
         """The tokens that end a choice of this request."""
@@ -43,3 +76,8 @@ class Tokenizer:
             if not 0 <= token < size:
                 return f"there is no token {token}. This model has ids 0 to {size - 1}."
         return None
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

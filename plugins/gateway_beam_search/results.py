@@ -11,7 +11,7 @@ from gateway import Branch, Delta, RequestError
 class Result:
     score: float
     branch: Branch
-    text: str
+    text: tuple[str, ...]
 
 
 class Results:
@@ -36,7 +36,8 @@ class Results:
         return self._best[-1].score
 
     def add(self, score: float, branch: Branch) -> None:
-        text = "".join(delta.text for delta in branch.deltas)
+        [whole] = Delta.join(branch.deltas)
+        text = (whole.text, *whole.parts.values())
         insort(self._best, Result(score, branch, text), key=lambda result: -result.score)
         if self._distinct and (worse := [each for each in self._best if each.text == text][1:]):
             self._best.remove(*worse)

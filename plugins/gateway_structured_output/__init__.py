@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
-from gateway import Generation, LogitsProcessor, Model, UnsupportedError, hookimpl
+from gateway import Constraint, Generation, LogitsProcessor, Model, UnsupportedError, hookimpl
 from gateway_structured_output.compiler import Compiler
 from gateway_structured_output.fields import Fields, find_constraint
 from gateway_structured_output.guide import Guide
@@ -49,11 +50,16 @@ class StructuredOutput:
             self._compilers.pop(model, None)
 
     @hookimpl
-    async def gateway_logits_processor(
-        self, generation: Generation, model: Model
-    ) -> LogitsProcessor | None:
-        if not (constraint := find_constraint(generation.fields)):
+    def gateway_prepare(self, generation: Generation) -> Generation | None:
+        if not (answer := find_constraint(generation.fields)):
             return None
+        return replace(generation, outline=replace(generation.outline, answer=answer))
+
+    # Last, so that a plugin with another grammar engine can take its place.
+    @hookimpl(trylast=True)
+    async def gateway_compile(
+        self, constraint: Constraint, generation: Generation, model: Model
+    ) -> LogitsProcessor:
         if not (compiler := self._compilers.get(model)):
             field = constraint.param.partition(".")[0]
             raise UnsupportedError(field, "it has no such feature, and no logits for the plugin")

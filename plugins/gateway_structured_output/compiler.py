@@ -5,15 +5,15 @@ import json
 import re
 from collections import OrderedDict
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from gateway import Tokenizer
-from gateway_structured_output.fields import Constraint, Kind
+from gateway import Constraint, Tokenizer
 from gateway_structured_output.release import PLAIN_ESCAPES
-from gateway_structured_output.schemas import rewrite
+from gateway_structured_output.schemas import loosen, rewrite
 from gateway_structured_output.trials import Trials
 from gateway_structured_output.vocabulary import build_tables
 
@@ -63,10 +63,10 @@ class Compiler:
         self._trials = trials
         self._separators = separators
         self._cache_size = cache_size
-        self._cache: OrderedDict[tuple[Kind, str], Future[Grammar]] = OrderedDict()
+        self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()
 
     async def compile(self, constraint: Constraint) -> Grammar:
-        key = constraint.kind, json.dumps(constraint.value)
+        key = repr(constraint)
         future = self._cache.pop(key, None)
         if not future or (future.done() and (future.exception() or future.result().spoilt)):
             future = self._trials.threads.submit(self._build, constraint)
@@ -80,6 +80,26 @@ class Compiler:
             raise constraint.refusal(problem) from None
 
     def _build(self, constraint: Constraint) -> Grammar:
+        with suppress(ValueError) if constraint.rules else nullcontext():
+            return self._grammar(constraint)
+        rules = {name: self._enforceable(rule) for name, rule in constraint.rules.items()}
+        return self._grammar(replace(constraint, rules=rules))
+
+    def _enforceable(self, rule: Constraint) -> Constraint:
+        """The rule, or as much of it as can be enforced. Tried alone, so that it gets the blame."""
+        try:
+            self._grammar(rule)
+        except ValueError as problem:
+            if rule.strict:
+                raise rule.refusal(problem) from None
+        else:
+            return rule
+        with suppress(ValueError):
+            self._grammar(looser := replace(rule, value=loosen(rule.value)))
+            return looser
+        return replace(rule, value={"type": "object"} if rule.value.get("type") == "object" else {})
+
+    def _grammar(self, constraint: Constraint) -> Grammar:
         kind, text = self._source(constraint)
         grammar = self._trials.run(kind, text)
         matcher = LLMatcher(self._tables, grammar, log_level=0)
@@ -97,6 +117,9 @@ class Compiler:
         comma, colon = self._separators
         if kind == "json_object":
             return "lark", f"{ANY_OBJECT}COMMA: {json.dumps(comma)}\nCOLON: {json.dumps(colon)}"
+        if constraint.rules:
+            schemas = ((name, self._source(rule)[1]) for name, rule in constraint.rules.items())
+            return "lark", value + "".join(f"\n{name}: %json {text}" for name, text in schemas)
         if kind == "json":
             layout = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
             value = {**rewrite(value), "x-guidance": layout | PLAIN_ESCAPES}

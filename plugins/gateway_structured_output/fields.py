@@ -1,26 +1,12 @@
 """OpenAI's and vLLM's ways to ask for a format, and the one constraint that they come to."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from gateway import RequestError
-
-Kind: TypeAlias = Literal["json_object", "json", "regex", "choice", "grammar"]
-
-
-@dataclass(frozen=True)
-class Constraint:
-    kind: Kind
-    value: Any
-    param: str
-    """The field that asked for it."""
-
-    def refusal(self, problem: object) -> RequestError:
-        return RequestError(f"{self.param}: {str(problem).rstrip('.')}.", param=self.param)
+from gateway import Constraint
 
 
 def _parse(schema: object) -> object:
@@ -107,7 +93,6 @@ def _offers(fields: Fields) -> Iterator[Constraint]:
     )
     if outputs.get("json_object"):
         yield Constraint("json_object", True, "structured_outputs.json_object")
-    kinds: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
-    for kind in kinds:
+    for kind in ("json", "regex", "choice", "grammar"):
         yield Constraint(kind, outputs.get(kind), f"structured_outputs.{kind}")
         yield Constraint(kind, getattr(fields, f"guided_{kind}"), f"guided_{kind}")

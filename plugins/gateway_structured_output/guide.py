@@ -8,9 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import Branch, LogitsProcessor, Sampling
+from gateway import Branch, Constraint, LogitsProcessor, Sampling
 from gateway_structured_output.compiler import Grammar, explain
-from gateway_structured_output.fields import Constraint
 
 # Of the engine's thread: what a token may take, and how far a request may run over that.
 SECONDS_FOR_A_TOKEN = 0.02
@@ -66,12 +65,16 @@ class Guide(LogitsProcessor):
         if not self._ended:
             started = time.thread_time()
             self._matcher.consume_token(token)
-            self._forced = self._forced[1:] or self._matcher.compute_ff_tokens()
+            rest = self._forced[1:] if self._forced[:1] == [token] else []
+            self._forced = rest or self._matcher.compute_ff_tokens()
             self._allowance.charge(started, tokens=1)
             self._check()
 
     def forced(self) -> Sequence[int]:
         return self._forced
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        return self._ended or self._matcher.validate_tokens(list(tokens)) == len(tokens)
 
     def fork(self) -> Self:
         twin = copy.copy(self)

@@ -27,6 +27,13 @@ IDLE: dict[str, tuple[object, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "deprecated": (True, False),
 }
+# These are enforced whatever they hold, or nearly so.
+PLAIN = {
+    *("type", "enum", "const", "$ref", "anyOf", "allOf", "$defs", "definitions"),
+    *("properties", "required", "additionalProperties"),
+    *("items", "prefixItems", "minItems", "maxItems", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+}
 MOST_EXCLUSIVE_OPTIONS = 8
 DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
 
@@ -38,6 +45,22 @@ def rewrite(schema: Keywords) -> Keywords:
         return _Rewriter(schema).run()
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"it is not a valid JSON schema: {error}") from None
+
+
+def loosen(schema: Any) -> Any:
+    """Only the plain keywords, with `oneOf` read as `anyOf`."""
+    if isinstance(schema, list):
+        return list(map(loosen, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for keyword, value in schema.items():
+        keyword = "anyOf" if keyword == "oneOf" else keyword
+        if keyword in NAMING and isinstance(value, dict):
+            kept[keyword] = {name: loosen(each) for name, each in value.items()}
+        else:
+            kept[keyword] = loosen(value) if keyword in NESTING else value
+    return {keyword: value for keyword, value in kept.items() if keyword in PLAIN}
 
 
 class _Rewriter:

@@ -39,7 +39,7 @@ def test_the_source_the_hardware_and_the_options_decide(choice, toy):
 
 
 def test_a_better_backend_that_is_not_installed_is_named(choice, toy):
-    assert "torch: it runs any causal model of transformers. Not llama_cpp: it needs the" in choice(
+    assert "torch: it runs any model of transformers. Not llama_cpp: it needs the" in choice(
         toy(), absent=["llama_cpp"]
     )
     assert "Not torch: it needs the `torch`" in choice(toy(), cuda=True, absent=["transformers"])

@@ -13,7 +13,8 @@ def stream(pieces, stops, hidden=()):
     detokenizer = Detokenizer(stops)
     for index, piece in enumerate(pieces):
         stopped = detokenizer.push(Token(index, piece, visible=index not in hidden), may_stop=True)
-        yield detokenizer.release(everything=stopped or index == len(pieces) - 1)
+        delta = detokenizer.release(everything=stopped or index == len(pieces) - 1)
+        yield delta.text, delta.tokens
         if stopped:
             return
 

@@ -1,1 +1,1 @@
-"""Converts a Llama-family safetensors checkpoint to GGUF, without torch."""
+"""Converts a Llama-family or BERT safetensors checkpoint to GGUF, without torch."""

@@ -9,6 +9,7 @@ from pydantic.dataclasses import dataclass
 from gateway import StartupError
 from gateway_local.sources import CONFIG
 
+ACTIVATIONS = {"llama": "silu", "mistral": "silu", "bert": "gelu"}
 WEIGHTS = "model*.safetensors"
 SMALL_FILES = (
     CONFIG,
@@ -37,8 +38,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 class UnconvertibleError(StartupError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"only plain Llama and Mistral checkpoints are converted for llama.cpp, and this one "
-            f"has {what}. Serve a GGUF of it instead, as owner/repository:file.gguf or from "
+            f"only plain Llama, Mistral and BERT checkpoints are converted for llama.cpp, and this "
+            f"one has {what}. Serve a GGUF of it instead, as owner/repository:file.gguf or from "
             "llama.cpp's convert_hf_to_gguf.py, or set the backend to torch."
         )
         self.what = what
@@ -67,11 +68,13 @@ class Architecture:
         # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
-        if config.get("model_type") not in ("llama", "mistral"):
+        if config.get("model_type") not in ACTIVATIONS:
             raise UnconvertibleError(f"the architecture '{config.get('model_type')}'")
         if config.get("quantization_config"):
             raise UnconvertibleError("quantised weights")
-        if config.get("hidden_act", "silu") != "silu":
+        if config.get("position_embedding_type", "absolute") != "absolute":
+            raise UnconvertibleError("relative positions")
+        if config.get("hidden_act") not in (None, ACTIVATIONS[config["model_type"]]):
             raise UnconvertibleError(f"the activation '{config['hidden_act']}'")
         if rope_type not in ("default", "linear", "llama3"):
             raise UnconvertibleError(f"the rotary scaling '{rope_type}'")
@@ -88,14 +91,14 @@ class Architecture:
                 heads=heads,
                 kv_heads=config.get("num_key_value_heads") or heads,
                 head_width=config.get("head_dim") or config["hidden_size"] // heads,
-                norm_epsilon=config.get("rms_norm_eps", 1e-6),
+                norm_epsilon=config.get("rms_norm_eps") or config.get("layer_norm_eps", 1e-6),
                 tied=config.get("tie_word_embeddings", False),
                 rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10000.0),
                 rope_type=rope_type,
                 rope=rope,
             )
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise StartupError(f"{folder / CONFIG} is not a Llama's: {error!r}") from error
+            raise StartupError(f"{folder / CONFIG} is incomplete: {error!r}") from error
 
     @property
     def parameters(self) -> int:

@@ -30,8 +30,9 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Archite
         **read_json(folder / "tokenizer_config.json"),
     }
     definition = read_json(folder / "tokenizer.json")
-    if definition["model"].get("type") != "BPE":
-        raise UnconvertibleError("a tokenizer that is not BPE")
+    kind = "WordPiece" if architecture.family == "bert" else "BPE"
+    if definition["model"].get("type", kind) != kind:
+        raise UnconvertibleError(f"a tokenizer that is not {kind}")
     changes = _transformers_changes(definition, config) if architecture.family == "llama" else {}
     as_loaded = {**definition, "truncation": None, "padding": None, **changes}
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(as_loaded))
@@ -69,6 +70,7 @@ def _write_vocabulary(
     writer: gguf.GGUFWriter, tokenizer: Any, definition: dict[str, Any], size: int
 ) -> None:
     sentencepiece = definition["model"].get("byte_fallback")
+    wordpiece = isinstance(tokenizer.model, tokenizers.models.WordPiece)
     added = tokenizer.get_added_tokens_decoder()
     texts, kinds = [], []
     for token in range(size):
@@ -79,11 +81,16 @@ def _write_vocabulary(
             kind = gguf.TokenType.CONTROL if added[token].special else gguf.TokenType.USER_DEFINED
         elif sentencepiece and BYTE_TOKEN.fullmatch(text):
             kind = gguf.TokenType.BYTE
+        elif wordpiece:  # llama.cpp marks the start of a word, and not its continuation.
+            text = text[2:] if text.startswith("##") else f"▁{text}"
         texts.append(text)
         kinds.append(kind)
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
 
+    if wordpiece:
+        writer.add_tokenizer_model("bert")
+        return
     if sentencepiece:
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(token) for token in range(size)])
@@ -108,11 +115,15 @@ def _write_special_tokens(
     }
     writer.add_string(keys.TEMPLATE_VARIABLES, json.dumps(texts))
     bos, eos = (tokenizer.token_to_id(texts.get(name, "")) for name in ("bos_token", "eos_token"))
-    if bos is not None:
-        writer.add_bos_token_id(bos)
     if eos is not None:
         writer.add_eos_token_id(eos)
-    writer.add_add_bos_token(tokenizer.encode("").ids[:1] == [bos])
+    around = tokenizer.encode("").ids
+    if isinstance(tokenizer.model, tokenizers.models.WordPiece):
+        bos, separator = around
+        writer.add_sep_token_id(separator)
+    if bos is not None:
+        writer.add_bos_token_id(bos)
+    writer.add_add_bos_token(around[:1] == [bos])
 
     generation = read_json(folder / "generation_config.json", optional=True)
     ends = (generation or read_json(folder / CONFIG)).get("eos_token_id")

@@ -2,8 +2,9 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,11 +18,17 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from gateway import StartupError
+from gateway import SettingError, StartupError
 from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
 from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_local.cores import usable_cores
+from gateway_local.recipe import read_recipe
+from gateway_local.sources import CONFIG
+
+UNUSED = re.compile(r"inv_freq$|position_ids$|^(bert\.)?pooler\.|^cls\.")
+# llama.cpp adds these to activations, which it can do only in float32.
+ADDED = ("position_embd.weight", "token_types.weight")
 
 
 @dataclass(frozen=True)
@@ -33,13 +40,18 @@ class Tensor:
 
 def write_gguf(folder: Path, architecture: Architecture, path: Path, *, half: bool) -> None:
     tensors = list(_tensors(folder, architecture))
-    types = [np.dtype("f2" if half and len(tensor.shape) > 1 else "f4") for tensor in tensors]
+    halved = (half and len(each.shape) > 1 and each.name not in ADDED for each in tensors)
+    types = [np.dtype("f2" if is_halved else "f4") for is_halved in halved]
     sizes = [
         math.prod(each.shape) * kind.itemsize for each, kind in zip(tensors, types, strict=True)
     ]
-    with closing(gguf.GGUFWriter(path, "llama")) as writer:
+    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_kind(architecture)])) as writer:
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
-        _write_architecture(writer, architecture)
+        _write_sizes(writer, architecture)
+        if architecture.family == "bert":
+            _write_encoder(writer, architecture, folder)
+        else:
+            _write_decoder(writer, architecture)
         write_tokenizer(writer, folder, architecture)
         for tensor, kind, size in zip(tensors, types, sizes, strict=True):
             writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
@@ -62,13 +74,29 @@ def quantize(source: Path, target: Path, quantization: Literal["q8_0", "q4"]) ->
         raise StartupError(f"llama.cpp could not quantise it: {take_errors()}")
 
 
-def _write_architecture(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+def _kind(architecture: Architecture) -> gguf.MODEL_ARCH:
+    return gguf.MODEL_ARCH.BERT if architecture.family == "bert" else gguf.MODEL_ARCH.LLAMA
+
+
+def _write_sizes(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     writer.add_vocab_size(architecture.vocabulary)
     writer.add_context_length(architecture.context)
     writer.add_embedding_length(architecture.width)
     writer.add_feed_forward_length(architecture.feed_forward)
     writer.add_block_count(architecture.layers)
     writer.add_head_count(architecture.heads)
+
+
+def _write_encoder(writer: gguf.GGUFWriter, architecture: Architecture, folder: Path) -> None:
+    writer.add_layer_norm_eps(architecture.norm_epsilon)
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(read_json(folder / CONFIG).get("type_vocab_size", 2))
+    # For whoever is given only this file. With a pooling that we lack, they must name one.
+    with suppress(SettingError):
+        writer.add_pooling_type(gguf.PoolingType[str(read_recipe(folder).pooling).upper()])
+
+
+def _write_decoder(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     writer.add_head_count_kv(architecture.kv_heads)
     writer.add_key_length(architecture.head_width)
     writer.add_value_length(architecture.head_width)
@@ -81,18 +109,22 @@ def _write_architecture(writer: gguf.GGUFWriter, architecture: Architecture) -> 
 
 
 def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, architecture.layers)
+    names = gguf.get_tensor_name_map(_kind(architecture), architecture.layers)
     for file in _weight_files(folder):
         for key, shape in _shapes(file).items():
-            if key.endswith("inv_freq") or (key == "lm_head.weight" and architecture.tied):
+            if UNUSED.search(key) or (key == "lm_head.weight" and architecture.tied):
                 continue
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            name = names.get_name(_modern(key), try_suffixes=(".weight", ".bias"))
             if name is None:
                 raise UnconvertibleError(f"the tensor '{key}'")
             yield Tensor(name, shape, partial(_read, file, key, architecture.head_width))
     if architecture.rope_type == "llama3":
         divisors = _llama3_divisors(architecture)
         yield Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
+
+
+def _modern(key: str) -> str:
+    return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
 
 
 def _weight_files(folder: Path) -> list[Path]:

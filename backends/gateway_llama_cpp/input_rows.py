@@ -24,7 +24,7 @@ NEED_TOKENS = {
 }
 
 
-class Embedder:
+class InputRows:
     def __init__(self, model: llama.llama_model_p, path: Path) -> None:
         self._path = path
         architecture = metadata(model, "general.architecture") or ""

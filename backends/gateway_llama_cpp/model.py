@@ -1,0 +1,73 @@
+"""A GGUF file in memory, with all that must be freed along with it."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+
+from gateway_llama_cpp.native import owned
+from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
+from gateway_local.cores import usable_cores
+
+# Quantised kernels round the activations too, and a change of batch moves those roundings.
+TOLERANCES = {llama.LLAMA_FTYPE_ALL_F32: 0.01, llama.LLAMA_FTYPE_MOSTLY_F16: 0.25}
+COARSE_TOLERANCE = 1.5
+# Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
+Position = llama.llama_pos * 4
+
+
+class LoadedModel:
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path = path
+        self.threads = options.threads or usable_cores()
+        self.is_on_gpu = options.gpu_layers != 0 and llama.llama_supports_gpu_offload()
+        with ExitStack() as stack:
+            settings = llama.llama_model_default_params()
+            settings.n_gpu_layers = options.gpu_layers
+            loaded = llama.llama_model_load_from_file(bytes(path), settings)
+            self.handle: llama.llama_model_p = stack.enter_context(
+                owned(loaded, llama.llama_model_free, f"llama.cpp cannot read {path}")
+            )
+            encoder = NativeEncoder(vocab_of(self.handle))
+            stack.callback(encoder.close)
+            self.tokenizer = read_tokenizer(self.handle, encoder)
+            self._resources = stack.pop_all()
+        self.tolerance = TOLERANCES.get(llama.llama_model_ftype(self.handle), COARSE_TOLERANCE)
+
+    def context_settings(self) -> llama.llama_context_params:
+        settings: llama.llama_context_params = llama.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = self.threads
+        settings.kv_unified = True
+        if llama.llama_model_ftype(self.handle) == llama.LLAMA_FTYPE_ALL_F32:
+            # Flash attention would round the cache to 16 bits.
+            settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            settings.type_k = settings.type_v = llama.GGML_TYPE_F32
+        return settings
+
+    def open_context(self, settings: llama.llama_context_params) -> tuple[Any, Any]:
+        """A context, and a batch for it."""
+        keep = self._resources.enter_context
+        failure = f"llama.cpp cannot make a cache of {settings.n_ctx} tokens"
+        context = keep(
+            owned(llama.llama_init_from_model(self.handle, settings), llama.llama_free, failure)
+        )
+        batch = llama.llama_batch_ext_init(context)
+        return context, keep(
+            owned(batch, llama.llama_batch_ext_free, "llama.cpp cannot make a batch")
+        )
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def place(batch: Any, indexes: Iterable[int], start: int) -> list[int]:
+    """Gives consecutive positions to entries that have just been added, and returns them."""
+    placed = list(indexes)
+    for position, index in enumerate(placed, start):
+        if index < 0:
+            raise RuntimeError(f"llama.cpp refused position {position} with code {index}")
+        llama.llama_batch_ext_set_pos(batch, index, Position(position, position, position))
+    return placed

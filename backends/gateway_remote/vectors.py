@@ -1,0 +1,45 @@
+"""Embeddings from a server."""
+
+import base64
+from collections.abc import AsyncGenerator
+
+import numpy as np
+from pydantic import BaseModel
+
+from gateway import Event, Texts, Vectors
+from gateway_remote.detection import Peer
+from gateway_remote.upstream import Upstream
+from gateway_remote.wire import Counts
+
+
+class Row(BaseModel):
+    index: int
+    embedding: str | list[float]
+    """Some servers answer with numbers, whatever was asked for."""
+
+
+class Rows(BaseModel):
+    data: list[Row]
+    usage: Counts = Counts()
+
+
+async def embed(texts: Texts, peer: Peer, upstream: Upstream) -> AsyncGenerator[Event, None]:
+    body = {"model": peer.model, "input": texts.inputs, "encoding_format": "base64"}
+    async with upstream.call("embeddings", body) as response:
+        content = await response.aread()
+    try:
+        reply = Rows.model_validate_json(content)
+        found = {row.index: row.embedding for row in reply.data}
+        rows = np.array([_values(found[index]) for index in range(len(texts.inputs))], np.float32)
+        if not rows.size or not np.isfinite(rows).all():
+            raise ValueError("They are empty, or not numbers.")
+    except (ValueError, KeyError) as error:
+        raise upstream.failure("sent malformed embeddings", type(error).__name__) from None
+    yield Vectors(rows)
+    yield reply.usage.read()
+
+
+def _values(embedding: str | list[float]) -> object:
+    if isinstance(embedding, str):
+        return np.frombuffer(base64.b64decode(embedding), "<f4")
+    return embedding

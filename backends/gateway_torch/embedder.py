@@ -1,0 +1,57 @@
+"""An embedding model of transformers'."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gateway import ModelSettings, Tokenizer
+from gateway_local.cores import usable_cores
+from gateway_local.embedder import Embedder
+from gateway_local.recipe import Recipe
+from gateway_torch.options import Options
+from gateway_torch.runner import TOLERANCES
+
+
+class TorchEmbedder(Embedder):
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        settings: ModelSettings,
+        options: Options,
+        recipe: Recipe,
+        trained: int,
+    ) -> None:
+        super().__init__(settings, options, recipe, trained)
+        self.tokenizer = tokenizer
+        self.tolerance = TOLERANCES[model.dtype]
+        self._model = model
+        self._device = model.device
+        self._pooling = recipe.pooling
+        self._threads = options.threads or usable_cores()
+
+    @torch.inference_mode()
+    def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        padding, longest = getattr(self._model.config, "pad_token_id", None) or 0, len(batch[0])
+        padded = [[*ids, *[padding] * (longest - len(ids))] for ids in batch]
+        lengths = torch.tensor(list(map(len, batch)), device=self._device)
+        mask = torch.arange(longest, device=self._device) < lengths[:, None]
+        ids = torch.tensor(padded, device=self._device)
+        states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
+        if self._pooling == "mean":
+            pooled = (states * mask[..., None]).sum(1) / lengths[:, None]
+        else:
+            pooled = states[range(len(batch)), 0 if self._pooling == "cls" else lengths - 1]
+        rows: NDArray[np.float32] = pooled.cpu().numpy()
+        return rows
+
+    def close(self) -> None:
+        super().close()
+        self._model = None
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()

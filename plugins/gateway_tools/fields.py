@@ -1,0 +1,108 @@
+"""OpenAI's fields for tools, and what they offer to the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from gateway import RequestError
+from gateway_tools.formats import ToolFormat
+
+
+class Part(BaseModel, strict=True, extra="forbid"):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Name(Part):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+
+
+class Function(Name):
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class Named(Part):
+    type: Literal["function"]
+    function: Name
+
+
+class Subset(Part):
+    mode: Literal["auto", "required"]
+    tools: list[Named] = Field(min_length=1)
+
+
+class Allowed(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: Subset
+
+
+class Fields(BaseModel, strict=True):
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Named | Allowed = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: ToolFormat | None = Field(
+        None, description="How the model writes a call. By default, its chat template says."
+    )
+
+
+@dataclass(frozen=True)
+class Offer:
+    shown: list[dict[str, Any]]
+    """The tools, as templates take them."""
+    callable: Mapping[str, Function]
+    """By the path of each in the request."""
+    is_required: bool
+    allows_many: bool
+
+
+def read_offer(fields: Fields) -> Offer | None:
+    """None if no call may be made."""
+    choice, paths = fields.tool_choice, dict[str, str]()
+    functions = {f"tools[{at}].function": tool.function for at, tool in enumerate(fields.tools)}
+    for path, function in functions.items():
+        if paths.setdefault(function.name, path) != path:
+            raise _refusal(f"{path}.name", f"two tools are called '{function.name}'")
+        if function.parameters.get("type", "object") != "object":
+            raise _refusal(f"{path}.parameters", "its type must be 'object'")
+    if choice == "none" or (choice == "auto" and not functions):
+        return None
+    if not functions:
+        raise _refusal("tool_choice", "it asks for a call, and there are no tools")
+
+    names, is_required = list(paths), choice != "auto"
+    if isinstance(choice, Named):
+        names = [choice.function.name]
+    elif isinstance(choice, Allowed):
+        names = [each.function.name for each in choice.allowed_tools.tools]
+        is_required = choice.allowed_tools.mode == "required"
+    for name in names:
+        if name not in paths:
+            raise _refusal("tool_choice", f"there is no tool '{name}' in `tools`")
+    return Offer(
+        [_shown(tool.function) for tool in fields.tools],
+        {paths[name]: functions[paths[name]] for name in names},
+        is_required,
+        fields.parallel_tool_calls and not isinstance(choice, Named),
+    )
+
+
+def _shown(function: Function) -> dict[str, Any]:
+    """Templates fail without a description or parameters, and no model was trained on `strict`."""
+    return {"type": "function", "function": function.model_dump(exclude={"strict"})}
+
+
+def _refusal(param: str, problem: str) -> RequestError:
+    return RequestError(f"{param}: {problem}.", param=param)

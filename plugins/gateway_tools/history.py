@@ -1,0 +1,110 @@
+"""Past calls and their results: as a template wants them, or as text where it has no tools."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from gateway import RequestError
+from gateway_tools.fields import Offer
+from gateway_tools.formats import ID_LENGTH, Call, ToolFormat
+
+Message: TypeAlias = Mapping[str, Any]
+
+INSTRUCTIONS = """You can call these tools:
+{tools}
+
+To call one, write:
+{example}
+Its result will come back in <tool_response> tags. If you need no tool, just answer."""
+EXAMPLE = Call("NAME", {"PARAMETER": "VALUE"}, "0" * ID_LENGTH)
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+
+
+def normalised(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
+    """Templates want arguments as an object, and take the mere key `tool_calls` for a call."""
+    rename = _short_id if short_ids else str
+    result: list[Message] = []
+    for at, message in enumerate(map(dict, messages)):
+        calls, path = message.pop("tool_calls", []), f"messages[{at}].tool_calls"
+        if not isinstance(calls, list):
+            raise RequestError(f"{path}: should be a list.", param=path)
+        if calls := [_read_call(call, f"{path}[{index}]") for index, call in enumerate(calls)]:
+            message["tool_calls"] = [{**call, "id": rename(call.get("id", ""))} for call in calls]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = rename(message["tool_call_id"])
+        result.append(message)
+    return result
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each of several calls gets a turn of its own, just before its result."""
+    waiting: dict[str, Message] = {}
+    content = ""
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1:
+            yield from waiting.values()
+            content = message["content"]
+            waiting = {call["id"]: {**message, "tool_calls": [call]} for call in calls}
+            continue
+        if message["role"] != "tool":
+            yield from waiting.values()
+            waiting = {}
+        elif turn := waiting.pop(message.get("tool_call_id", ""), None):
+            yield {**turn, "content": content}
+            content = ""
+        yield message
+    yield from waiting.values()
+
+
+def as_text(messages: Sequence[Message], format: ToolFormat) -> list[Message]:
+    """Results become the user's turn, and join the next, since some templates insist on turns."""
+    result: list[Message] = []
+    after_result = False
+    for message in map(dict, messages):
+        if calls := message.pop("tool_calls", None):
+            made = [Call(**each["function"], id=each["id"]) for each in calls]
+            message["content"] = f"{message['content']}\n{format.spell(made)}".lstrip("\n")
+        if is_result := message["role"] == "tool":
+            text = message["content"].replace("</tool_response", "<\\/tool_response")
+            message = {"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"}
+        if after_result and message["role"] == "user":
+            message["content"] = f"{result.pop()['content']}\n{message['content']}"
+        result.append(message)
+        after_result = is_result
+    return result
+
+
+def with_instructions(
+    messages: Sequence[Message], offer: Offer, format: ToolFormat, *, as_system: bool
+) -> list[Message]:
+    tools = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in offer.shown)
+    text = INSTRUCTIONS.format(tools=tools, example=format.spell([EXAMPLE]))
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+    if as_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _read_call(call: Any, path: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
+            # A call that was cut short stays text, so that the model can be told what went wrong.
+            with suppress(ValueError, RecursionError):
+                arguments = (
+                    json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+                )
+            return {**call, "function": {"name": name, "arguments": arguments}}
+    raise RequestError(f"{path}: should have a function with a name and arguments.", param=path)
+
+
+def _short_id(id: object) -> str:
+    if isinstance(id, str) and len(id) == ID_LENGTH and id.isalnum():
+        return id
+    return hashlib.sha256(str(id).encode()).hexdigest()[:ID_LENGTH]
