@@ -41,11 +41,18 @@ models:
       {% for message in messages %}<|im_start|>{{ message.role + '\n' + message.content
       }}<|im_end|>{{ '\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}
 
+  vectors:
+    source: sentence-transformers/all-MiniLM-L6-v2
+    options:
+      pooling: mean               # default: the checkpoint's own
+
 plugins:                          # every installed plugin is on unless it is false here
   echo: true
   logprobs: true
   beam_search:
     max_width: 32
+  reasoning:
+    budgets: {minimal: 128, low: 1024, medium: 4096}
   structured_output:
     item_separator: ", "
     key_separator: ": "

@@ -102,6 +102,7 @@ class Gateway:
     async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
         """The first model that would be tried, and what the plugins would give it."""
         model, *_ = await self._choose(generation)
+        model.require_tokenizer("model")
         yield await self._attempt(generation, model).prepare(), model
 
     async def _choose(self, generation: Generation) -> Sequence[Model]:

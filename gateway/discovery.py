@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -43,10 +43,11 @@ def discover(
 
 def _installed() -> dict[str, Found]:
     found, targets = {}, dict[str, str]()
+    describe = cache(lambda dist: f"{dist.name} {dist.version}")  # Each parses the metadata again.
     for entry in entry_points(group="gateway"):
         if (first := targets.setdefault(entry.name, entry.value)) != entry.value:
             raise StartupError(f"Two plugins are called '{entry.name}': {first} and {entry.value}.")
-        origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+        origin = describe(entry.dist) if entry.dist else entry.value
         found[entry.name] = Found(origin, entry.load)
     return found
 

@@ -82,7 +82,8 @@ class Plugins:
             if hook not in HOOKS:
                 raise StartupError(f"no hook is called {hook}. {suggest(hook, HOOKS)}")
             for implementation in self.implementations(hook):
-                _check_signature(hook, implementation)
+                if implementation.plugin is plugin:
+                    _check_signature(hook, implementation)
         for hook in HOOKS:
             if hasattr(plugin, hook) and hook not in hooks:
                 raise StartupError(f"{hook} lacks its @hookimpl.")

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -6,9 +7,10 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
+from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
 from gateway_local.cores import usable_cores
+from tests.support.agents import Speaker
 from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
 from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, Client, float32, running
@@ -26,10 +28,12 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """Conversions are made afresh, and the developer's own settings stay out."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         # The hub's cache would move along with XDG_CACHE_HOME, and downloads are worth keeping.
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
         for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
             patch.delenv(name)
         yield
@@ -80,8 +84,18 @@ def load():
         yield load
 
 
+@pytest.fixture(scope="session")
+def _close_later():
+    """uvicorn sleeps as it stops, and the next test need not wait for that."""
+    closings = []
+    with ThreadPoolExecutor() as threads:
+        yield lambda stack: closings.append(threads.submit(stack.close))
+    for each in closings:
+        each.result()
+
+
 @pytest.fixture
-def serve():
+def serve(_close_later):
     """Starts a server on a scripted runner, which the client then has as `runner`."""
     with ExitStack() as stack:
 
@@ -94,6 +108,7 @@ def serve():
             return client
 
         yield start
+        _close_later(stack.pop_all())
 
 
 @pytest.fixture(scope="session", params=["scripted", *BACKENDS])
@@ -106,3 +121,16 @@ def fake(request, tmp_path_factory):
     plugins = {"scripted": ScriptedBackend(fake=ScriptedRunner())}
     with running({"models": {"fake": model}}, plugins) as client:
         yield client
+
+
+@pytest.fixture
+def agent(serve):
+    """Starts a server on a chat template and a `Speaker`, whose `say` the client has too."""
+
+    def start(template=None, tokenizer=TOKENIZER, *, defaults=None, **config):
+        model = {"chat_template": template, "defaults": defaults or {}}
+        client = serve(Speaker(tokenizer), model=model, **config)
+        client.say = client.runner.say
+        return client
+
+    return start

@@ -10,8 +10,10 @@ import pytest
 import yaml
 
 import gateway_llama_cpp
+import gateway_reasoning
 import gateway_remote
 import gateway_tensorrt_llm
+import gateway_tools
 import gateway_torch
 from gateway import Gateway, ModelSettings, hookspecs
 from gateway.api.chat import ChatRequest
@@ -23,6 +25,7 @@ from gateway.testing.scripted import ScriptedRunner, saying
 from gateway_beam_search import BeamSearch
 from gateway_routing import Routing
 from gateway_structured_output import StructuredOutput
+from gateway_tools.formats import ToolFormat
 from tests.support.checkpoints import save_checkpoint
 from tests.support.pages import examples, files_in, page
 from tests.support.reference import SMOL
@@ -36,11 +39,22 @@ def test_the_readmes_client_gets_an_answer(serve, capsys):
     assert capsys.readouterr().out == "Far away.\n"
 
 
-@pytest.mark.parametrize(("name", "words"), [("beam-search", "-"), ("structured-output", "name=")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("beam-search", "-"), ("structured-output", "name="), ("tools", "get_weather {")],
+)
 def test_a_features_example_runs(serve, capsys, name, words):
     [code] = examples(f"docs/{name}.md", "python")
     exec(code, {"client": serve().sdk, "__name__": "example"})
     assert capsys.readouterr().out.startswith(words)
+
+
+def test_the_example_of_embeddings_runs(toy, capsys):
+    with running(
+        {"models": {"m": {"source": str(toy()), "options": {"pooling": "mean"}}}}
+    ) as client:
+        exec(*examples("docs/embeddings.md", "python"), {"client": client.sdk})
+    assert -1 < float(capsys.readouterr().out) < 1
 
 
 def test_the_example_search_loads_from_its_file_and_combines(serve, tmp_path, monkeypatch):
@@ -140,6 +154,14 @@ def test_a_plugins_fields_and_settings_are_documented(plugin, where):
         assert re.search(rf"`{name}[`:]", page(f"docs/{where}.md")), name
     for name in plugin.Settings.model_fields:
         assert f" {name}:" in page("config/full.yaml")
+
+
+def test_the_fields_of_tools_and_reasoning_are_documented():
+    for model in (gateway_tools.Fields, ToolFormat, gateway_reasoning.Fields):
+        for name in model.model_fields:
+            assert f"| `{name}` |" in page("docs/tools.md")
+    [example] = map(yaml.safe_load, examples("docs/tools.md", "yaml"))
+    assert ToolFormat.model_validate(example["defaults"]["tool_format"]).trigger
 
 
 def test_the_hook_reference_has_each_hooks_signature_and_docstring():

@@ -40,7 +40,8 @@ class LlamaEmbedder(Embedder):
 
         wanted = model.context_settings()
         # A text attends to all of itself, so it cannot be cut across passes.
-        size = max(self._batch_tokens, self._context_length, self._batch_texts)
+        size = max(self._batch_tokens, self._context_length)
+        size += -size % self._batch_texts  # llama.cpp asserts that they could share it evenly.
         wanted.n_ctx = wanted.n_batch = wanted.n_ubatch = size
         wanted.n_seq_max, wanted.embeddings = self._batch_texts, True
         if recipe.pooling:

@@ -24,6 +24,8 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+# Clients and templates each have their own name for past thinking.
+THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 NEXT_TURN = "\n\nUser:"
 ROLE_AT_A_LINE = re.compile(r"\n(?=(User|Assistant|System):)")
 
@@ -38,9 +40,13 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._template = environment.from_string(source)
-        self._variables = {"tools": None, "documents": None, **variables}
+        self._variables: dict[str, object] = {"tools": None, "documents": None, **variables}
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
         self._has_bare_turns = False
+        try:
+            self.render(Chat(({"role": "user", "content": "x"},)))
+        except RequestError:  # A template for tool use may loop over them, offered or not.
+            self._variables["tools"] = []
         with suppress(RequestError):
             turns = tuple({"role": role, "content": "x"} for role in ("user", "assistant", "user"))
             self._has_bare_turns = f"Assistant: x{NEXT_TURN}" in self.render(Chat(turns))
@@ -54,6 +60,8 @@ class ChatTemplate:
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:
                 message["role"] = "system"
+            if thoughts := [message[key] for key in THOUGHTS if message.get(key) is not None]:
+                message.update({"thinking": thoughts[0], **message, THOUGHTS[0]: thoughts[0]})
             if self._has_bare_turns and message["role"] == "user":  # It must not begin a turn.
                 message["content"] = ROLE_AT_A_LINE.sub("\n ", message["content"])
         if not chat.continue_final_message:
@@ -95,9 +103,9 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -5,24 +5,27 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from gateway import Endpoint, Exchange, Generation, RequestError, Texts, Usage, Vectors, hookimpl
 
-Text: TypeAlias = Annotated[str, Field(min_length=1)]
-Ids: TypeAlias = Annotated[list[int], Field(min_length=1)]
+Input: TypeAlias = Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(min_length=1)]
+
+
+def _as_batch(given: object) -> object:
+    match given:
+        case str() | [int(), *_]:
+            return [given]
+    return given
 
 
 class EmbeddingRequest(BaseModel, strict=True):
     model: str = "default"
-    input: Text | Ids | Annotated[list[Text | Ids], Field(min_length=1)] = Field(examples=["Hi"])
+    input: Annotated[
+        list[Input], BeforeValidator(_as_batch, json_schema_input_type=Input | list[Input])
+    ] = Field(min_length=1, examples=["Hello!"])
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep only this many of the values.")
-
-    def texts(self) -> Texts:
-        given: Any = self.input
-        batch = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        return Texts(tuple(each if isinstance(each, str) else tuple(each) for each in batch))
 
 
 @hookimpl
@@ -32,7 +35,8 @@ def gateway_endpoints() -> list[Endpoint[Any]]:
 
 async def _respond(exchange: Exchange[EmbeddingRequest]) -> None:
     body = exchange.body
-    generation = Generation(body.texts(), body.model, route="embeddings", stream=False)
+    texts = Texts(tuple(each if isinstance(each, str) else tuple(each) for each in body.input))
+    generation = Generation(texts, body.model, route="embeddings", stream=False)
     async with exchange.generate(generation) as [reply]:
         events = [event async for event in reply.events]
     [rows] = (

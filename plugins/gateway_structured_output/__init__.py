@@ -1,5 +1,6 @@
 """`response_format` and vLLM's guided fields: holds a reply to a schema, a regex or a grammar."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
@@ -32,9 +33,13 @@ class StructuredOutput:
     @hookimpl
     @asynccontextmanager
     async def gateway_lifespan(self) -> AsyncIterator[None]:
+        # Not at once, when it would take a core from the first request.
+        warming = asyncio.get_running_loop().call_later(1, self._trials.warm_up)
         with closing(self._trials):
-            self._trials.warm_up()
-            yield
+            try:
+                yield
+            finally:
+                warming.cancel()
 
     @hookimpl
     @contextmanager

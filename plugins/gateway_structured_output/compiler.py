@@ -87,17 +87,16 @@ class Compiler:
 
     def _enforceable(self, rule: Constraint) -> Constraint:
         """The rule, or as much of it as can be enforced. Tried alone, so that it gets the blame."""
+        if not rule.strict:
+            with suppress(ValueError):
+                self._grammar(rule)
+                return rule
+            rule = replace(rule, value=loosen(rule.value))
         try:
             self._grammar(rule)
         except ValueError as problem:
-            if rule.strict:
-                raise rule.refusal(problem) from None
-        else:
-            return rule
-        with suppress(ValueError):
-            self._grammar(looser := replace(rule, value=loosen(rule.value)))
-            return looser
-        return replace(rule, value={"type": "object"} if rule.value.get("type") == "object" else {})
+            raise rule.refusal(problem) from None
+        return rule
 
     def _grammar(self, constraint: Constraint) -> Grammar:
         kind, text = self._source(constraint)

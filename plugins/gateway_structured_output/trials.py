@@ -26,7 +26,8 @@ class Trials:
         self._idle: deque[Process] = deque()
 
     def warm_up(self) -> None:
-        self._idle.append(Process())
+        if not self._idle:
+            self._idle.append(Process())
 
     def run(self, kind: str, text: str) -> str:
         """The grammar in llguidance's form. Raises `ValueError` if it is not safe to compile."""

@@ -23,7 +23,7 @@ from gateway import (
 )
 from gateway_tools import history
 from gateway_tools.fields import Fields, Offer, read_offer
-from gateway_tools.formats import HERMES, ToolFormat
+from gateway_tools.formats import FALLBACK, ToolFormat
 from gateway_tools.grammar import Grammar, can_write
 from gateway_tools.parser import CallParser
 from gateway_tools.template import Template
@@ -57,7 +57,7 @@ class Tools:
         template = self._template(model)
         format = fields.tool_format or template.format
         if not format or not can_write(format, offer, model.tokenizer):
-            format, template = HERMES, replace(template, shows_tools=False)
+            format, template = FALLBACK, replace(template, shows_tools=False)
         constraint = Grammar(format, model.tokenizer).constraint(offer)
         outline = generation.outline
         calls = Alternative(PART, constraint, _triggers(format, offer, outline), not format.trigger)
@@ -96,7 +96,7 @@ def _offering(chat: Chat, offer: Offer, format: ToolFormat, template: Template) 
 def _recalling(chat: Chat, template: Template) -> Chat:
     messages = history.normalised(chat.messages, short_ids=template.needs_short_ids)
     if not template.shows_calls:
-        messages = history.as_text(messages, HERMES)
+        messages = history.as_text(messages, FALLBACK)
     elif template.format and template.format.separator is None:
         messages = list(history.one_call_a_turn(messages))
     return replace(chat, messages=tuple(messages))
@@ -116,7 +116,7 @@ async def _report_calls(
 ) -> AsyncGenerator[Event, None]:
     functions = [tool.function for tool in fields.tools]
     parsers = defaultdict[int, CallParser](
-        partial(CallParser, fields.tool_format or HERMES, functions)
+        partial(CallParser, fields.tool_format or FALLBACK, functions)
     )
     async for event in events:
         if isinstance(event, Delta):

@@ -79,14 +79,20 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-HERMES = ToolFormat(
+# Small models close a list, where they would write one tagged call after another for ever.
+FALLBACK = ToolFormat(
     trigger="<tool_call>",
-    call='<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>',
-    separator="\n",
+    openings=["<tool_call>["],
+    call='{"name": "{name}", "arguments": {arguments}}',
+    separator=", ",
+    closing="]</tool_call>",
 )
 # A template has the first of these that it is seen to write. It also shows the separator.
 KNOWN = [
-    HERMES,
+    ToolFormat(  # Hermes, Qwen 2.5 and 3, Granite 4
+        trigger="<tool_call>",
+        call='<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>',
+    ),
     ToolFormat(  # Qwen3-Coder, Qwen 3.5, Nemotron 3
         trigger="<tool_call>",
         call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
@@ -114,6 +120,26 @@ KNOWN = [
             trigger="[TOOL_CALLS]", call=f"[TOOL_CALLS]{{name}}{id}[ARGS]{{arguments}}"
         )
         for id in ("[CALL_ID]{id}", "")
+    ),
+    *(
+        ToolFormat(  # Nemotron Nano 2, Apriel, MiniMax M1
+            trigger=f"<{tag}>",
+            openings=[f"<{tag}>{before}"],
+            call='{"name": "{name}", "arguments": {arguments}}',
+            closing=f"{after}</{tag}>",
+        )
+        for tag, before, after in (
+            ("TOOLCALL", *"[]"),
+            ("tool_calls", *"[]"),
+            ("tool_calls", *"\n\n"),
+        )
+    ),
+    ToolFormat(  # MiniMax M2
+        trigger="<minimax:tool_call>",
+        openings=["<minimax:tool_call>\n"],
+        call='<invoke name="{name}">\n{arguments}</invoke>',
+        parameter='<parameter name="{key}">{value}</parameter>\n',
+        closing="\n</minimax:tool_call>",
     ),
     ToolFormat(  # Llama 3
         openings=[

@@ -72,4 +72,5 @@ def can_write(format: ToolFormat, offer: Offer, tokenizer: Tokenizer) -> bool:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """Letter by letter, since the lexer never goes back to a text that begins a longer one."""
+    return " ".join(json.dumps(letter, ensure_ascii=False) for letter in text)

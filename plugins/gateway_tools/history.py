@@ -12,12 +12,16 @@ from gateway_tools.formats import ID_LENGTH, Call, ToolFormat
 
 Message: TypeAlias = Mapping[str, Any]
 
-INSTRUCTIONS = """You can call these tools:
+INSTRUCTIONS = """You have access to the following tools:
 {tools}
 
-To call one, write:
+To use a tool, reply in exactly this format:
 {example}
-Its result will come back in <tool_response> tags. If you need no tool, just answer."""
+If no tool is needed, answer directly."""
+# Without this, a small model makes its last call again.
+AFTER_RESULTS = (
+    "The tool has run. Now answer my question in plain words, unless you need another tool."
+)
 EXAMPLE = Call("NAME", {"PARAMETER": "VALUE"}, "0" * ID_LENGTH)
 
 
@@ -63,20 +67,27 @@ def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 def as_text(messages: Sequence[Message], format: ToolFormat) -> list[Message]:
     """Results become the user's turn, and join the next, since some templates insist on turns."""
-    result: list[Message] = []
-    after_result = False
+    turns: list[Message] = []
+    results: list[str] = []
     for message in map(dict, messages):
         if calls := message.pop("tool_calls", None):
             made = [Call(**each["function"], id=each["id"]) for each in calls]
             message["content"] = f"{message['content']}\n{format.spell(made)}".lstrip("\n")
-        if is_result := message["role"] == "tool":
+        if message["role"] == "tool":
             text = message["content"].replace("</tool_response", "<\\/tool_response")
-            message = {"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"}
-        if after_result and message["role"] == "user":
-            message["content"] = f"{result.pop()['content']}\n{message['content']}"
-        result.append(message)
-        after_result = is_result
-    return result
+            results.append(f"<tool_response>\n{text}\n</tool_response>")
+            continue
+        if message["role"] == "user":
+            message["content"] = "\n".join([*results, message["content"]])
+        else:
+            turns += _turn_of(results)
+        turns.append(message)
+        results = []
+    return turns + _turn_of(results)
+
+
+def _turn_of(results: list[str]) -> list[Message]:
+    return [{"role": "user", "content": "\n".join([*results, AFTER_RESULTS])}] if results else []
 
 
 def with_instructions(

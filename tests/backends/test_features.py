@@ -6,6 +6,7 @@ import pytest
 from pydantic import create_model
 
 from gateway import LogitsProcessor
+from tests.support.agents import tool
 from tests.support.engines import standing_in, way
 from tests.support.pages import page
 from tests.support.plugins import plugin
@@ -30,6 +31,7 @@ ROWS = {
     "`structured_outputs`": {"structured_outputs": {"regex": "a"}},
     "`guided_json`, `guided_regex`, `guided_choice`": {"guided_regex": "a"},
     "`guided_grammar`": {"guided_grammar": 'root ::= "a"'},
+    "`tools`": {"tools": [tool("f")], **CHAT},
     "`use_beam_search`": {"use_beam_search": True, "n": 2},
     "`prompt_embeds`": {"prompt": "", "prompt_embeds": [[0.5] * 64]},
     "A plugin's logits processor": {"mine": True},

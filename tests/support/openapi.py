@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-import jsonschema
+import jsonschema_rs
 
 
 def _with_nulls(schema):
@@ -31,7 +31,7 @@ def _validator(name):
     chunk["properties"]["choices"]["items"]["properties"]["finish_reason"]["nullable"] = True
     chunk["properties"]["usage"]["nullable"] = True
     root = {"$ref": f"#/components/schemas/{name}", **description}
-    return jsonschema.Draft202012Validator(_with_nulls(root))
+    return jsonschema_rs.Draft202012Validator(_with_nulls(root))
 
 
 def _refuse(constant):
@@ -40,5 +40,5 @@ def _refuse(constant):
 
 def parse(text, schema):
     data = json.loads(text, parse_constant=_refuse)
-    _validator("ErrorResponse" if "error" in data else schema).validate(data)
+    _validator("ErrorResponse" if data.keys() == {"error"} else schema).validate(data)
     return data
