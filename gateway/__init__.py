@@ -5,6 +5,7 @@ These names are the public API. Every module beneath is private.
 
 from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
+from gateway.attempt import Outcome
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
@@ -16,7 +17,7 @@ from gateway.errors import GatewayError, RequestError, SettingError, StartupErro
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
 from gateway.generation import Chat, Embeddings, Generation, Sampling, Texts
 from gateway.hookspecs import hookimpl
-from gateway.models import Model
+from gateway.models.model import Model
 from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
@@ -52,6 +53,7 @@ __all__ = [
     "LogitsProcessor",
     "Model",
     "ModelSettings",
+    "Outcome",
     "Outline",
     "Output",
     "Pipeline",

@@ -108,6 +108,13 @@ class Generator(ABC):
     async def healthy(self) -> bool:
         return True
 
+    def gauges(self) -> Mapping[str, int]:
+        """Those that it knows of `running`, `waiting`, `cache_tokens` and `cache_capacity`.
+
+        It may be called on any thread.
+        """
+        return {}
+
     async def claims(self, generation: Generation) -> Set[str]:
         """The plugins' fields that it will honour by itself. They move to `generation.native`.
 
@@ -152,3 +159,5 @@ class Backend:
     """Asked by `backend: auto`, whether or not the engine is installed."""
     missing: Callable[[], str | None] = lambda: None
     """What to install, if the engine is not here."""
+    devices: Callable[[], str] = lambda: ""
+    """For `gateway doctor`: imports the engine, and says what it can run on."""

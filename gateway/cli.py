@@ -1,19 +1,21 @@
 """The `gateway` command."""
 
 import argparse
-import logging
 import shlex
 import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
 from gateway.api.vocabulary import BOOKKEEPING, FEATURES
 from gateway.core import Gateway
 from gateway.errors import StartupError
+from gateway.fleet.front import on_ray
+from gateway.logs import log_as_json, log_as_text
+from gateway.reports import diagnosis, effective_settings
 from gateway.scaffold import write_plugin
 from gateway.settings.schema import DEFAULT_SOURCE
 from gateway.settings.sources import Sources
@@ -21,8 +23,7 @@ from gateway.settings.sources import Sources
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = parse_arguments(arguments)
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    logging.getLogger("gateway").setLevel(logging.INFO)
+    log_as_text()
     try:
         with _exiting_on_sigterm():
             status: int = flags.command(flags)
@@ -53,14 +54,16 @@ def _configured(flags: argparse.Namespace) -> Iterator[Gateway]:
 
 def _serve(flags: argparse.Namespace) -> int:
     # FastAPI is slow to import, and `--help` has no use for it.
-    from gateway.api.app import create_app
-    from gateway.api.server import bind, run
+    from gateway.api.server import Server, bind
 
     with _configured(flags) as gateway:
-        app = create_app(gateway)
-        # The port comes first, so that a taken one is reported before a long download.
-        with bind(gateway.settings.server) as socket, gateway:
-            run(app, socket)
+        settings = gateway.settings.server
+        if settings.log_format == "json":
+            log_as_json()
+        server = Server(gateway)
+        cluster = on_ray(gateway, settings.ray) if settings.ray else nullcontext()
+        with bind(settings) as socket, cluster:
+            server.serve_on(socket)
     return 0
 
 
@@ -75,6 +78,23 @@ def _check(flags: argparse.Namespace) -> int:
                 outcomes[result.outcome] += 1
     print(f"{outcomes['pass']} passed, {outcomes['fail']} failed, {outcomes['skip']} skipped")
     return 1 if outcomes["fail"] else 0
+
+
+def _doctor(flags: argparse.Namespace) -> int:
+    with _configured(flags) as gateway:
+        for line in diagnosis(gateway.backends):
+            print(line, flush=True)
+    return 0
+
+
+def _print_config(flags: argparse.Namespace) -> int:
+    from gateway.api.app import create_app
+
+    flags.config = flags.file or flags.config
+    with _configured(flags) as gateway:
+        create_app(gateway)
+        print(effective_settings(gateway), end="")
+    return 0
 
 
 def _list_plugins(flags: argparse.Namespace) -> int:
@@ -127,6 +147,22 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     serve.set_defaults(command=_serve)
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", help="the port to listen on (default: 8000)")
+    serve.add_argument(
+        "--ray",
+        metavar="CLUSTER",
+        help="run the models on Ray Serve: local, auto, or a cluster's address",
+    )
+
+    show = commands.add_parser(
+        "config", parents=[config], help="check the settings and print them, without secrets"
+    )
+    show.set_defaults(command=_print_config)
+    show.add_argument("file", nargs="?", metavar="FILE", help="the same as --config")
+
+    doctor = commands.add_parser(
+        "doctor", parents=[config], help="say which engines and devices work here"
+    )
+    doctor.set_defaults(command=_doctor)
 
     check = commands.add_parser(
         "check",

@@ -1,93 +1,101 @@
 """The gateway: its plugins, its models, and the one way in for a generation."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import Self
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from dataclasses import replace
+from typing import Literal, TypeAlias
 
 from gateway.attempt import Attempt, Reply
-from gateway.backend import Backend
-from gateway.errors import GatewayError, RequestError, StartupError
+from gateway.backend import Backend, Generator
+from gateway.caller import current_caller
+from gateway.consulting import Consultation
+from gateway.errors import GatewayError, StartupError, shutting_down
 from gateway.fields import ROUTES, PluginFields
 from gateway.generation import Generation
-from gateway.models import Model, ModelPlan
+from gateway.models.directory import Directory
+from gateway.models.model import Model
+from gateway.models.plan import ModelPlan
+from gateway.models.pool import LoadError, Pool
 from gateway.plugins import Plugins, starting
 from gateway.settings.schema import Settings
-from gateway.together import together
+
+Loader: TypeAlias = Callable[[], AbstractContextManager[tuple[str, Generator]]]
 
 
 class Gateway:
-    """Checks its settings when made, and holds its models inside a `with` block."""
+    """Checks its settings when made, and can hold models while it is `serving`."""
 
     def __init__(self, settings: Settings, plugins: Mapping[str, object] | None = None) -> None:
         """`plugins` are used beside the installed ones."""
         self.settings = settings
+        self.state: Literal["starting", "serving", "draining"] = "starting"
+        self.public_paths = {"/health"}
+        """Anyone may GET these. Every other route needs a key, if there are any."""
         self.plugins = Plugins(settings.plugins, plugins or {})
         self.fields = {route: PluginFields(self.plugins, route) for route in ROUTES}
-        self.models: list[Model] = []
-        backends: dict[str, Backend] = {}
+        self.backends: dict[str, Backend] = {}
         for plugin, backend in self.plugins.gather("gateway_backend"):
-            if backends.setdefault(backend.name, backend) is not backend:
+            if self.backends.setdefault(backend.name, backend) is not backend:
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
         self.plans = {
-            name: ModelPlan(name, model, backends, self.fields)
+            name: ModelPlan(name, model, self.backends, self.fields)
             for name, model in settings.models.items()
         }
-        configured = list(settings.models)
-        added = self.plugins.gather("gateway_model_names", configured=configured)
-        self.added_names = {name: plugin for plugin, names in added for name in names}
-        """The model names that plugins answer to, each with its plugin."""
-        self._loaded = ExitStack()
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.callback(self.models.clear)
-            for plan in self.plans.values():
-                model = stack.enter_context(plan.load())
-                for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
-                    with starting(plugin):
-                        stack.enter_context(context)
-                self.models.append(model)
-            self._loaded = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._loaded.close()
+        self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
+        self.models = [Model(name, model) for name, model in settings.models.items()]
+        self.directory = Directory(self.models, self.plugins, settings.server.api_keys)
+        self._pool = Pool(self._open, settings.server.max_lazy_models)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        """Runs the backends' and plugins' lifespans, on the event loop that will serve requests."""
+        """Runs the plugins' lifespans, on the event loop that will serve requests."""
         async with AsyncExitStack() as stack:
-            await together(
-                stack.enter_async_context(each.generator.serving()) for each in self.models
-            )
             for plugin, context in self.plugins.gather("gateway_lifespan", gateway=self):
                 with starting(plugin):
                     await stack.enter_async_context(context)
+            stack.push_async_callback(self._pool.close)
             yield
 
-    def find_model(self, name: str) -> Model:
-        for wanted in (name, "*"):
-            for model in self.models:
-                if wanted == model.name or wanted in model.settings.aliases:
-                    return model
-            if name == "default" and self.models:
-                return self.models[0]
-        known = ", ".join([*(model.name for model in self.models), *self.added_names])
-        raise RequestError(
-            f"There is no model '{name}'. This server has: {known}.",
-            param="model",
-            code="model_not_found",
-            status=404,
-        )
+    async def start(self) -> None:
+        """Loads the models that are not lazy. It fails only if no model is left to serve."""
+        loads = (self.load(model) for model in self.models if not model.settings.lazy)
+        self._pool.is_quiet = len(self.models) == 1
+        results = await asyncio.gather(*loads, return_exceptions=True)
+        self._pool.is_quiet = False
+        failures = [each.cause for each in results if isinstance(each, LoadError)]
+        if len(failures) == len(self.models):
+            raise failures[0]
+        self.state = "serving"
+
+    async def load(self, model: Model) -> None:
+        async with self._pool.using(model, ""):
+            pass
+
+    async def unload(self, model: Model) -> None:
+        """Its requests have `drain_seconds` to end."""
+        await self._pool.unload(model, self.settings.server.drain_seconds)
 
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
         """Entering validates the request and starts it. Leaving cancels what is left of it."""
+        server, caller = self.settings.server, current_caller()
+        if server.log_prompts:
+            prompt = getattr(generation.prompt, "messages", generation.prompt)
+            caller.facts.setdefault("prompts", []).append(str(prompt))
+        scope = caller.cache_scope(generation.cache_scope, shared=server.share_cache)
+        generation = replace(generation, cache_scope=scope)
         models = await self._choose(generation)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in models:
-                attempt = self._attempt(generation, model)
+                attempt = self.attempt(generation, model)
                 try:
                     reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))
                 except GatewayError as error:
@@ -102,15 +110,26 @@ class Gateway:
     async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
         """The first model that would be tried, and what the plugins would give it."""
         model, *_ = await self._choose(generation)
-        model.require_tokenizer("model")
-        yield await self._attempt(generation, model).prepare(), model
+        async with self.attempt(generation, model).prepare() as prepared:
+            yield prepared, model
+
+    def attempt(self, generation: Generation, model: Model) -> Attempt:
+        """Not for plugins."""
+        fields = self.fields.get(generation.route)
+        consultation = Consultation(model, self.plugins, fields, self.settings.limits)
+        return Attempt(generation, consultation, self._pool, self.plans[model.name].defaults)
 
     async def _choose(self, generation: Generation) -> Sequence[Model]:
-        chosen = await self.plugins.ask(
-            "gateway_choose_model", generation=generation, models=self.models
-        )
-        return chosen[0][1] if chosen and chosen[0][1] else [self.find_model(generation.model)]
+        if self.state == "draining":
+            raise shutting_down()
+        return await self.directory.choose(generation)
 
-    def _attempt(self, generation: Generation, model: Model) -> Attempt:
-        defaults, fields = self.plans[model.name].defaults, self.fields.get(generation.route)
-        return Attempt(generation, model, self.plugins, defaults, fields)
+    @contextmanager
+    def _open(self, model: Model) -> Iterator[None]:
+        with ExitStack() as stack:
+            backend, generator = stack.enter_context(self.loaders[model.name]())
+            stack.enter_context(model.running_on(backend, generator))
+            for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
+                with starting(plugin):
+                    stack.enter_context(context)
+            yield

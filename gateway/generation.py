@@ -113,3 +113,5 @@ class Generation:
     renders_here: bool = True
     """False if the backend applies a chat template of its own, and parses the reply."""
     outline: Outline = field(default_factory=Outline)
+    cache_scope: str = ""
+    """A backend must share cached prefixes only between generations that have the same."""

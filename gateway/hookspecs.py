@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from gateway.api.exchange import Endpoint
+    from gateway.attempt import Outcome
     from gateway.backend import Backend
     from gateway.core import Gateway
     from gateway.decoding.branch import LogitsProcessor
     from gateway.decoding.search import Search
-    from gateway.errors import GatewayError
-    from gateway.events import Transform, Usage
+    from gateway.events import Transform
     from gateway.generation import Generation
-    from gateway.models import Model
+    from gateway.models.model import Model
     from gateway.outline import Constraint
 
 hookspec = pluggy.HookspecMarker("gateway")
@@ -104,7 +104,10 @@ def gateway_transform(generation: "Generation", model: "Model") -> "Transform | 
 
 
 @hookspec
-def gateway_finished(
-    generation: "Generation", model: "Model", usage: "Usage | None", error: "GatewayError | None"
-) -> None:
-    """Observe the end of a generation on a model. With no usage and no error, its reader left."""
+def gateway_finished(generation: "Generation", model: "Model", outcome: "Outcome") -> None:
+    """Observe the end of a generation on a model, even one that was refused."""
+
+
+@hookspec
+def gateway_responded(route: str | None, status: int, seconds: float) -> None:
+    """Observe the end of an HTTP request. One that reached no route has None."""

@@ -32,6 +32,7 @@ class Plugins:
     ) -> None:
         self._manager = pluggy.PluginManager("gateway")
         self._manager.add_hookspecs(hookspecs)
+        self.settings: dict[str, BaseModel] = {}
         self.found = discover(sections, extra)
         # pluggy calls the last registered first, so this makes the order alphabetical.
         for name, found in reversed(self.found.items()):
@@ -68,8 +69,10 @@ class Plugins:
     def _register(self, name: str, plugin: Any, section: Mapping[str, Any]) -> None:
         is_class: bool = inspect.isclass(plugin)
         declared = getattr(plugin, "Settings", None) if is_class else None
+        if declared:
+            self.settings[name] = _validated(declared, section, name)
         if is_class:
-            plugin = plugin(_validated(declared, section, name)) if declared else plugin()
+            plugin = plugin(self.settings[name]) if declared else plugin()
         self._manager.register(plugin, name)
         self._check_hooks(name, plugin)
         if not declared:

@@ -1,7 +1,10 @@
-"""Concurrency without exception groups."""
+"""Concurrency without exception groups, and without executors."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+import threading
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -18,3 +21,33 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+@asynccontextmanager
+async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[None]:
+    """Enters and leaves a context that blocks. If cancelled, it leaves once it has entered."""
+    entered, left, leave = Future[None](), Future[None](), threading.Event()
+
+    def hold() -> None:
+        try:
+            with context:
+                entered.set_result(None)
+                leave.wait()
+        except BaseException as error:
+            (left if entered.done() else entered).set_exception(error)
+        else:
+            left.set_result(None)
+
+    for future in (entered, left):
+        future.set_running_or_notify_cancel()
+    # A daemon, unlike an executor's thread, lets Ctrl-C end a download.
+    threading.Thread(target=hold, name="gateway-loader", daemon=True).start()
+    try:
+        await asyncio.wrap_future(entered)
+        try:
+            yield
+        finally:
+            leave.set()
+            await asyncio.wrap_future(left)
+    finally:
+        leave.set()

@@ -11,6 +11,8 @@ EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch"}
 
 with redirect_stdout(sys.stderr):
     flags = parse_arguments(["serve", *sys.argv[1:]])
-    plans = Gateway(Sources(vars(flags)).settings()).plans.values()
+    settings = Sources(vars(flags)).settings()
+    plans = Gateway(settings).plans.values()
     backends = {plan.candidates.choose(installed=False)[0].name for plan in plans}
-print(",".join(extra for backend, extra in EXTRAS.items() if backend in backends))
+extras = [extra for backend, extra in EXTRAS.items() if backend in backends]
+print(",".join([*extras, *(["ray"] if settings.server.ray else [])]))

@@ -96,15 +96,23 @@ def _close_later():
 
 @pytest.fixture
 def serve(_close_later):
-    """Starts a server on a scripted runner, which the client then has as `runner`."""
+    """Starts a server on a scripted runner, which the client then has as `runner`.
+
+    `others` are further models, by their settings.
+    """
     with ExitStack() as stack:
 
-        def start(runner=None, *, model=None, extra=None, **config):
+        def start(runner=None, *, model=None, others=None, extra=None, **config):
             runner = runner or ScriptedRunner()
             models = {"fake": {"source": "fake", "backend": "scripted", **(model or {})}}
-            plugins = {"scripted": ScriptedBackend(fake=runner), **(extra or {})}
+            models |= {
+                name: {"source": name, "backend": "scripted", **own}
+                for name, own in (others or {}).items()
+            }
+            runners = {name: ScriptedRunner() for name in models} | {"fake": runner}
+            plugins = {"scripted": ScriptedBackend(**runners), **(extra or {})}
             client = stack.enter_context(running({"models": models, **config}, plugins))
-            client.runner = runner
+            client.runner, client.runners = runner, runners
             return client
 
         yield start

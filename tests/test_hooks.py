@@ -137,8 +137,8 @@ def test_lifespans_routes_and_observers():
                 return 2 * number
 
         @hookimpl
-        def gateway_finished(self, usage, error):
-            log.append(usage or error.param)
+        def gateway_finished(self, outcome):
+            log.append(outcome.usage or outcome.error.param)
 
     plugins = {"scripted": ScriptedBackend(a=ScriptedRunner()), "watcher": Watcher}
     plugins["broken"] = plugin(gateway_finished=lambda: 1 / 0)
@@ -148,12 +148,12 @@ def test_lifespans_routes_and_observers():
         client.reply(prompt="Go")
         client.error(prompt=[999])
     assert log == [
-        "loaded a, 259 tokens",
         "serving 1",
+        "loaded a, 259 tokens",
         Usage(2, 16, 0),
         "prompt",
-        "stopping",
         "unloading",
+        "stopping",
     ]
 
 

@@ -106,7 +106,7 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
         "  hooks:  gateway_request_fields, gateway_search\n"
         "  fields: use_beam_search, length_penalty, early_stopping\n"
         f"echo {origin}: off\n"
-        f"generate {origin}\n"
+        f"embeddings {origin}\n"
     )
 
 

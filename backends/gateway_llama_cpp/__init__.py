@@ -13,7 +13,7 @@ from gateway_local.sources import checkpoint_folder, is_gguf, is_url
 @hookimpl
 def gateway_backend() -> Backend:
     missing = partial(missing_extra, "llama-cpp", "llama_cpp", "gguf")
-    return Backend("llama_cpp", Options, _load, _fit, missing)
+    return Backend("llama_cpp", Options, _load, _fit, missing, _devices)
 
 
 def _fit(settings: ModelSettings) -> Fit:
@@ -26,6 +26,12 @@ def _fit(settings: ModelSettings) -> Fit:
     except UnconvertibleError as error:
         return Fit(0, f"it cannot convert a checkpoint with {error.what}")
     return Fit(2, "the checkpoint converts to GGUF, which is the fastest on a CPU or a Mac")
+
+
+def _devices() -> str:
+    from gateway_llama_cpp.native import describe_build
+
+    return describe_build()
 
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:

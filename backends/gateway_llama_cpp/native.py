@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import llama_cpp as llama
 
 from gateway import StartupError
+from gateway_local.cores import usable_cores
 
 logger = logging.getLogger("gateway.llama_cpp")
 
@@ -27,6 +29,13 @@ def _log(level: int, text: bytes, _: object) -> None:
 _log_callback = llama.llama_log_callback(_log)
 llama.llama_log_set(_log_callback, ctypes.c_void_p())
 llama.llama_backend_init()
+
+
+def describe_build() -> str:
+    features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
+    gpu = "a GPU" if llama.llama_supports_gpu_offload() else "no GPU in this build, or none found"
+    cpu = f"{usable_cores()} CPU cores ({' '.join(features)})"
+    return f"llama-cpp-python {llama.__version__}: {cpu}; {gpu}"
 
 
 def take_errors() -> str:

@@ -30,7 +30,9 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         path = store.path_for(folder.name, (str(folder), stamps), quantization)
     elif not (path := _snapshot_path(source, folder, quantization)).exists():
-        hub.fetch_files(source, (*SMALL_FILES, WEIGHTS), commit=folder.name)
+        # The weights come last, so that a snapshot which has them lacks nothing else.
+        for patterns in (SMALL_FILES, [WEIGHTS]):
+            hub.fetch_files(source, patterns, commit=folder.name)
         path = _snapshot_path(source, folder, quantization)
     return store.convert_once(folder, architecture, quantization, path)
 

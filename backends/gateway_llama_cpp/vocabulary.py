@@ -3,6 +3,7 @@
 import ctypes
 import json
 import threading
+from functools import partial
 from typing import Any
 
 import llama_cpp as llama
@@ -11,6 +12,7 @@ import tokenizers
 from gateway import Tokenizer
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.native import metadata
+from gateway_local.encoders import LONG_TEXT, TwoLanes
 from gateway_local.templates import joined
 
 CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -19,13 +21,13 @@ CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 class NativeEncoder:
     def __init__(self, vocab: llama.llama_vocab_p) -> None:
         self._vocab: llama.llama_vocab_p | None = vocab
-        # Encoding runs on other threads, and may be under way when the model is freed.
-        self._lock = threading.Lock()
+        # Encoding may be under way when the model is freed. A short text need not await a long one.
+        self._locks = threading.Lock(), threading.Lock()
 
     def __call__(self, text: str, /, *, control: bool) -> list[int]:
         data = text.encode()
         size = len(data) + 8
-        with self._lock:
+        with self._locks[len(text) > LONG_TEXT]:
             while self._vocab:
                 ids = (llama.llama_token * size)()
                 count = llama.llama_tokenize(
@@ -37,7 +39,7 @@ class NativeEncoder:
         raise RuntimeError("The model has been unloaded.")
 
     def close(self) -> None:
-        with self._lock:
+        with self._locks[0], self._locks[1]:
             self._vocab = None
 
 
@@ -46,13 +48,11 @@ class EmbeddedEncoder:
 
     def __init__(self, definition: str) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._lock = threading.Lock()
 
     def __call__(self, text: str, /, *, control: bool) -> list[int]:
-        with self._lock:
-            self._tokenizer.encode_special_tokens = not control
-            # Unlike `encode`, this lets go of the GIL.
-            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        self._tokenizer.encode_special_tokens = not control
+        # Unlike `encode`, this lets go of the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 
 
@@ -78,8 +78,9 @@ def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokeniz
         named = {"bos_token": bos, "eos_token": eos, "pad_token": llama.llama_vocab_pad(vocab)}
         variables = {name: pieces[token].decode() for name, token in named.items() if token >= 0}
     definition = metadata(model, keys.TOKENIZER_JSON)
+    embedded = partial(EmbeddedEncoder, definition or "")
     return Tokenizer(
-        encode=EmbeddedEncoder(definition) if definition else native,
+        encode=TwoLanes(embedded(), embedded) if definition else native,
         pieces=pieces,
         end_tokens=frozenset(end_tokens),
         control_tokens=having(CONTROL),

@@ -1,15 +1,17 @@
 """A tokenizer of transformers', as the core's `Tokenizer`."""
 
+import copy
 import json
 import re
-import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gateway import StartupError, Tokenizer
+from gateway_local.encoders import TwoLanes
 from gateway_local.templates import joined
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -34,13 +36,6 @@ def load_tokenizer(source: str, **options: Any) -> tuple[Tokenizer, Any]:
 
 def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
     """`size` is the width of the logits, and `config` may name further end tokens."""
-    lock = threading.Lock()
-
-    def encode(text: str, /, *, control: bool) -> list[int]:
-        with lock:  # The second argument is a setting of the shared tokenizer.
-            options = {"split_special_tokens": not control, "verbose": False}
-            return list(source.encode(text, add_special_tokens=False, **options))
-
     added = {token: each for token, each in source.added_tokens_decoder.items() if token < size}
     spell = _speller(source)
     pieces = [b""] * size
@@ -54,7 +49,7 @@ def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
     templates = templates if isinstance(templates, dict) else {"default": templates}
     named = source.special_tokens_map.items()
     return Tokenizer(
-        encode=encode,
+        encode=TwoLanes(partial(_encode, source), lambda: partial(_encode, copy.deepcopy(source))),
         pieces=pieces,
         end_tokens=frozenset(token for token in end_tokens if token in range(size)),
         control_tokens=frozenset(control),
@@ -63,6 +58,11 @@ def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
         chat_template=joined(templates.get("default"), templates.get("tool_use")),
         template_variables={name: text for name, text in named if isinstance(text, str)},
     )
+
+
+def _encode(source: Any, text: str, /, *, control: bool) -> list[int]:
+    options = {"split_special_tokens": not control, "verbose": False}
+    return list(source.encode(text, add_special_tokens=False, **options))
 
 
 def _speller(source: Any) -> Callable[[str, int], bytes]:

@@ -31,6 +31,7 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
     if not body.get("tools") and body.get("tool_choice", "auto") in ("auto", "none"):
         body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
     body |= _limit(generation, profile) | _reporting(generation, profile)
+    body |= profile.salted(generation.cache_scope)
     if adapt := QUIRKS.get(profile.name):
         adapt(body)
     if generation.stream or (profile.counts_each_choice and sampling.n > 1):

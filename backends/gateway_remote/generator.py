@@ -133,8 +133,8 @@ class Remote(Generator):
             )
         return self._peer
 
-    async def _read_row(self, tokens: list[int], count: int) -> list[Logits]:
-        return [await self._rows.read(await self._meet(), tokens)]
+    async def _read_row(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
+        return [await self._rows.read(await self._meet(), tokens, scope)]
 
 
 def _load_tokenizer(source: str) -> tuple[Tokenizer, Any]:

@@ -36,6 +36,11 @@ class Profile:
     always: Mapping[str, Any] = field(default_factory=dict)
     when_stepping: Mapping[str, Any] = field(default_factory=dict)
     no_top_k: int = 0
+    takes_salt: bool = False
+    """Whether `cache_salt` keeps its cached prefixes apart."""
+
+    def salted(self, scope: str) -> dict[str, str]:
+        return {"cache_salt": scope} if scope and self.takes_salt else {}
 
     def adding(self, fields: Set[str]) -> "Profile":
         return replace(self, honours=self.honours | fields)
@@ -47,11 +52,13 @@ PROFILES = {
         Profile(
             "gateway",
             Sampling.model_fields.keys() | TEMPLATES | {"prompt_embeds"},
+            takes_salt=True,
             scores_prompts=True,
         ),
         Profile(
             "vllm",
             OPENAI | FILTERS | ENDINGS | TEMPLATES | {"structured_outputs"},
+            takes_salt=True,
             scores_prompts=True,
             when_stepping={"return_tokens_as_token_ids": True},
             no_top_k=-1,

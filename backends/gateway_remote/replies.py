@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -46,7 +47,9 @@ class ReplyReader:
         except httpx.HTTPError as error:
             raise self._upstream.interruption(error) from None
         self._check_whole()
-        yield usage
+        # The count would tell one key what another has asked.
+        is_shared = self._generation.cache_scope and not self._profile.takes_salt
+        yield replace(usage, cached_tokens=0) if is_shared else usage
 
     async def _chunks(self, response: httpx.Response) -> AsyncIterator[Chunk]:
         if "text/event-stream" not in response.headers.get("content-type", ""):

@@ -42,10 +42,10 @@ class Rows:
                 f"server reports {most}",
             )
 
-    async def read(self, peer: Peer, tokens: list[int]) -> TopLogits:
+    async def read(self, peer: Peer, tokens: list[int], scope: str) -> TopLogits:
         profile, most = peer.profile, peer.profile.top_logprobs
         body = {"model": peer.model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
-        body |= profile.when_stepping
+        body |= {**profile.when_stepping, **profile.salted(scope)}
         if token_events.FIELD in profile.honours:
             body[token_events.FIELD] = {"logprobs": most}
         else:

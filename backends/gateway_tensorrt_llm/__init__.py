@@ -11,12 +11,18 @@ from gateway_tensorrt_llm.options import Options
 
 @hookimpl
 def gateway_backend() -> Backend:
-    return Backend("tensorrt_llm", Options, _load, missing=_missing)
+    return Backend("tensorrt_llm", Options, _load, missing=_missing, devices=_devices)
 
 
 def _missing() -> str | None:
     gpu = None if _count_gpus() else "it needs an NVIDIA GPU, and nvidia-smi shows none"
     return "; and ".join(filter(None, [gpu, missing_extra("tensorrt-llm", "tensorrt_llm")])) or None
+
+
+def _devices() -> str:
+    import tensorrt_llm
+
+    return f"tensorrt-llm {getattr(tensorrt_llm, '__version__', '')}: {_count_gpus()} GPUs"
 
 
 def _count_gpus() -> int:

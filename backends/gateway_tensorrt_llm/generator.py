@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from gateway import (
     Branch,
@@ -78,11 +79,13 @@ class TensorRT(Generator):
         self._stepper.close()
         self._library.close()
 
-    async def _read(self, tokens: list[int], count: int) -> list[Logits]:
+    async def _read(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
         wanted = "return_generation_logits" if count == 1 else "return_context_logits"
         params = self._abilities.one_token() | {wanted: True}
         # Blocks that come from its cache have no logits.
-        output = await self._library.finish(tokens, params, cached=count == 1)
+        output = await self._library.finish(
+            tokens, params, salt=scope if count == 1 else uuid4().hex
+        )
         rows = output.outputs[0].generation_logits[:1] if count == 1 else output.context_logits
         if len(rows) < count:
             raise GatewayError(f"TensorRT-LLM returned {len(rows)} rows of logits, not {count}.")
@@ -98,7 +101,8 @@ class TensorRT(Generator):
             yield Prompt(tuple(Token(id, pieces[id], visible=id not in control) for id in ids))
         news: asyncio.Queue[Delta | asyncio.Task[int]] = asyncio.Queue()
         tasks = [
-            asyncio.create_task(self._follow(root, *each, news)) for each in enumerate(requests)
+            asyncio.create_task(self._follow(root, generation.cache_scope, *each, news))
+            for each in enumerate(requests)
         ]
         generated, cached = 0, []
         try:
@@ -116,13 +120,18 @@ class TensorRT(Generator):
         yield Usage(root.prompt_length, generated, min(cached))
 
     async def _follow(
-        self, root: Branch, first: int, params: Mapping[str, Any], news: asyncio.Queue[Any]
+        self,
+        root: Branch,
+        scope: str,
+        first: int,
+        params: Mapping[str, Any],
+        news: asyncio.Queue[Any],
     ) -> int:
         """Runs one request of the library's. Returns how many tokens came from its cache."""
         branches = [root.fork() for _ in range(params.get("n", 1))]
         # Each reply of a beam search replaces the last, so only the final one is of use.
         streaming = not params.get("use_beam_search")
-        updates = self._library.run(root.ids.tolist(), params, streaming=streaming)
+        updates = self._library.run(root.ids.tolist(), params, streaming=streaming, salt=scope)
         async with aclosing(updates):
             async for update in updates:
                 for index, (branch, output) in enumerate(

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
-from uuid import uuid4
 
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams, KvCacheConfig, RequestError
@@ -30,7 +29,7 @@ class Library:
         self.responses = 0
 
     async def run(
-        self, tokens: list[int], params: Mapping[str, Any], *, streaming: bool, cached: bool = True
+        self, tokens: list[int], params: Mapping[str, Any], *, streaming: bool, salt: str = ""
     ) -> AsyncGenerator[Any, None]:
         """Yields one object again and again, changed, until it is finished. Closing aborts it."""
         if guide := params.get("guided_decoding"):
@@ -41,7 +40,7 @@ class Library:
                 inputs=tokens,
                 sampling_params=SamplingParams(**params, detokenize=False),
                 streaming=streaming,
-                cache_salt=None if cached else uuid4().hex,
+                cache_salt=salt or None,
             )
             updates = aiter(output)
             while not output.finished:
@@ -64,10 +63,8 @@ class Library:
             if output is not None and not (output.finished or failed or self._closed):
                 output.abort()
 
-    async def finish(
-        self, tokens: list[int], params: Mapping[str, Any], *, cached: bool = True
-    ) -> Any:
-        outputs = [each async for each in self.run(tokens, params, streaming=False, cached=cached)]
+    async def finish(self, tokens: list[int], params: Mapping[str, Any], *, salt: str = "") -> Any:
+        outputs = [each async for each in self.run(tokens, params, streaming=False, salt=salt)]
         return outputs[-1]
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, SettingError, hookimpl
+from gateway_local.cores import usable_cores
 from gateway_local.extras import missing_extra
 from gateway_local.sources import is_gguf, is_url
 from gateway_torch.options import Options
@@ -13,7 +14,7 @@ _missing = partial(missing_extra, "torch", "torch", "transformers")
 
 @hookimpl
 def gateway_backend() -> Backend:
-    return Backend("torch", Options, _load, _fit, _missing)
+    return Backend("torch", Options, _load, _fit, _missing, _devices)
 
 
 def _fit(settings: ModelSettings) -> Fit:
@@ -33,6 +34,17 @@ def _has_cuda() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def _devices() -> str:
+    import torch
+    import transformers
+
+    gpus = list(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    gpus += ["mps"] if torch.backends.mps.is_available() else []
+    why_not = "no GPU was found" if torch.version.cuda else "this build has no CUDA"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{versions}: {usable_cores()} CPU cores; {', '.join(gpus) or why_not}"
 
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:

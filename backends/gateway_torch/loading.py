@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
+from gateway_local import hub
 from gateway_local.architecture import read_architecture, rope_of
 from gateway_local.cores import usable_cores
 from gateway_local.recipe import Recipe, find_recipe
@@ -32,6 +33,8 @@ Loaded: TypeAlias = TorchRunner | TorchEmbedder
 
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
+SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def load_model(settings: ModelSettings, options: Options) -> Loaded:
@@ -39,7 +42,14 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
     folder = checkpoint_folder(settings)
     if not (folder / CONFIG).exists():
         raise SettingError(("source",), f"{folder} has no {CONFIG}.")
-    checkpoint = _Checkpoint(settings, options, device, folder)
+    # transformers does without most small files in silence. They come before the weights, so that
+    # a snapshot which has weights lacks none of them.
+    is_cached = all(
+        any(any(folder.glob(each)) for each in kind) for kind in (WEIGHTS, TOKENIZER_FILES)
+    )
+    if not is_cached and not local_path(settings).is_dir():
+        hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
+    checkpoint = _Checkpoint(settings, options, device, folder, is_cached)
     try:
         if recipe := find_recipe(settings, options.pooling):
             return _on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
@@ -65,7 +75,6 @@ def _on_a_passing_thread(load: Callable[[], Loaded]) -> Loaded:
         except BaseException as error:
             result.set_exception(error)
 
-    # A daemon, unlike an executor's thread, lets Ctrl-C end a download.
     threading.Thread(target=run, daemon=True).start()
     return result.result()
 
@@ -76,14 +85,14 @@ class _Checkpoint:
     options: Options
     device: torch.device
     folder: Path
+    is_cached: bool
 
     def fetch(self, kind: Any, **arguments: Any) -> Any:
         arguments["trust_remote_code"] = self.options.trust_remote_code
         if local_path(self.settings).is_dir():
             return kind.from_pretrained(self.folder, **arguments)
-        # Without its files, transformers makes an empty tokenizer and raises nothing.
-        if any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
-            with suppress(OSError):  # The snapshot may lack its weights.
+        if self.is_cached:
+            with suppress(OSError):  # The snapshot may lack a part of its weights.
                 return kind.from_pretrained(self.folder, **arguments)
         return kind.from_pretrained(self.settings.source, revision=self.folder.name, **arguments)
 

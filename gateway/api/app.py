@@ -3,14 +3,19 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from gateway.api import models
+from gateway.api import models, operations
 from gateway.api.auth import RequireKey
 from gateway.api.chat import ChatDialect
 from gateway.api.completions import CompletionDialect
 from gateway.api.endpoints import add_endpoint
 from gateway.api.errors import handle_errors
 from gateway.api.generating import endpoint_for
+from gateway.api.journal import Journal
+from gateway.api.origins import RequireOwnOrigin
+from gateway.api.size import LimitBodySize
 from gateway.core import Gateway
 from gateway.plugins import culprit
 
@@ -23,19 +28,24 @@ def create_app(gateway: Gateway) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    add_endpoint(app, gateway, endpoint_for(ChatDialect()), "The server")
-    add_endpoint(app, gateway, endpoint_for(CompletionDialect()), "The server")
+    limits = gateway.settings.limits
+    add_endpoint(app, gateway, endpoint_for(ChatDialect(), limits), "The server")
+    add_endpoint(app, gateway, endpoint_for(CompletionDialect(), limits), "The server")
     models.add_routes(app, gateway)
-
-    @app.head("/health", include_in_schema=False)
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
+    operations.add_routes(app, gateway)
     for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):
         for endpoint in endpoints:
             add_endpoint(app, gateway, endpoint, culprit(plugin))
     list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
-    if keys := gateway.settings.server.api_keys:
-        app.add_middleware(RequireKey, keys=keys)
     return app
+
+
+def guarded(app: ASGIApp, gateway: Gateway) -> ASGIApp:
+    """Around the whole app, so that no route or middleware of a plugin's can come before them."""
+    server = gateway.settings.server
+    app = LimitBodySize(app, gateway.settings.limits)
+    app = RequireKey(app, gateway) if server.api_keys else RequireOwnOrigin(app, server)
+    if server.cors_origins:
+        shown = ["x-request-id", "x-gateway-path", "retry-after"]
+        app = CORSMiddleware(app, server.cors_origins, ["*"], ["*"], expose_headers=shown)
+    return Journal(app, gateway.plugins)

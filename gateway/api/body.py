@@ -4,7 +4,6 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from gateway.api.parsing import parse_body
 from gateway.api.vocabulary import BOOKKEEPING, FEATURES, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.fields import PluginFields
@@ -35,6 +34,7 @@ class Body(Sampling):
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
     stream: bool = False
     stream_options: StreamOptions | None = None
+    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> "Body":
@@ -64,9 +64,6 @@ class BodyReader(Generic[ModelT]):
         self._fields = fields
         self._ignore_unknown = ignore_unknown
         self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
-
-    def read(self, raw: bytearray) -> tuple[ModelT, dict[str, Any]]:
-        return self.validate(parse_body(raw))
 
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""

@@ -42,6 +42,10 @@ class CompletionDialect(Dialect[CompletionRequest]):
             raise RequestError("prompt: this is required, and cannot be empty.", param="prompt")
         return [*body.prompt_embeds, *_each(body.prompt)]
 
+    def count(self, body: CompletionRequest) -> int:
+        is_batch = isinstance(body.prompt, list) and not isinstance(next(iter(body.prompt), 0), int)
+        return len(body.prompt_embeds) + (len(body.prompt) if is_batch else bool(body.prompt))
+
     def content(self, delta: Delta) -> Json:
         return {"text": delta.text}
 

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.api.errors import error_body
 from gateway.api.writer import Writer
 from gateway.blame import to_gateway_error
+from gateway.caller import current_caller
 from gateway.errors import shutting_down
 
 
@@ -37,7 +38,9 @@ class WhileConnected(Response):
                 if not writer.started:
                     raise error from None
                 await writer.frame(error_body(error))
-            elif not writer.started:
+            elif writer.started:
+                current_caller().facts["error"] = "disconnected"
+            else:
                 # Nobody will read it, but middleware insists on a response. 499 is nginx's code.
                 await writer.start(499, [])
         finally:

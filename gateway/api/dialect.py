@@ -23,8 +23,13 @@ class Dialect(ABC, Generic[BodyT]):
     @abstractmethod
     def prompts(self, body: BodyT) -> Sequence[AnyPrompt]: ...
 
+    def count(self, body: BodyT) -> int:
+        """Of its prompts, without making them."""
+        return 1
+
     def generations(self, body: BodyT, fields: Mapping[str, Any]) -> list[Generation]:
-        shared = Generation("", body.model, body.sampling(), self.route, fields, stream=body.stream)
+        shared = Generation("", body.model, body.sampling(), self.route, fields)
+        shared = replace(shared, stream=body.stream, cache_scope=body.cache_salt)
         return [replace(shared, prompt=prompt) for prompt in self.prompts(body)]
 
     @abstractmethod

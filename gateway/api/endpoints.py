@@ -2,20 +2,25 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 
-from gateway.api.auth import KEY_INDEX
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
 from gateway.api.exchange import Endpoint, Exchange
+from gateway.api.parsing import parse_body
 from gateway.api.writer import Writer
 from gateway.blame import blame
+from gateway.caller import current_caller
 from gateway.core import Gateway
-from gateway.errors import StartupError
+from gateway.errors import RequestError, StartupError
+from gateway.settings.schema import Limits
 
+JSON = "application/json"
 LARGE_BYTES = 2**17
 
 
@@ -28,18 +33,32 @@ def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], owner:
         ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
     )
 
+    limits = gateway.settings.limits
+
+    def read(raw: bytearray) -> tuple[Any, dict[str, Any]]:
+        return reader.validate(parse_body(raw, limits))
+
     async def create(request: Request) -> Response:
         arrived_at = time.monotonic()
-        raw = bytearray()  # Joining a large body at the end would hold up the event loop.
-        async for block in request.stream():
-            raw += block
-        is_large = len(raw) > LARGE_BYTES
-        body, fields = await asyncio.to_thread(reader.read, raw) if is_large else reader.read(raw)
-        key = request.scope.get(KEY_INDEX)
+        # A form, which any page may send to any site, cannot have this type.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+            raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
+        async with _in_time(arrived_at, limits):
+            raw = bytearray()  # Joining a large body at the end would hold up the event loop.
+            async for block in request.stream():
+                raw += block
+            body, fields = (
+                await asyncio.to_thread(read, raw) if len(raw) > LARGE_BYTES else read(raw)
+            )
+        key = current_caller().key
 
         async def respond(writer: Writer) -> None:
-            with blame(owner):
-                await endpoint.respond(Exchange(body, fields, key, arrived_at, gateway, writer))
+            exchange = Exchange(
+                body, fields, key.name if key else None, arrived_at, gateway, writer
+            )
+            async with _in_time(arrived_at, limits):
+                with blame(owner):
+                    await endpoint.respond(exchange)
 
         return WhileConnected(respond)
 
@@ -57,8 +76,19 @@ def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], owner:
     app.openapi = describe  # type: ignore[method-assign]
 
 
+@asynccontextmanager
+async def _in_time(arrived_at: float, limits: Limits) -> AsyncIterator[None]:
+    seconds = limits.request_seconds
+    try:
+        async with asyncio.timeout(arrived_at + seconds - time.monotonic()):
+            yield
+    except TimeoutError:
+        message = f"The request is over this server's limits.request_seconds, which is {seconds:g}."
+        raise RequestError(message, code="limit_exceeded", status=408) from None
+
+
 def _describe_body(model: type[BaseModel], path: str) -> dict[str, Any]:
     """FastAPI does not parse the body, so it has to be told what /docs should show."""
     here = f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
     schema = model.model_json_schema(ref_template=here + "/$defs/{model}")
-    return {"required": True, "content": {"application/json": {"schema": schema}}}
+    return {"required": True, "content": {JSON: {"schema": schema}}}

@@ -8,11 +8,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from gateway.caller import current_caller
 from gateway.errors import GatewayError, RequestError, spell_path
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:
+    current_caller().facts["error"] = error.code or error.status  # The message may quote a prompt.
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     if error.status == 429:
         kind = "rate_limit_error"
@@ -28,6 +31,14 @@ def error_response(error: GatewayError) -> JSONResponse:
     return JSONResponse(error_body(error), error.status, headers)
 
 
+async def refuse(error: GatewayError, scope: Scope, receive: Receive, send: Send) -> None:
+    """For middleware, where no handler would catch it."""
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close", "code": 1008})
+    else:
+        await error_response(error)(scope, receive, send)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(GatewayError)
     async def own(request: Request, error: GatewayError) -> JSONResponse:
@@ -35,8 +46,9 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> JSONResponse:
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        response = error_response(GatewayError(message, status=error.status_code))
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        code = "limit_exceeded" if error.status_code == 413 else None
+        response = error_response(GatewayError(message, code=code, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
 

@@ -12,7 +12,7 @@ from gateway.api.writer import FRAMINGS, Writer
 from gateway.attempt import Reply
 from gateway.core import Gateway
 from gateway.generation import Generation
-from gateway.models import Model
+from gateway.models.model import Model
 from gateway.together import together
 from gateway.validation import ModelT
 
@@ -22,8 +22,8 @@ class Exchange(Generic[ModelT]):
     body: ModelT
     fields: dict[str, Any]
     """The plugins' fields, for `Generation.fields`."""
-    key: int | None
-    """Which of `server.api_keys` the client gave. None if there are none."""
+    key: str | None
+    """The name of the API key that the client gave. None if there are none."""
     arrived_at: float
     """By `time.monotonic`, before the body was read."""
     _gateway: Gateway

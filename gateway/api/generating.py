@@ -6,11 +6,15 @@ from gateway.api.body import BodyT
 from gateway.api.chunks import Chunks
 from gateway.api.dialect import Dialect
 from gateway.api.exchange import Endpoint, Exchange
+from gateway.limits import require_within
+from gateway.settings.schema import Limits
 
 
-def endpoint_for(dialect: Dialect[BodyT]) -> Endpoint[BodyT]:
+def endpoint_for(dialect: Dialect[BodyT], limits: Limits) -> Endpoint[BodyT]:
     async def respond(exchange: Exchange[BodyT]) -> None:
         body = exchange.body
+        if (count := dialect.count(body)) > 1:
+            require_within(limits, "batch_size", count * (body.best_of or body.n), "prompt")
         async with exchange.generate(*dialect.generations(body, exchange.fields)) as replies:
             chunks = Chunks(dialect, replies)
             if not body.stream:

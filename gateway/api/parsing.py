@@ -4,6 +4,7 @@ import re
 import secrets
 import time
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,41 @@ from pydantic_core import from_json
 from gateway.api.tensors import to_floats
 from gateway.decoding.sampler import Floats
 from gateway.errors import RequestError
+from gateway.limits import require_within
+from gateway.settings.schema import Limits
 
 FIELD = "prompt_embeds"
 OPENING = re.compile(rb'"%b"\s*:\s*(?=\[)' % FIELD.encode())
 SLICE_BYTES = 2**15
 
 
-def parse_body(raw: bytearray) -> dict[str, Any]:
+def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
     """In `prompt_embeds`, each innermost list of numbers may have become an array."""
-    with suppress(ValueError):  # The plain parser will say what is wrong, and where.
+    data = _parse(raw)
+    require_within(limits, "json_depth", _depth(data), None)
+    return data
+
+
+def _depth(data: dict[str, Any]) -> int:
+    level, depth = list[Any]([data]), 0
+    while level:
+        inner = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        level, depth = [each for each in inner if type(each) in (dict, list)], depth + 1
+    return depth
+
+
+def _parse(raw: bytearray) -> dict[str, Any]:
+    with suppress(
+        ValueError, RecursionError
+    ):  # The plain parser will say what is wrong, and where.
         if opening := OPENING.search(raw):
             return _parse_around(raw, opening.end())
     try:
         data = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
+        if "recursion limit" in str(error):
+            message = "The body is nested far beyond this server's limits.json_depth."
+            raise RequestError(message, code="limit_exceeded") from None
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")

@@ -1,23 +1,27 @@
 """Runs the app on uvicorn."""
 
+import asyncio
 import logging
 import socket
+import time
 
 import uvicorn
-from fastapi import FastAPI
 
+from gateway.api.app import create_app, guarded
+from gateway.core import Gateway
 from gateway.errors import SettingError, StartupError
 from gateway.settings.schema import ServerSettings
 
 logger = logging.getLogger("gateway")
 
-SHUTDOWN_SECONDS = 5
 # Longer than clients keep an idle connection, so that none is closed as they reuse it.
 IDLE_CONNECTION_SECONDS = 75
+OPEN_TO_ALL = """NO API KEY IS SET, and %s is open to the network.
+Anyone who can reach it can use the models. Set server.api_keys."""
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """A socket that has its address, and refuses connections until `run`."""
+    """A socket that has its address, and refuses connections until it is served."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # asyncio turns Nagle's delay off only for sockets whose protocol is named.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -31,25 +35,62 @@ def bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-def make_server(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        lifespan="on",
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """It listens while the models load and while they drain, so that /health answers throughout."""
 
+    def __init__(self, gateway: Gateway) -> None:
+        self.app = create_app(gateway)
+        config = uvicorn.Config(
+            guarded(self.app, gateway),
+            log_config=None,
+            access_log=False,
+            lifespan="on",
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        )
+        super().__init__(config)
+        self._gateway = gateway
+        self._failure: Exception | None = None
 
-def run(app: FastAPI, listener: socket.socket) -> None:
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen()
-    except OSError as error:  # Another server took the port while the models loaded.
-        raise StartupError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
-    logger.info("Serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-    server = make_server(app)
-    server.run([listener])
-    if not server.started:
-        raise StartupError("The server did not start: see the error above.")
+    def serve_on(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        self._url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        settings = self._gateway.settings.server
+        if not (settings.api_keys or settings.is_loopback):
+            logger.warning("\n".join(["", "!" * 80, OPEN_TO_ALL, "!" * 80]), self._url)
+        try:
+            listener.listen()
+        except OSError as error:  # Another server has just taken the port.
+            raise StartupError(
+                f"Cannot listen on {host}, port {port}: {error.strerror}."
+            ) from error
+        self.run([listener])
+        if self._failure or not self.started:
+            raise self._failure or StartupError("The server did not start: see the error above.")
+
+    async def main_loop(self) -> None:
+        starting = asyncio.create_task(self._start())
+        try:
+            await super().main_loop()
+        finally:
+            starting.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        gateway = self._gateway
+        deadline = time.monotonic() + gateway.settings.server.drain_seconds
+        was_serving, gateway.state = gateway.state == "serving", "draining"
+        while was_serving and time.monotonic() < deadline and not self.force_exit:
+            if not any(model.load for model in gateway.models):
+                break
+            await asyncio.sleep(0.05)
+        # uvicorn cancels what is left after this, and each request then sends its error.
+        left = deadline - time.monotonic() if was_serving and not self.force_exit else 0
+        self.config.timeout_graceful_shutdown = max(left, 0)  # type: ignore[assignment]
+        await super().shutdown(sockets)
+
+    async def _start(self) -> None:
+        try:
+            await self._gateway.start()
+        except Exception as error:
+            self._failure, self.should_exit = error, True
+        else:
+            logger.info("Serving at %s", self._url)

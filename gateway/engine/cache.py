@@ -16,6 +16,7 @@ class Slot:
 
     id: int
     tokens: Keys
+    scope: str
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -34,16 +35,16 @@ class PrefixCache:
         self._idle: dict[int, Slot] = {}  # Least recently used first.
         # How many leading positions two sequences hold in common, by descent from one fork.
         self._shared = np.zeros((self._capacity.sequences,) * 2, np.int32)
-        self._used = 0
+        self.used = 0
 
-    def acquire(self, tokens: Keys, current: Slot | None = None) -> Slot:
-        """A live slot that holds as long a prefix of `tokens` as any slot can supply.
+    def acquire(self, tokens: Keys, scope: str, current: Slot | None = None) -> Slot:
+        """A live slot that holds as long a prefix of `tokens` as any of its scope can supply.
 
         `current` holds a prefix already. It is returned, or released if another does better.
         """
-        source, length = self._longest_prefix(tokens, longer_than=len(current or ()))
+        source, length = self._longest_prefix(tokens, scope, longer_than=len(current or ()))
         if source is None:
-            return current or self._allocate()
+            return current or self._allocate(scope)
         if current:
             self.release(current)
         spare = self._free or len(self._idle) > 1
@@ -57,7 +58,7 @@ class PrefixCache:
         return slot
 
     def fork(self, source: Slot) -> Slot:
-        slot = self._allocate()
+        slot = self._allocate(source.scope)
         if len(source):
             self._runner.fork(source.id, slot.id)
         slot.tokens = source.tokens
@@ -68,13 +69,14 @@ class PrefixCache:
 
     def checkpoint(self, slot: Slot) -> None:
         """Keep a copy of a live slot as it is now, if there is a sequence to spare."""
-        kept = any(np.array_equal(idle.tokens, slot.tokens) for idle in self._idle.values())
+        peers = (idle for idle in self._idle.values() if idle.scope == slot.scope)
+        kept = any(np.array_equal(idle.tokens, slot.tokens) for idle in peers)
         if self._reuse and not kept and (self._free or self._idle):
             self.retire(self.fork(slot))
 
     def extend(self, slot: Slot, tokens: Keys) -> None:
         """Record that the runner has been fed, and that `slot` now holds `tokens`."""
-        self._used += len(tokens) - len(slot)
+        self.used += len(tokens) - len(slot)
         slot.tokens = tokens
 
     def trim(self, slot: Slot, length: int) -> None:
@@ -98,7 +100,7 @@ class PrefixCache:
 
     def fits(self, tokens: int) -> bool:
         """Whether the live slots can grow by `tokens`, at the idle ones' expense if need be."""
-        if self._used + tokens <= self._capacity.tokens:
+        if self.used + tokens <= self._capacity.tokens:
             return True
         live = list(self._live)
         inherited = np.tril(self._shared[np.ix_(live, live)]).max(axis=1, initial=0).sum()
@@ -107,7 +109,7 @@ class PrefixCache:
 
     def make_room(self, tokens: int) -> None:
         """Evict until `tokens` more fit. Ends go first, since beginnings are reused the most."""
-        while (excess := self._used + tokens - self._capacity.tokens) > 0:
+        while (excess := self.used + tokens - self._capacity.tokens) > 0:
             oldest = next(iter(self._idle.values()))
             cut = max(excess, self._capacity.batch_tokens)
             if self._capacity.can_trim and cut < self._own(oldest):
@@ -115,10 +117,12 @@ class PrefixCache:
             else:
                 self.release(oldest)
 
-    def _longest_prefix(self, tokens: Keys, longer_than: int) -> tuple[Slot | None, int]:
+    def _longest_prefix(
+        self, tokens: Keys, scope: str, longer_than: int
+    ) -> tuple[Slot | None, int]:
         best, best_length = None, longer_than
         for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
-            if min(len(slot), len(tokens)) <= best_length:
+            if slot.scope != scope or min(len(slot), len(tokens)) <= best_length:
                 continue
             if slot.tokens[best_length] != tokens[best_length]:
                 continue
@@ -127,10 +131,10 @@ class PrefixCache:
                 best, best_length = slot, length
         return best, best_length
 
-    def _allocate(self) -> Slot:
+    def _allocate(self, scope: str) -> Slot:
         if not self._free:
             self.release(next(iter(self._idle.values())))
-        slot = Slot(self._free.pop(), NO_TOKENS)
+        slot = Slot(self._free.pop(), NO_TOKENS, scope)
         self._live[slot.id] = slot
         return slot
 
@@ -139,7 +143,7 @@ class PrefixCache:
         return len(slot) - int(self._shared[slot.id].max())
 
     def _forget(self, slot: Slot, length: int) -> None:
-        self._used -= min(self._own(slot), len(slot) - length)
+        self.used -= min(self._own(slot), len(slot) - length)
         shared = np.minimum(self._shared[slot.id], length)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
         slot.tokens = slot.tokens[:length]

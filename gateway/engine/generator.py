@@ -37,6 +37,9 @@ class Engine(Generator):
         finally:
             self._worker.withdraw(job)
 
+    def gauges(self) -> dict[str, int]:
+        return self._worker.gauges()
+
     def close(self) -> None:
         self._worker.close()
 

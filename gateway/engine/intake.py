@@ -33,6 +33,8 @@ class Intake:
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
         if self._encoder.source is PLAIN_TEMPLATE:
             logger.warning("The model has no chat template, so chats get a plain one.")
+        # No longer text can fit, so none is tokenised.
+        self._longest_text = capacity.context_length * max(map(len, tokenizer.pieces))
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
 
     async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
@@ -54,7 +56,10 @@ class Intake:
                 self._check_ids(read, "prompt_token_ids")
             reading = Reading.of_rows(prompt, width, self._placeholder)
         else:
-            ids = self._encoder.encode(prompt)
+            try:
+                ids = self._encoder.encode(prompt, longest=self._longest_text)
+            except OverflowError as error:
+                raise self._too_long(f"{error} characters", _param(prompt)) from None
             self._check_ids(ids, _param(prompt))
             reading = Reading.of_tokens(ids)
         if self._capacity.can_trim:
@@ -88,16 +93,18 @@ class Intake:
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:
         if not prompt_length:
             raise RequestError(f"{param}: the prompt has no tokens.", param=param)
-        context = self._capacity.context_length
-        room = context - prompt_length
+        room = self._capacity.context_length - prompt_length
         if room < (sampling.max_tokens != 0):
-            raise RequestError(
-                f"The prompt has {prompt_length} tokens, which leaves no room for a reply in this "
-                f"model's context of {context} tokens.",
-                param=param,
-                code="context_length_exceeded",
-            )
+            raise self._too_long(f"{prompt_length} tokens", param)
         return room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+
+    def _too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {size}, which leaves no room for a reply in this model's context of "
+            f"{self._capacity.context_length} tokens.",
+            param=param,
+            code="context_length_exceeded",
+        )
 
     def _check_ids(self, ids: Iterable[int], param: str) -> None:
         if problem := self._tokenizer.unknown_id(ids):

@@ -69,7 +69,8 @@ class Lanes:
     The first stray reads their common stem, and then the rest fork from it.
     """
 
-    def __init__(self, cache: PrefixCache, *, can_trim: bool) -> None:
+    def __init__(self, cache: PrefixCache, scope: str, *, can_trim: bool) -> None:
+        self._scope = scope
         self._cache = cache
         self._can_trim = can_trim
         self._lanes: Sequence[Lane] = ()
@@ -109,7 +110,7 @@ class Lanes:
         if not self._strays:
             return
         leader, *followers = self._strays
-        leader.slot = self._cache.acquire(leader.tokens[: self._stem], leader.slot)
+        leader.slot = self._cache.acquire(leader.tokens[: self._stem], self._scope, leader.slot)
         if len(leader.slot) >= self._stem:
             for lane in followers:
                 lane.slot = self._cache.fork(leader.slot)

@@ -35,7 +35,8 @@ class Scheduler:
         self._clock = 0  # Tokens fed so far.
 
     def add(self, job: Job) -> None:
-        task = _Task(job, job.steps(), Lanes(self._cache, can_trim=self._capacity.can_trim))
+        lanes = Lanes(self._cache, job.generation.cache_scope, can_trim=self._capacity.can_trim)
+        task = _Task(job, job.steps(), lanes)
         self._waiting.append(task)
         self._advance(task, [], iter(()))
 
@@ -43,6 +44,14 @@ class Scheduler:
         for task in (*self._running, *self._waiting):
             if task.job is job:
                 self._remove(task)
+
+    def gauges(self) -> dict[str, int]:
+        return {
+            "running": len(self._running),
+            "waiting": len(self._waiting),
+            "cache_tokens": self._cache.used,
+            "cache_capacity": self._capacity.tokens,
+        }
 
     def step(self) -> None:
         """Run one batch. Its events and errors go to the jobs' outboxes."""

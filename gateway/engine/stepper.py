@@ -19,14 +19,14 @@ from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 from gateway.together import together
 
-Reader: TypeAlias = Callable[[list[int], int], Coroutine[Any, Any, Sequence[Logits]]]
+Reader: TypeAlias = Callable[[list[int], int, str], Coroutine[Any, Any, Sequence[Logits]]]
 MOST_BRANCHES = 256
 
 
 class Stepper(Generator):
     """Asks for one token at a time, and relies on the engine's own prefix cache for speed.
 
-    `read(tokens, count)` returns the logits that follow each of the last `count` tokens.
+    `read(tokens, count, cache_scope)` returns the logits that follow the last `count` tokens.
     """
 
     tokenizer: Tokenizer
@@ -74,7 +74,7 @@ class Stepper(Generator):
 
     async def _run(self, job: Job) -> AsyncGenerator[list[Event], None]:
         """The events of each step."""
-        steps = job.steps()
+        steps, scope = job.steps(), job.generation.cache_scope
 
         def advance(done: Sequence[Lane], answers: Sequence[Sequence[Logits]]) -> Sequence[Lane]:
             for lane, rows in zip(done, answers, strict=True):
@@ -87,7 +87,8 @@ class Stepper(Generator):
         lanes = await run(self._thread, advance, (), ())
         while lanes:
             answers = await together(
-                self._read(lane.tokens.tolist(), len(lane.tokens) - lane.next_row) for lane in lanes
+                self._read(lane.tokens.tolist(), len(lane.tokens) - lane.next_row, scope)
+                for lane in lanes
             )
             lanes = await run(self._thread, advance, lanes, answers)
             yield [event for event in job.outbox if not isinstance(event, Exception)]

@@ -45,6 +45,9 @@ class Worker:
         with self._changed:
             self._open.pop(job, None)
 
+    def gauges(self) -> dict[str, int]:
+        return self._scheduler.gauges()
+
     def close(self) -> None:
         with self._changed:
             self._closing = True

@@ -26,7 +26,6 @@ class Host:
         self._closed = False
         self._process = os.getpid()
         with ExitStack() as stack:
-            stack.enter_context(gateway)
             self._loop = asyncio.new_event_loop()
             stack.callback(self._loop.close)
             # A daemon, since Python waits for other threads before it runs the exit handlers.
@@ -38,6 +37,7 @@ class Host:
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             stack.callback(lambda: self._wait(self._stop_serving()))
             self._wait(self._serving.enter_async_context(gateway.serving()))
+            self._wait(gateway.start())
             self._resources = stack.pop_all()
 
     def deltas(self, generation: Generation) -> Generator[Delta, None, None]:

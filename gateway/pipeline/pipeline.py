@@ -14,7 +14,7 @@ from gateway.api.chat import ChatDialect
 from gateway.api.completions import CompletionDialect
 from gateway.api.dialect import Dialect
 from gateway.core import Gateway
-from gateway.errors import RequestError
+from gateway.errors import RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
 from gateway.pipeline.host import Host
@@ -45,6 +45,8 @@ class Pipeline:
     ) -> None:
         source = os.fspath(source)
         config = {"models": {name_of(source): {"source": source, **settings}}}
+        for name in settings.keys() & {"lazy", "idle_seconds", "replicas"}:
+            raise SettingError((name,), "a pipeline holds its model until it is closed.")
         self._gateway = Gateway(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
         self._host = Host(self._gateway)
         [self._model] = self._gateway.models

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gateway.errors import RequestError
 from gateway.generation import Generation, Sampling
-from gateway.models import Model
+from gateway.models.model import Model
 from gateway.pipeline.config import GenerationConfig, ModelConfig, room_after, sampling_fields
 from gateway.pipeline.host import Host
 from gateway.text.tokenizer import Tokenizer

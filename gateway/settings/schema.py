@@ -1,6 +1,9 @@
 """Every setting of the core."""
 
 import os
+import re
+from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,12 +15,84 @@ from gateway.settings.section import Section
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
+class ApiKey(Section):
+    key: SecretStr
+    name: str = ""
+    admin: bool = False
+    models: list[str] | None = None
+    requests_per_minute: int | None = Field(None, ge=1, le=10**7)
+    concurrent_requests: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, given: object) -> object:
+        return given if isinstance(given, dict) else {"key": given}
+
+    @field_validator("key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr) -> SecretStr:
+        if not re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()):
+            raise ValueError("should be printable ASCII, and not empty or padded")
+        return key
+
+
 class ServerSettings(Section):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
-    api_keys: list[Annotated[SecretStr, Field(min_length=1)]] = []
+    api_keys: list[ApiKey] = []
+    share_cache: bool = False
+    allowed_hosts: list[str] = []
+    cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z-]+://[^/]+)$")]] = []
     unknown_fields: Literal["refuse", "ignore"] = "refuse"
     keep_alive_seconds: float = Field(10, gt=0)
+    drain_seconds: float = Field(25, ge=0, le=86400)
+    max_lazy_models: int | None = Field(None, ge=1)
+    log_format: Literal["text", "json"] = "text"
+    log_prompts: bool = False
+    ray: str | None = Field(None, min_length=1)
+
+    @field_validator("api_keys")
+    @classmethod
+    def _named(cls, keys: list[ApiKey]) -> list[ApiKey]:
+        keys = [
+            it.model_copy(update={"name": it.name or f"key-{n}"}) for n, it in enumerate(keys, 1)
+        ]
+        if len({it.key for it in keys}) < len(keys) or len({it.name for it in keys}) < len(keys):
+            raise ValueError("two have the same key, or the same name")
+        return keys
+
+    @property
+    def is_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ip_address(self.host).is_loopback
+        return self.host == "localhost"
+
+
+class Limits(Section):
+    body_bytes: int = Field(2**24, ge=1)
+    prompt_embeds_bytes: int = Field(2**28, ge=1)
+    json_depth: int = Field(64, ge=4, le=128)
+    batch_size: int = Field(2048, ge=1)
+    messages: int = Field(4096, ge=1)
+    n: int = Field(128, ge=1, le=128)
+    stop_strings: int = Field(64, ge=0)
+    stop_length: int = Field(256, ge=1)
+    schema_bytes: int = Field(2**18, ge=1)
+    request_seconds: float = Field(3600, gt=0, le=10**7)
+
+
+class Replicas(Section):
+    min: int = Field(1, ge=0)
+    max: int = Field(1, ge=1)
+    target_requests: float = Field(8, gt=0)
+    cpus: float = Field(1, ge=0)
+    gpus: float = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("max should be at least min")
+        return self
 
 
 class ModelSettings(Section):
@@ -28,6 +103,9 @@ class ModelSettings(Section):
     context_length: int | None = Field(None, ge=2)
     chat_template: str | None = Field(None, min_length=1)
     max_requests: int = Field(256, ge=1)
+    lazy: bool = False
+    idle_seconds: float | None = Field(None, gt=0)
+    replicas: Replicas = Replicas()
     deterministic: bool = False
     jump_forward: bool = True
     placeholder_token: int | str | None = Field(None, union_mode="left_to_right")
@@ -47,6 +125,7 @@ class ModelSettings(Section):
 
 class Settings(Section):
     server: ServerSettings = ServerSettings()
+    limits: Limits = Limits()
     models: dict[str, ModelSettings] = Field(min_length=1)
     plugins: dict[str, bool | dict[str, Any]] = {}
 
@@ -58,4 +137,10 @@ class Settings(Section):
                 if (owner := owners.setdefault(alias, name)) != name:
                     path = ("models", name, "aliases", index)
                     raise SettingError(path, f"'{alias}' names the model '{owner}' already.")
+        return self
+
+    @model_validator(mode="after")
+    def _a_limit_has_models(self) -> Self:
+        if self.server.max_lazy_models and not any(each.lazy for each in self.models.values()):
+            raise SettingError(("server", "max_lazy_models"), "no model has `lazy: true`.")
         return self

@@ -12,13 +12,13 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from gateway.errors import KeyPath, SettingError, StartupError, suggest
 from gateway.settings.file import ConfigFile
-from gateway.settings.schema import DEFAULT_SOURCE, ModelSettings, ServerSettings, Settings
+from gateway.settings.schema import DEFAULT_SOURCE, Limits, ModelSettings, ServerSettings, Settings
 from gateway.settings.section import validate_section
 
 logger = logging.getLogger("gateway")
 
 PREFIX = "GATEWAY_"
-FLAGS = ("config", "source", "backend", "host", "port")
+FLAGS = ("config", "source", "backend", "host", "port", "ray")
 
 
 class _Variables(BaseSettings):
@@ -29,6 +29,7 @@ class _Variables(BaseSettings):
     )
 
     server: ServerSettings
+    limits: Limits
     models: dict[str, ModelSettings]
     plugins: dict[str, Any]
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from gateway.backend import Generator, Runner
 from gateway.engine.generator import Engine
-from gateway.models import ModelPlan
+from gateway.models.plan import ModelPlan
 from gateway.settings.schema import ModelSettings
 from gateway.testing import capacity_checks, generator_checks, runner_checks
 from gateway.testing.bench import Bench

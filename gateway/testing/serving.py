@@ -1,14 +1,12 @@
 """A gateway for a test: on a free port of this machine, in a thread."""
 
-import threading
-import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
 from gateway.backend import Runner
 from gateway.core import Gateway
-from gateway.errors import StartupError
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
@@ -34,7 +32,7 @@ def serve(
 
 
 def make_gateway(config: Mapping[str, Any], plugins: Mapping[str, object] | None) -> Gateway:
-    config = {**config, "server": {"port": 0, **config.get("server", {})}}
+    config = {**config, "server": {"port": 0, "drain_seconds": 5, **config.get("server", {})}}
     return Gateway(validate_section(Settings, config, ()), plugins)
 
 
@@ -42,19 +40,17 @@ def make_gateway(config: Mapping[str, Any], plugins: Mapping[str, object] | None
 def listening(gateway: Gateway) -> Iterator[tuple[str, Any]]:
     """Loads the models and serves them. Yields the address, and uvicorn's server."""
     # FastAPI is slow to import, and `gateway check` has no use for it.
-    from gateway.api.app import create_app
-    from gateway.api.server import bind, make_server
+    from gateway.api.server import Server, bind
 
-    server = make_server(create_app(gateway))
-    with bind(gateway.settings.server) as socket, gateway:
-        thread = threading.Thread(target=server.run, args=([socket],))
-        thread.start()
+    server = Server(gateway)
+    with bind(gateway.settings.server) as socket, ThreadPoolExecutor(1) as thread:
+        url = f"http://127.0.0.1:{socket.getsockname()[1]}"
+        running = thread.submit(server.serve_on, socket)
         try:
-            while not server.started:
-                if not thread.is_alive():
-                    raise StartupError("The server did not start: see the log.")
-                time.sleep(0.005)
-            yield f"http://127.0.0.1:{socket.getsockname()[1]}", server
+            while gateway.state != "serving" and not wait([running], 0.005).done:
+                pass
+            if running.done():
+                running.result()
+            yield url, server
         finally:
             server.should_exit = True
-            thread.join()

@@ -51,6 +51,10 @@ class Markers:
                 ordinary.append(part)
         return ids + encode("".join(ordinary), control=True)
 
+    def length_of(self, rendered: str) -> int:
+        """With each hidden marker counted as a few characters."""
+        return len(rendered) - rendered.count(self._secret) * (len(self._secret) + 6)
+
     def _by_text(self, tokens: Iterable[int]) -> dict[str, int]:
         texts = {self._tokenizer.pieces[token].decode(errors="replace"): token for token in tokens}
         return {text: token for text, token in texts.items() if len(text.strip()) > 1}

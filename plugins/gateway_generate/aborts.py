@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeAlias
 
-Name: TypeAlias = tuple[int | None, str | None]
+Name: TypeAlias = tuple[str | None, str | None]
 """The API key that began a request, and its `trace_id`."""
 MOST_REMEMBERED = 1024
 

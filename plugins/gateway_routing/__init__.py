@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from gateway import Gateway, GatewayError, Generation, Model, SettingError, Usage, hookimpl
+from gateway import Gateway, Generation, Model, Outcome, SettingError, hookimpl
 
 logger = logging.getLogger("gateway.routing")
 
@@ -80,17 +80,14 @@ class Routing:
             unwell = model.name in self._down or self._resting_until.get(model.name, 0) > now
             return unwell, ranks[model.name], model.load, self._chosen_at.get(model.name, -1)
 
-        return sorted((model for model in models if model.name in ranks), key=preference)
+        chosen = sorted((model for model in models if model.name in ranks), key=preference)
+        self._chosen_at[chosen[0].name] = next(self._clock)
+        return chosen
 
     @hookimpl
-    def gateway_prepare(self, model: Model) -> None:
-        self._chosen_at[model.name] = next(self._clock)
-
-    @hookimpl
-    def gateway_finished(
-        self, model: Model, usage: Usage | None, error: GatewayError | None
-    ) -> None:
-        if usage:
+    def gateway_finished(self, model: Model, outcome: Outcome) -> None:
+        error = outcome.error
+        if outcome.usage:
             self._failures[model.name] = 0
         # A full queue of our own clears as soon as a request ends.
         if model.name not in self._members or not error or error.code == "queue_full":
@@ -109,7 +106,7 @@ class Routing:
     async def _watch(self, model: Model) -> None:
         while True:
             try:
-                healthy = await model.generator.healthy()
+                healthy = model.state != "loaded" or await model.generator.healthy()
             except Exception:
                 logger.exception("The health check of %s failed", model.name)
                 healthy = False

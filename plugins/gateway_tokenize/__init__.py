@@ -76,5 +76,5 @@ async def _detokenize(exchange: Exchange[DetokenizeRequest]) -> None:
         tokenizer = model.require_tokenizer("model")
         if problem := tokenizer.unknown_id(ids):
             raise RequestError(f"tokens: {problem}", param="tokens")
-        text = tokenizer.decode(ids)
+        text = await asyncio.to_thread(tokenizer.decode, ids)
     await exchange.send({"prompt": text})

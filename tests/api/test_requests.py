@@ -42,7 +42,7 @@ BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
         ({"logprobs": 21}, "logprobs"),
         ({"suffix": "the end"}, "suffix"),
         ({"prediction": {"type": "content", "content": "Hi"}}, "prediction"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"colour": "red"}, "colour"),
     ],
 )

@@ -45,8 +45,8 @@ class Observer:
         self.started.append(generation.prompt)
 
     @hookimpl
-    def gateway_finished(self, generation, usage, error):
-        self.ended.append((generation.prompt, usage, error))
+    def gateway_finished(self, generation, outcome):
+        self.ended.append((generation.prompt, outcome.usage, outcome.error))
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
@@ -206,19 +206,8 @@ def test_the_server_answers_while_the_engine_is_stuck(serve):
     assert len(stuck.result()) == 16
 
 
-def test_unloading_ends_a_stream_with_an_error_and_frees_the_model(serve):
-    client = serve(ScriptedRunner(delay=0.01))
-    with ThreadPoolExecutor(1) as pool:
-        frames = pool.submit(client.frames, **ENDLESS)
-        wait_until(lambda: len(client.runner.batches) > 2)
-        client.gateway.__exit__()
-    assert json.loads(frames.result()[-1][6:])["error"]["code"] == "shutting_down"
-    assert client.runner.closed
-
-
-def test_a_server_that_stops_tells_the_requests_that_outlast_its_patience(serve, monkeypatch):
-    monkeypatch.setattr("gateway.api.server.SHUTDOWN_SECONDS", 0.1)
-    client = serve(ScriptedRunner(delay=0.01))
+def test_a_server_that_stops_tells_the_requests_that_outlast_its_patience(serve):
+    client = serve(ScriptedRunner(delay=0.01), server={"drain_seconds": 0.1})
     with ThreadPoolExecutor(2) as pool:
         frames, error = (
             pool.submit(client.frames, **ENDLESS),

@@ -10,6 +10,7 @@ import torch
 
 from gateway import StartupError
 from gateway.testing.serving import make_gateway
+from tests.support.engines import serving
 from tests.support.gguf_files import as_gguf
 
 
@@ -51,8 +52,8 @@ def test_a_better_backend_that_is_not_installed_is_named(choice, toy):
 
 def test_the_choice_is_logged_with_its_reason(toy, caplog):
     caplog.set_level(logging.INFO, "gateway")
-    with make_gateway({"models": {"m": {"source": str(toy("qwen3"))}}}, {}) as gateway:
-        assert gateway.models[0].backend == "torch"
+    with serving({"source": str(toy("qwen3"))}) as client:
+        assert client.gateway.models[0].backend == "torch"
     assert "Loading m on torch: " in caplog.text
     assert "llama_cpp: it cannot convert a checkpoint with the architecture 'qwen3'" in caplog.text
 

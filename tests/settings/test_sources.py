@@ -59,7 +59,7 @@ def test_variables_reach_every_level(write, monkeypatch):
     monkeypatch.setenv("GATEWAY_PLUGINS__ECHO", "false")
     settings = load(config=write(MODEL))
     assert int(settings.models["Smol-1.5"].options["threads"]) == 3
-    assert settings.server.api_keys[0].get_secret_value() == "k"
+    assert settings.server.api_keys[0].key.get_secret_value() == "k"
     assert settings.plugins == {"echo": False}
 
 
@@ -67,7 +67,7 @@ def test_a_variable_in_the_file_is_text_and_never_yaml(write, monkeypatch, caplo
     monkeypatch.setenv("GATEWAY_KEY", "a: [b # ${C}")
     monkeypatch.setenv("PORT", "81")
     server = load(config=write("server:\n  port: ${PORT}\n  api_keys: ['x${GATEWAY_KEY}']")).server
-    assert (server.port, server.api_keys[0].get_secret_value()) == (81, "xa: [b # ${C}")
+    assert (server.port, server.api_keys[0].key.get_secret_value()) == (81, "xa: [b # ${C}")
     assert not caplog.text
 
 

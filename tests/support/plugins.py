@@ -1,4 +1,8 @@
+from pathlib import Path
+
 from gateway import hookimpl
+
+SLOW_BACKEND = {"slow": {"path": str(Path(__file__).with_name("slow_backend.py"))}}
 
 
 def plugin(**hooks):

@@ -19,6 +19,7 @@ COMMAND = [sys.executable, "-m", "gateway", "serve"]
 class Process:
     popen: subprocess.Popen
     url: str
+    log: Path
 
     def memory(self):
         return psutil.Process(self.popen.pid).memory_info().rss
@@ -34,7 +35,7 @@ def gateway_process(*arguments, env=None):
             while not (serving := re.search(r"Serving at (\S+)/v1", log.read_text())):
                 assert popen.poll() is None, log.read_text()
                 time.sleep(0.05)
-            yield Process(popen, serving[1])
+            yield Process(popen, serving[1], log)
         finally:
             popen.terminate()
             popen.wait()

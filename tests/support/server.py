@@ -1,11 +1,14 @@
 """A gateway on a real socket, in a thread, and a client that checks every reply's shape."""
 
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import httpx
 import openai
 
+from gateway.api.server import Server
 from gateway.testing.serving import listening, make_gateway
 from tests.support import openapi
 
@@ -15,6 +18,7 @@ CHUNK_SCHEMAS = {CHAT: "CreateChatCompletionStreamResponse", COMPLETIONS: "Compl
 # Each client would spend longer making its own than its test takes.
 TLS = httpx.create_ssl_context()
 
+JSON = {"content-type": "application/json"}
 BACKENDS = ["llama_cpp", "torch"]
 
 
@@ -54,13 +58,17 @@ class Client:
     def __init__(self, url, model=None):
         self.url = url
         self.model = model
-        self.http = httpx.Client(base_url=url, timeout=120, verify=TLS)
+        self.http = httpx.Client(base_url=url, headers=JSON, timeout=120, verify=TLS)
         self.sdk = openai.OpenAI(
             base_url=f"{url}/v1",
             api_key="none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(verify=TLS),
         )
+
+    def with_key(self, key):
+        self.http.headers["authorization"] = f"Bearer {key}"
+        return self
 
     def close(self):
         self.http.close()
@@ -115,3 +123,17 @@ def running(config, plugins=None):
     with listening(gateway) as (url, server), closing(Client(url)) as client:
         client.gateway, client.server = gateway, server
         yield client
+
+
+@contextmanager
+def starting(gateway):
+    """On loopback whatever its settings say, and without waiting for its models."""
+    server = Server(gateway)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.submit(server.serve_on, listener)
+        try:
+            with closing(Client(url)) as client:
+                yield client
+        finally:
+            server.should_exit = True

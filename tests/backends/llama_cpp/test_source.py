@@ -35,7 +35,7 @@ def hub(parts, tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             _, _, repository, _, revision, name = self.path.split("/", 5)
-            found = {"Repo": repository == "tiny", "Revision": revision == "main"}
+            found = {"Repo": repository == "tiny", "Revision": revision in ("main", "a" * 40)}
             found["Entry"] = name in files
             missing = next((what for what in found if not found[what]), None)
             data = b"" if missing else files[name]

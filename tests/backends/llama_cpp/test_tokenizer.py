@@ -20,7 +20,7 @@ def chat(*messages):
 
 @pytest.fixture
 def smol_encoder(both, smol):
-    return PromptEncoder(both.gateway.find_model(smol.model).tokenizer)
+    return PromptEncoder(both.gateway.directory.find(smol.model).tokenizer)
 
 
 def assert_same_ids(encoder, theirs):

@@ -127,6 +127,11 @@ def test_custom_code_runs_only_when_it_is_trusted(load, tmp_path, monkeypatch):
     assert runner.capacity.embedding_width is None
 
 
+def without_its_head(folder):
+    AutoModel.from_pretrained(folder).save_pretrained(folder)
+    edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -135,10 +140,7 @@ def test_custom_code_runs_only_when_it_is_trusted(load, tmp_path, monkeypatch):
         (lambda folder: (folder / "model.safetensors").write_text("x"), "SafetensorError"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: edit_json(folder / "config.json", model_type="novel"), "type `novel`"),
-        (
-            lambda folder: AutoModel.from_pretrained(folder).save_pretrained(folder),
-            "lm_head.weight",
-        ),
+        (without_its_head, "lm_head.weight"),
         (lambda folder: save_checkpoint(folder, byte_tokenizer(), "bert"), "not a causal language"),
     ],
 )

@@ -59,6 +59,10 @@ class Candidates:
         listed = "".join(f"\n  {reason}" for reason in reasons) or " None is on."
         raise SettingError(("source",), f"no backend serves it.{listed}")
 
+    def effective_options(self) -> BaseModel | Mapping[str, object]:
+        """With their defaults, if only one backend takes them."""
+        return self._allowed[0][1] if len(self._allowed) == 1 else self._settings.options
+
     def _likeliest_refusal(self, backends: Mapping[str, Backend]) -> SettingError:
         """That of the backend which the options were most likely written for."""
         given = self._settings.options.keys()

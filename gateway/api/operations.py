@@ -1,0 +1,70 @@
+"""The routes for operators: liveness, readiness, and loading and unloading models."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Depends, FastAPI
+
+from gateway.caller import current_caller
+from gateway.core import Gateway
+from gateway.errors import GatewayError, RequestError
+from gateway.models.model import Model
+from gateway.models.pool import LoadError
+
+
+def add_routes(app: FastAPI, gateway: Gateway) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> dict[str, str]:
+        if gateway.state != "serving":
+            raise GatewayError(f"The server is {gateway.state}.", code=gateway.state, status=503)
+        if not any(await asyncio.gather(*map(_can_serve, gateway.models))):
+            raise GatewayError("No model can serve.", code="model_unavailable", status=503)
+        return {"status": "ready"}
+
+    async def require_admin() -> None:
+        key = current_caller().key
+        if not (key.admin if key else gateway.settings.server.is_loopback):
+            message = "This needs a key with `admin: true`."
+            raise RequestError(message, code="admin_key_required", status=403)
+
+    admin = [Depends(require_admin)]
+
+    @app.get("/admin/models", dependencies=admin)
+    async def model_states() -> dict[str, Any]:
+        allowed = (model for model in gateway.models if current_caller().may_use(model.name))
+        return {"data": list(map(_describe, allowed))}
+
+    @app.post("/admin/models/{name:path}/load", dependencies=admin)
+    async def load_model(name: str) -> dict[str, Any]:
+        try:
+            await gateway.load(model := gateway.directory.find(name))
+        except LoadError as error:
+            error.args = (f"The model '{name}' failed to load: {error.cause}",)
+            raise
+        return _describe(model)
+
+    @app.post("/admin/models/{name:path}/unload", dependencies=admin)
+    async def unload_model(name: str) -> dict[str, Any]:
+        await gateway.unload(model := gateway.directory.find(name))
+        return _describe(model)
+
+
+async def _can_serve(model: Model) -> bool:
+    """One that failed is tried again only by a request, which must be able to reach a lazy one."""
+    if model.state == "loaded":
+        return await model.generator.healthy()
+    return model.state != "failed" or model.settings.lazy
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "state": model.state,
+        "backend": model.backend,
+        "requests": model.load,
+    }

@@ -1,0 +1,37 @@
+"""Who the current request is from. It follows the request into every task, a plugin's included."""
+
+import hashlib
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.settings.schema import ApiKey
+
+
+@dataclass
+class Caller:
+    request_id: str
+    key: ApiKey | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the request's line in the log."""
+
+    def may_use(self, name: str) -> bool:
+        return not self.key or self.key.models is None or name in self.key.models
+
+    def count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self.facts[name] = self.facts.get(name, 0) + amount
+
+    def cache_scope(self, salt: str, *, shared: bool) -> str:
+        """Engines and other servers see it, so it must tell nothing, and not be guessed."""
+        secret = "" if shared or not self.key else self.key.key.get_secret_value()
+        both = f"gateway cache {len(secret)} {secret}{salt}".encode()
+        return hashlib.sha256(both).hexdigest() if secret or salt else ""
+
+
+CALLER: ContextVar[Caller] = ContextVar("caller")
+
+
+def current_caller() -> Caller:
+    """Outside a request, as in a `Pipeline`, one that may do anything."""
+    return CALLER.get(None) or Caller("")

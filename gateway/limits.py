@@ -1,0 +1,35 @@
+"""Holds a generation to the server's `limits`."""
+
+import json
+
+from gateway.errors import RequestError
+from gateway.generation import Chat, Generation, Texts
+from gateway.outline import Constraint
+from gateway.settings.schema import Limits
+
+
+def require_within(limits: Limits, name: str, found: int, param: str | None) -> None:
+    if found > (limit := getattr(limits, name)):
+        raise RequestError(
+            f"{param or 'The body'}: {found} is over this server's limits.{name} of {limit}.",
+            param=param,
+            code="limit_exceeded",
+        )
+
+
+def check_generation(generation: Generation, limits: Limits) -> None:
+    sampling, prompt = generation.sampling, generation.prompt
+    require_within(limits, "n", sampling.n, "n")
+    require_within(limits, "n", sampling.best_of or 0, "best_of")
+    require_within(limits, "stop_strings", len(sampling.stop), "stop")
+    require_within(limits, "stop_length", max(map(len, sampling.stop), default=0), "stop")
+    if isinstance(prompt, Chat):
+        require_within(limits, "messages", len(prompt.messages), "messages")
+    elif isinstance(prompt, Texts):
+        require_within(limits, "batch_size", len(prompt.inputs), "input")
+
+
+def check_constraint(constraint: Constraint, limits: Limits) -> None:
+    schemas = [rule.value for rule in constraint.rules.values()] or constraint.value
+    size = len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":")).encode())
+    require_within(limits, "schema_bytes", size, constraint.param)

@@ -1,0 +1,109 @@
+"""A model, as hooks see it."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from gateway.backend import Generator
+from gateway.errors import GatewayError, UnsupportedError, shutting_down
+from gateway.generation import Chat
+from gateway.settings.schema import ModelSettings
+from gateway.text.prompt import PromptEncoder
+from gateway.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Loaded:
+    generator: Generator
+    chat_template: str | None
+
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        assert self.generator.tokenizer
+        return PromptEncoder(self.generator.tokenizer, self.chat_template)
+
+
+class Model:
+    """It is loaded in the hooks that shape a generation. Elsewhere, check its `state`."""
+
+    def __init__(self, name: str, settings: ModelSettings) -> None:
+        self.name = name
+        self.settings = settings
+        self.backend = settings.backend
+        """It may be "auto" until the model has been loaded."""
+        self.state: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
+        self.created = int(time.time())
+        self._loaded: Loaded | None = None
+        self._open: Counter[str] = Counter()
+
+    @property
+    def load(self) -> int:
+        """How many generations are running or waiting."""
+        return self._open.total()
+
+    @property
+    def generator(self) -> Generator:
+        return self._require_loaded().generator
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.generator.tokenizer
+
+    @property
+    def chat_template(self) -> str:
+        """The one in use. This and the next two need a `tokenizer`."""
+        return self._encoder().source
+
+    def render(self, chat: Chat) -> str:
+        return self._encoder().render(chat)
+
+    def encode(self, prompt: Chat | str | tuple[int, ...]) -> list[int]:
+        """The ids that the model would read."""
+        return self._encoder().encode(prompt)
+
+    def require_tokenizer(self, param: str | None) -> Tokenizer:
+        if not self.tokenizer:
+            error = UnsupportedError(param, "it has no tokenizer, unless `options` names one")
+            error.locate(self.name, self.backend)
+            raise error
+        return self.tokenizer
+
+    @contextmanager
+    def running_on(self, backend: str, generator: Generator) -> Iterator[None]:
+        """Not for plugins."""
+        self.backend, self._loaded = backend, Loaded(generator, self.settings.chat_template)
+        try:
+            yield
+        finally:
+            self._loaded = None
+
+    @contextmanager
+    def admitting(self, request_id: str) -> Iterator[None]:
+        """Not for plugins."""
+        if request_id not in self._open and len(self._open) >= self.settings.max_requests:
+            raise GatewayError(
+                f"The model's queue is full, at its max_requests of {len(self._open)}. Try again "
+                "shortly.",
+                code="queue_full",
+                status=429,
+            )
+        self._open[request_id] += 1
+        try:
+            yield
+        finally:
+            self._open[request_id] -= 1
+            if not self._open[request_id]:
+                del self._open[request_id]
+
+    def _require_loaded(self) -> Loaded:
+        if not (loaded := self._loaded):
+            raise shutting_down()
+        return loaded
+
+    def _encoder(self) -> PromptEncoder:
+        self.require_tokenizer(None)
+        return self._require_loaded().encoder

@@ -1,0 +1,61 @@
+"""From a model's settings to a loaded model."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+
+from gateway.backend import Backend, Generator, Runner
+from gateway.engine.generator import Engine
+from gateway.errors import SettingError, StartupError
+from gateway.fields import PluginFields
+from gateway.models.candidates import Candidates
+from gateway.models.defaults import Defaults
+from gateway.settings.schema import ModelSettings
+
+logger = logging.getLogger("gateway")
+
+
+class ModelPlan:
+    """A model whose settings have all been checked, which is quick where loading is slow."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: ModelSettings,
+        backends: Mapping[str, Backend],
+        fields: Mapping[str, PluginFields],
+    ) -> None:
+        self._name = name
+        self.settings = settings
+        path = ("models", name)
+        self.candidates = Candidates(settings, backends, path)
+        self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))
+
+    @contextmanager
+    def load(self) -> Iterator[tuple[str, Generator]]:
+        with self.open() as (backend, loaded), ExitStack() as stack:
+            if isinstance(loaded, Runner):
+                with self._naming_errors():
+                    loaded = stack.enter_context(closing(Engine(loaded, self.settings)))
+            if loaded.tokenizer:
+                self.defaults.check_against(loaded.tokenizer)
+            yield backend, loaded
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[str, Runner | Generator]]:
+        """The backend's name, and what it loads."""
+        with self._naming_errors():
+            backend, options, reason = self.candidates.choose()
+            logger.info("Loading %s on %s%s", self._name, backend.name, reason and f": {reason}")
+            loaded = backend.load(self.settings, options)
+        with closing(loaded):
+            yield backend.name, loaded
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SettingError as error:
+            raise SettingError(("models", self._name, *error.path), error.problem) from error
+        except (StartupError, OSError, ImportError) as error:
+            raise StartupError(f"The model '{self._name}' cannot load: {error}") from error

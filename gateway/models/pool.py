@@ -1,0 +1,156 @@
+"""Loads models when they are wanted, and unloads them when idle, in the way, or told to."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context
+
+from gateway.errors import GatewayError, StartupError, shutting_down
+from gateway.models.memory import return_memory
+from gateway.models.model import Model
+from gateway.together import on_a_thread
+
+logger = logging.getLogger("gateway")
+
+RETRY_SECONDS = 5
+
+
+class LoadError(GatewayError):
+    """The cause may hold paths, so only the log and an admin are told it."""
+
+    def __init__(self, model: Model, cause: BaseException) -> None:
+        message = f"The model '{model.name}' failed to load. See the server's log."
+        super().__init__(message, code="model_unavailable", status=503, retry_after=RETRY_SECONDS)
+        self.cause = cause
+
+
+class Stay:
+    """One model's time in memory. Requests count as its users while they wait for it to load."""
+
+    task: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.users: Counter[str] = Counter()
+        self.used_at = time.monotonic()
+        self.has_room = False
+        self.settled = asyncio.Event()
+        self.is_loaded = False
+        self.failure: BaseException | None = None
+        self.leave_by: float | None = None
+        """Once this is set, it takes no new users."""
+        self.changed = asyncio.Event()
+
+    def leave(self, seconds: float) -> None:
+        """When its users are done, or after this long."""
+        self.leave_by = min(self.leave_by or math.inf, time.monotonic() + seconds)
+        self.changed.set()
+
+    async def last(self, idle_seconds: float | None) -> None:
+        while True:
+            if self.users:
+                end = self.leave_by or math.inf
+            else:
+                end = 0 if self.leave_by else self.used_at + (idle_seconds or math.inf)
+            if (left := end - time.monotonic()) <= 0:
+                return self.leave(0)
+            self.changed.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.changed.wait(), left if left < math.inf else None)
+
+
+class Pool:
+    def __init__(
+        self, open: Callable[[Model], AbstractContextManager[object]], max_lazy: int | None
+    ) -> None:
+        self._open = open
+        self._max_lazy = max_lazy or math.inf
+        self._stays: dict[Model, Stay] = {}
+        # transformers changes global state while it loads.
+        self._one_at_a_time = asyncio.Lock()
+        self._closed = False
+        self.is_quiet = False
+        """Set where a failure to load will end the program, with its message."""
+
+    @asynccontextmanager
+    async def using(self, model: Model, user: str) -> AsyncIterator[None]:
+        # A batch's later prompts must not wait for a stay that its earlier ones are keeping.
+        while (stay := self._stays.get(model)) and stay.leave_by and user not in stay.users:
+            await asyncio.wait([stay.task])
+        stay = stay or self._begin(model)
+        stay.users[user] += 1
+        try:
+            await stay.settled.wait()
+            if not stay.is_loaded:
+                raise LoadError(model, stay.failure) if stay.failure else shutting_down()
+            yield
+        finally:
+            stay.users[user] -= 1
+            if not stay.users[user]:
+                del stay.users[user]
+            stay.used_at = time.monotonic()
+            stay.changed.set()
+
+    async def unload(self, model: Model, seconds: float) -> None:
+        if stay := self._stays.get(model):
+            stay.leave(seconds)
+            await asyncio.wait([stay.task])
+
+    async def close(self) -> None:
+        self._closed = True
+        for stay in reversed(list(self._stays.values())):
+            stay.leave(0)
+            if not stay.settled.is_set():
+                stay.task.cancel()
+        for stay in list(self._stays.values()):
+            await asyncio.wait([stay.task])
+
+    def _begin(self, model: Model) -> Stay:
+        if self._closed:
+            raise shutting_down()
+        stay = self._stays[model] = Stay()
+        model.state = "loading"
+        # It outlives the request that begins it.
+        stay.task = asyncio.create_task(self._keep(model, stay), context=Context())
+        return stay
+
+    async def _keep(self, model: Model, stay: Stay) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(self._tidy)
+                async with self._one_at_a_time:
+                    await self._make_room(model, stay)
+                    await stack.enter_async_context(on_a_thread(self._open(model)))
+                await stack.enter_async_context(model.generator.serving())
+                model.state, stay.is_loaded, stay.used_at = "loaded", True, time.monotonic()
+                stay.settled.set()
+                await stay.last(model.settings.idle_seconds)
+                model.state = "unloaded"
+                logger.info("Unloading %s", model.name)
+        except Exception as error:
+            stay.failure = error
+            if not isinstance(error, StartupError):
+                logger.exception("The model '%s' failed", model.name)
+            elif not self.is_quiet:
+                logger.error("%s", error)
+        finally:
+            model.state = "failed" if stay.failure and not stay.is_loaded else "unloaded"
+            del self._stays[model]
+            stay.settled.set()
+
+    async def _make_room(self, model: Model, stay: Stay) -> None:
+        while model.settings.lazy:
+            others = [it for each, it in self._stays.items() if each.settings.lazy and it.has_room]
+            if len(others) < self._max_lazy:
+                break
+            first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
+            first.leave(math.inf)
+            await asyncio.wait([first.task])
+        stay.has_room = True
+
+    async def _tidy(self) -> None:
+        if not self._closed:
+            await asyncio.to_thread(return_memory)

@@ -1,0 +1,66 @@
+"""What `gateway doctor` and `gateway config` print."""
+
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from gateway.backend import Backend
+from gateway.core import Gateway
+
+HIDDEN = "**********"
+SECRET_NAME = re.compile(r"(^|[_-])(keys?|secrets?|password|token|authorization)$", re.IGNORECASE)
+# A URL's password and query.
+SECRET_IN_URL = re.compile(r"(?<=://)[^/?#]*(?=@)|(?<=[?&])[^#]+")
+
+
+def diagnosis(backends: Mapping[str, Backend]) -> Iterator[str]:
+    machine = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield f"pluggable-gateway {version('pluggable-gateway')}, {machine}"
+    for name, backend in backends.items():
+        try:
+            missing = backend.missing()
+            verdict = f"no   {missing}" if missing else f"yes  {backend.devices()}"
+        except Exception as error:  # An engine can fail to import in any way.
+            verdict = f"no   it is installed, and fails with {error!r}"
+        yield f"{name:14}{verdict}".rstrip()
+
+
+def effective_settings(gateway: Gateway) -> str:
+    settings: dict[str, Any] = gateway.settings.model_dump(mode="json")
+    for name, plan in gateway.plans.items():
+        model = settings["models"][name]
+        model["source"] = _hidden(model["source"])
+        model["options"] = _hidden(plan.candidates.effective_options())
+    plugins = gateway.plugins
+    settings["plugins"] = {
+        name: _hidden(plugins.settings.get(name, {})) or found.section is not None
+        for name, found in plugins.found.items()
+    }
+    for name, section in gateway.settings.plugins.items():
+        if isinstance(section, dict) and "path" in section:
+            own = settings["plugins"][name]
+            settings["plugins"][name] = {"path": section["path"], **({} if own is True else own)}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _hidden(value: Any, is_secret: bool = False) -> Any:
+    """Beside those that are declared secret, it hides the values whose names say so."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    if isinstance(value, Mapping):
+        return {
+            key: _hidden(each, is_secret or bool(SECRET_NAME.search(str(key))))
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple | set):
+        return [_hidden(each, is_secret) for each in value]
+    if is_secret and value is not None:
+        return HIDDEN
+    value = to_jsonable_python(value, serialize_unknown=True)
+    return SECRET_IN_URL.sub(HIDDEN, value) if isinstance(value, str) and "://" in value else value

@@ -1,0 +1,60 @@
+// From the form to a request, and from a request to code that sends it.
+import { BASE_URL } from "./api.js";
+
+const ALTERNATIVES = 5;
+const BEYOND_OPENAI = ["use_beam_search"];
+
+export function makeRequest(form, model, history, prompt) {
+  const isChat = form.mode.value === "chat";
+  const system = form.system.value ? [{ role: "system", content: form.system.value }] : [];
+  const messages = [...system, ...history, { role: "user", content: prompt }];
+  const body = { model, ...(isChat ? { messages } : { prompt }) };
+  const beams = form.beams.valueAsNumber > 1 ? form.beams.valueAsNumber : 0;
+  for (const name of beams ? ["max_tokens"] : ["max_tokens", "temperature", "top_p", "seed"]) {
+    if (form[name].value) body[name] = form[name].valueAsNumber;
+  }
+  if (beams) Object.assign(body, { n: beams, use_beam_search: true });
+  if (form.colour.checked) {
+    Object.assign(body, isChat ? { logprobs: true, top_logprobs: ALTERNATIVES } : { logprobs: ALTERNATIVES });
+  }
+  if (form.constrain.checked) {
+    const schema = JSON.parse(form.schema.value);
+    body.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
+  }
+  return { path: isChat ? "chat/completions" : "completions", body, hasKey: Boolean(form.key.value) };
+}
+
+export function asCurl({ path, body, hasKey }) {
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    `curl ${quoted(`${BASE_URL}/${path}`)}`,
+    "-H 'Content-Type: application/json'",
+    ...(hasKey ? ['-H "Authorization: Bearer $OPENAI_API_KEY"'] : []),
+    `-d ${quoted(JSON.stringify(body, null, 2))}`,
+  ].join(" \\\n  ");
+}
+
+export function asPython({ path, body, hasKey }) {
+  const fields = Object.entries(body).filter(([name]) => !BEYOND_OPENAI.includes(name));
+  const extra = Object.entries(body).filter(([name]) => BEYOND_OPENAI.includes(name));
+  if (extra.length) fields.push(["extra_body", Object.fromEntries(extra)]);
+  return [
+    "from openai import OpenAI",
+    "",
+    `client = OpenAI(base_url=${literal(BASE_URL)}${hasKey ? ")  # Set OPENAI_API_KEY." : ', api_key="unused")'}`,
+    `reply = client.${path.replace("/", ".")}.create(`,
+    ...fields.map(([name, value]) => `    ${name}=${literal(value)},`),
+    ")",
+    "for choice in reply.choices:",
+    `    print(choice.${body.messages ? "message.content" : "text"})`,
+    "",
+  ].join("\n");
+}
+
+function literal(value) {
+  if (value === null) return "None";
+  if (typeof value === "boolean") return value ? "True" : "False";
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  if (typeof value !== "object") return JSON.stringify(value);
+  return `{${Object.entries(value).map((pair) => pair.map(literal).join(": ")).join(", ")}}`;
+}

@@ -1,0 +1,185 @@
+"""Loading and unloading."""
+
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import httpx
+import pytest
+import yaml
+from pydantic import BaseModel
+
+from gateway import Backend, StartupError
+from gateway.testing.scripted import ScriptedRunner
+from gateway.testing.serving import make_gateway
+from tests.support.plugins import SLOW_BACKEND, plugin
+from tests.support.process import gateway_process
+from tests.support.reference import SMOL
+from tests.support.server import COMPLETIONS, Client, error_in, running, starting, wait_until
+
+GO = {"prompt": "Go", "max_tokens": 1}
+
+
+class Shelf:
+    """A backend that makes a runner for each load, fails where told to, and can be held up."""
+
+    class Options(BaseModel):
+        pass
+
+    def __init__(self):
+        self.runners, self.broken, self.peak = [], {}, 0
+        self.may_load = threading.Event()
+        self.may_load.set()
+        self.plugins = {
+            "shelf": plugin(gateway_backend=lambda: Backend("shelf", self.Options, self._load))
+        }
+
+    def _load(self, settings, _):
+        self.may_load.wait(20)
+        if error := self.broken.get(settings.source):
+            raise error
+        self.runners.append(runner := ScriptedRunner(delay=0.002))
+        runner.name = settings.source
+        self.peak = max(self.peak, len(self.held))
+        return runner
+
+    @property
+    def held(self):
+        return {runner.name for runner in self.runners if not runner.closed}
+
+    def serving(self, server=(), **models):
+        models = {name: {"source": name, "backend": "shelf", **own} for name, own in models.items()}
+        return running({"models": models, "server": dict(server)}, self.plugins)
+
+
+@pytest.fixture
+def shelf():
+    return Shelf()
+
+
+def states(client):
+    return {each["id"]: each["state"] for each in client.http.get("/admin/models").json()["data"]}
+
+
+def test_a_lazy_model_loads_once_for_all_who_wait_and_holds_up_nobody_else(shelf):
+    with shelf.serving(a={}, b={"lazy": True}) as client, ThreadPoolExecutor() as pool:
+        assert [each.id for each in client.sdk.models.list()] == ["a", "b"]
+        assert states(client) == {"a": "loaded", "b": "unloaded"}
+        shelf.may_load.clear()
+        with pytest.raises(httpx.ReadTimeout):
+            client.http.post(COMPLETIONS, json={"model": "b", **GO}, timeout=0.05)
+        waiting = [pool.submit(client.reply, model="b", **GO) for _ in range(3)]
+        client.reply(model="a", **GO)
+        wait_until(lambda: states(client)["b"] == "loading")
+        shelf.may_load.set()
+        assert [each.result()["model"] for each in waiting] == ["b"] * 3
+    assert ([each.name for each in shelf.runners], shelf.held) == (["a", "b"], set())
+
+
+def test_an_idle_model_is_unloaded_and_comes_back(shelf):
+    with shelf.serving(a={"idle_seconds": 0.05}) as client:
+        for _ in range(2):
+            assert client.choice(prompt="Go", max_tokens=60)["finish_reason"] == "length"
+            wait_until(lambda: not shelf.held)
+
+
+def test_the_least_recently_used_makes_room_and_cuts_off_no_request(shelf):
+    lazy = {name: {"lazy": True} for name in "abc"}
+    with shelf.serving({"max_lazy_models": 2}, kept={}, **lazy) as client:
+        for name in "abac":
+            client.reply(model=name, **GO)
+        assert shelf.held == {"kept", "a", "c"}
+        with ThreadPoolExecutor(9) as pool:
+            list(pool.map(lambda name: client.reply(model=name, prompt=["a", "b"]), "abc" * 8))
+    assert shelf.peak == 3
+
+
+def test_unloading_drains_a_stream_or_ends_it_with_an_error(shelf):
+    with shelf.serving({"drain_seconds": 0.4}, a={}) as client, ThreadPoolExecutor() as pool:
+        streams = [pool.submit(client.frames, prompt="Go", max_tokens=each) for each in (30, 8000)]
+        wait_until(lambda: client.gateway.models[0].load == 2)
+        assert client.http.post("/admin/models/a/unload").json()["state"] == "unloaded"
+        short, long = (each.result()[-1] for each in streams)
+        assert (short, json.loads(long[6:])["error"]["code"]) == ("data: [DONE]", "shutting_down")
+        assert not shelf.held
+        client.reply(**GO)
+
+
+@pytest.mark.parametrize("error", [StartupError("no /secret/file"), KeyError("/secret/file")])
+def test_a_model_that_fails_to_load_fails_its_own_requests_and_recovers(shelf, error, caplog):
+    shelf.broken["b"] = error
+    with shelf.serving(a={}, b={}) as client:
+        assert states(client) == {"a": "loaded", "b": "failed"}
+        assert "/secret/file" in caplog.text
+        client.reply(model="a", **GO)
+        refusal = client.error(503, model="b", **GO)
+        assert (refusal["code"], "secret" in refusal["message"]) == ("model_unavailable", False)
+        assert "secret" in error_in(client.http.post("/admin/models/b/load"), 503)["message"]
+        assert client.http.get("/ready").is_success
+        shelf.broken["a"] = error
+        client.http.post("/admin/models/a/unload")
+        client.error(503, model="a", **GO)
+        assert (client.http.get("/ready").status_code, client.http.get("/health").status_code) == (
+            503,
+            200,
+        )
+        shelf.broken.clear()
+        client.reply(model="b", **GO)
+        assert client.http.get("/ready").is_success
+    shelf.broken = dict.fromkeys("ab", error)
+    with pytest.raises(type(error)), shelf.serving(a={}, b={}):
+        pass
+
+
+def test_it_is_live_and_not_ready_while_it_starts(shelf):
+    shelf.may_load.clear()
+    gateway = make_gateway({"models": {"a": {"source": "a", "backend": "shelf"}}}, shelf.plugins)
+    with starting(gateway) as client:
+        assert client.http.get("/health").is_success
+        assert error_in(client.http.get("/ready"), 503)["code"] == "starting"
+    shelf.may_load.set()
+    wait_until(lambda: shelf.runners and not shelf.held)
+
+
+def test_sigterm_lets_a_stream_finish_and_takes_no_more(tmp_path):
+    config = {"models": {"m": {"source": "m", "backend": "slow"}}, "server": {"log_format": "json"}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config | {"plugins": SLOW_BACKEND}))
+    with (
+        gateway_process("--config", tmp_path / "a.yaml") as process,
+        closing(Client(process.url)) as client,
+    ):
+        with client.http.stream(
+            "POST", COMPLETIONS, json=GO | {"max_tokens": 100, "stream": True}
+        ) as stream:
+            process.popen.send_signal(signal.SIGTERM)
+            wait_until(lambda: client.http.get("/ready").status_code == 503)
+            assert client.http.get("/health").is_success
+            assert client.error(503, **GO)["code"] == "shutting_down"
+            assert stream.read().endswith(b"data: [DONE]\n\n")
+        assert process.popen.wait() == 0
+        entries = list(map(json.loads, process.log.read_text().splitlines()))
+    [entry] = (each for each in entries if each.get("request_id") == stream.headers["x-request-id"])
+    assert (entry["status"], entry["completion_tokens"], entry["level"]) == (200, 100, "INFO")
+
+
+def memory_over_cycles(tmp_path, backend, cycles):
+    """Resident memory with the model, and without it."""
+    models = {"m": {"source": SMOL, "backend": backend}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump({"models": models}))
+    with (
+        gateway_process("--config", tmp_path / "a.yaml") as process,
+        closing(Client(process.url)) as client,
+    ):
+        for _ in range(cycles):
+            client.reply(**GO)
+            loaded = process.memory()
+            client.http.post("/admin/models/m/unload").raise_for_status()
+            yield loaded, process.memory()
+
+
+def test_unloading_returns_the_memory(tmp_path):
+    size, found = 2 * 135e6, list(memory_over_cycles(tmp_path, "llama_cpp", 5))
+    assert min(loaded - unloaded for loaded, unloaded in found) > size
+    assert found[-1][1] - found[0][1] < size / 10

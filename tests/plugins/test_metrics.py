@@ -1,0 +1,50 @@
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.testing.scripted import ScriptedRunner
+from tests.support.pages import page
+from tests.support.server import COMPLETIONS, wait_until
+
+FAKE = {"model": "fake", "backend": "scripted"}
+
+
+def families(client):
+    return list(text_string_to_metric_families(client.http.get("/metrics").text))
+
+
+def read(client, name, labels=FAKE, **more):
+    samples = (each for family in families(client) for each in family.samples)
+    wanted = f"gateway_{name}", labels | more
+    return next((each.value for each in samples if (each.name, each.labels) == wanted), None)
+
+
+def test_the_figures_are_those_of_the_traffic(serve):
+    client = serve(ScriptedRunner(delay=0.002), others={"later": {"lazy": True}})
+    usages = [client.reply(prompt="Hello", max_tokens=6, n=2)["usage"] for _ in range(2)]
+    client.error(prompt=[999])
+    client.error(404, prompt="Go", model="a model of the client's naming")
+    client.http.get("/a/path/of/the/clients/naming")
+    assert read(client, "prompt_tokens_total") == sum(each["prompt_tokens"] for each in usages)
+    assert (read(client, "completion_tokens_total"), read(client, "cached_tokens_total")) == (24, 4)
+    assert read(client, "generations_total", outcome="ok") == 2
+    assert read(client, "errors_total", status="400") == 1
+    assert read(client, "http_requests_total", {"route": COMPLETIONS, "status": "404"}) == 1
+    assert read(client, "first_token_seconds_count") == read(client, "per_token_seconds_count") == 2
+    parts = read(client, "first_token_seconds_sum") + 5 * read(client, "per_token_seconds_sum")
+    assert parts == pytest.approx(read(client, "generation_seconds_sum"))
+    assert read(client, "cache_tokens") == client.runner.cells_used
+    assert (read(client, "loaded"), read(client, "loaded", model="later")) == (1, 0)
+    assert "naming" not in client.http.get("/metrics").text
+    for family in families(client):
+        if family.name.startswith("gateway_") and not family.name.endswith("_created"):
+            assert f"`{family.name.removeprefix('gateway_')}" in page("docs/monitoring.md")
+
+
+def test_the_queue_and_those_who_leave_are_seen(serve):
+    client = serve(ScriptedRunner(delay=0.002, sequences=1))
+    body = {"prompt": ["a", "b", "c"], "max_tokens": 8000, "stream": True}
+    with client.http.stream("POST", COMPLETIONS, json=body):
+        wait_until(
+            lambda: [read(client, each) for each in ("open", "running", "waiting")] == [3, 1, 2]
+        )
+    wait_until(lambda: read(client, "generations_total", outcome="left") == 3)

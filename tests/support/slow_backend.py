@@ -1,0 +1,33 @@
+"""A plugin's file, for a gateway in another process: a scripted model at 10 ms a step."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gateway import Backend, hookimpl
+from gateway.testing import ScriptedRunner
+
+
+class Options(BaseModel):
+    folder: Path | None = None
+    """Each process notes its steps there, in a file named for its id."""
+
+
+def load(settings, options):
+    runner = ScriptedRunner(delay=0.01)
+    forward = runner.forward
+
+    def noting(feeds):
+        with (options.folder / str(os.getpid())).open("a") as file:
+            file.write(".")
+        return forward(feeds)
+
+    if options.folder:
+        runner.forward = noting
+    return runner
+
+
+@hookimpl
+def gateway_backend():
+    return Backend("slow", Options, load)
