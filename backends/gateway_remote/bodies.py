@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway import Chat, Embeddings, Generation, Sampling, UnsupportedError
+from gateway import Chat, Embeddings, Generation, RequestError, Sampling, UnsupportedError
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
 from gateway_remote.profiles import FILTERS, TOOLS, Profile
@@ -28,7 +28,10 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
         asked = {name: neutral[name] for name in names if neutral[name] is not None} | asked
     body = {**profile.always, **{profile.renames.get(name, name): asked[name] for name in asked}}
     body |= {"model": peer.model, **_prompt(generation), **generation.native}
-    if not body.get("tools") and body.get("tool_choice", "auto") in ("auto", "none"):
+    if not body.get("tools"):
+        if body.get("tool_choice", "auto") not in ("auto", "none"):  # llama-server would ignore it.
+            message = "tool_choice: it asks for a call, and there are no tools."
+            raise RequestError(message, param="tool_choice")
         body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
     body |= _limit(generation, profile) | _reporting(generation, profile)
     body |= profile.salted(generation.cache_scope)

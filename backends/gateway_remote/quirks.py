@@ -40,7 +40,7 @@ def _narrow_tools(body: dict[str, Any], choice: dict[str, Any]) -> None:
     subset = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
     names = {each["function"]["name"] for each in subset["tools"]}
     body["tools"] = [each for each in body.get("tools", ()) if each["function"]["name"] in names]
-    if len(body["tools"]) != len(names):
+    if names != {each["function"]["name"] for each in body["tools"]}:
         raise RequestError(
             "tool_choice: it names a tool that is not in `tools`.", param="tool_choice"
         )

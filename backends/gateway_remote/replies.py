@@ -25,7 +25,7 @@ class ReplyReader:
         self._profile = profile
         self._upstream = upstream
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
-        self._calls: dict[int, list[object]] = {}  # For each choice, what tells its calls apart.
+        self._calls: dict[int, list[ToolCall]] = {}  # For each choice, its calls' first pieces.
         self._has_text = self._has_tokens = self._said_done = False
 
     async def events(self, response: httpx.Response) -> AsyncGenerator[Event, None]:
@@ -84,6 +84,8 @@ class ReplyReader:
             raise ValueError("A choice has ended, or was not asked for.")
         if reason not in FINISH_REASONS:
             raise self._upstream.failure("gave up on the request", reason)
+        if reason == "tool_calls" and choice.index not in self._calls:
+            reason = "stop"  # vLLM has said so of prose.
         self._ended[choice.index] = reason is not None
         self._has_text |= bool(text)
         self._has_tokens |= bool(tokens)
@@ -105,16 +107,13 @@ class ReplyReader:
         return extra
 
     def _call(self, choice: int, call: ToolCall) -> dict[str, Any]:
-        """Some servers give no index, and some repeat a call's id and name with every piece."""
+        """Some servers give no index, or 0 to every call. Some repeat the id and the name."""
         begun = self._calls.setdefault(choice, [])
-        goes_on = begun and call.index is None and not (call.id or call.function.name)
-        key = (
-            begun[-1] if goes_on else call.index if call.index is not None else call.id or object()
-        )
         piece = {"arguments": call.function.arguments or ""}
-        if key in begun:
-            return {"index": begun.index(key), "function": piece}
-        begun.append(key)
+        for index in reversed(range(len(begun))):
+            if _continues(begun[index], call):
+                return {"index": index, "function": piece}
+        begun.append(call)
         id, name = call.id or f"call_{secrets.token_hex(12)}", call.function.name or ""
         head = {"index": len(begun) - 1, "id": id, "type": "function"}
         return {**head, "function": {"name": name, **piece}}
@@ -132,3 +131,10 @@ class ReplyReader:
             raise self._upstream.failure("broke off its reply", "a choice is missing or unfinished")
         if self._generation.logprobs is not None and self._has_text and not self._has_tokens:
             raise self._upstream.failure("left out the logprobs", "it may not have them")
+
+
+def _continues(first: ToolCall, piece: ToolCall) -> bool:
+    if piece.index is None:
+        return piece.id == first.id if piece.id else not piece.function.name
+    names_another = piece.function.name and piece.id and piece.id != first.id
+    return piece.index == first.index and not names_another

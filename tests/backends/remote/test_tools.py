@@ -30,6 +30,10 @@ REPLIES = {
         *calls(piece("{", "a", index=0, **A), piece("[]", "b", index=1, **B)),
         *calls(piece("}", "a", index=0, **A)),
     ),
+    "one index": chunks(
+        {"reasoning": "Hm"},
+        *calls(piece("{}", "a", index=0, **A), piece("[", "b", index=0, **B), piece("]", index=0)),
+    ),
     "no index": chunks(
         {"reasoning_content": "Hm"}, *calls(piece("{", "a", **A), piece("}"), piece("[]", "b", **B))
     ),
@@ -48,6 +52,13 @@ def test_calls_and_thinking_come_out_in_one_shape(reply):
         assert request.items() <= upstream.seen[0].body.items()
         client.reply(messages=user("Go"), tools=[], parallel_tool_calls=False)
         assert not upstream.seen[-1].body.keys() & {"tools", "parallel_tool_calls"}
+
+
+def test_prose_never_passes_for_a_call():
+    prose = chunks({"content": "Hi"})
+    with mock_upstream(usual=prose) as upstream, in_front_of(upstream.url) as client:
+        assert gist(client.choice(messages=user("Go"), tools=[LAMP])) == ("", "Hi", [], "stop")
+        assert client.error(messages=user("Go"), tool_choice="required")["param"] == "tool_choice"
 
 
 def test_llama_server_is_asked_for_a_named_tool_in_its_own_terms():
