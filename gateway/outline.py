@@ -39,6 +39,8 @@ class Aside:
     """True if the prompt has the opening."""
     limit: int | None = None
     """After this many tokens, the closing is forced."""
+    bypass: str | None = None
+    """A marker that may come in place of the whole aside."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Alternative:
     """Every text of the format begins with one of these, which commits the reply to it."""
     at_start: bool = False
     """Otherwise it may also follow an answer that has no format."""
+    has_preface: bool = True
+    """False if the model was told to begin with it. Any other text then speaks for the answer."""
 
 
 @dataclass(frozen=True)

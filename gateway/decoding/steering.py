@@ -26,6 +26,9 @@ class Steering(LogitsProcessor):
         self._symbols = Symbols.of(tokenizer)
         self._end_tokens = sorted(tokenizer.ending(generation.sampling))
         self._unused = guides
+        self._prose_means_answer = bool(
+            outline.answer and outline.may_answer and outline.alternatives
+        ) and not any(each.has_preface for each in outline.alternatives)
         self._position = Position(outline, tokenizer)
         self._live = [guide.fork() for guide in self._guides_at(self._position)]
         self._aside_left = outline.aside.limit if outline.aside else None
@@ -104,6 +107,8 @@ class Steering(LogitsProcessor):
             rest = self._position.rest_of_aside_marker()
             leads = symbols.beginnings_of(rest) + (symbols.starting_with(rest) if rest else [])
         allowed[leads] = logits[leads]
+        if self._prose_means_answer and len(self._live) == len(self._unused):
+            _favour(allowed, np.minimum(own, allowed), logits)
         return allowed
 
     def _can_cross(self, token: int) -> bool:
@@ -119,3 +124,13 @@ class Steering(LogitsProcessor):
         if self._position.stage is not Stage.ASIDE or self._aside_left != 0:
             return []
         return self._symbols.tokens_for(self._position.rest_of_aside_marker()) or []
+
+
+def _favour(allowed: Floats, answer: Floats, logits: Floats) -> None:
+    """Gives the answer's best token the logit of the best forbidden one, if that is higher.
+
+    A model that wants to answer in prose has little left for `{`, and would call tools for ever.
+    """
+    wanted, best = logits[allowed == -np.inf].max(initial=-np.inf), answer.max()
+    if wanted > best > -np.inf:
+        np.maximum(allowed, answer + (wanted - best), out=allowed)

@@ -42,6 +42,7 @@ class Position:
         self._aside = aside.name if aside else None
         self._opening = to_symbols(aside.opening, tokenizer) if aside else ""
         self._closing = to_symbols(aside.closing, tokenizer) if aside else ""
+        self._bypass = to_symbols(aside.bypass, tokenizer) if aside and aside.bypass else None
         self._triggers = {
             to_symbols(trigger, tokenizer): each
             for each in outline.alternatives
@@ -102,7 +103,10 @@ class Position:
                 if self.held.startswith(self._opening, blank):
                     yield self._take(blank + len(self._opening), self._aside, is_text=False)
                     self.stage = Stage.ASIDE
-                elif not self._opening.startswith(self.held[blank:]):
+                elif self._bypass and self.held.startswith(self._bypass, blank):
+                    yield self._take(blank + len(self._bypass), is_text=False)
+                    self.stage = Stage.GAP
+                elif not _rests(self.held[blank:], [self._opening, self._bypass or ""]):
                     self.stage = Stage.START
             case Stage.ASIDE:
                 yield self._take_breaks(self._aside)

@@ -14,13 +14,13 @@ from gateway import (
     Event,
     Generation,
     Model,
-    RequestError,
     Transform,
     UnsupportedError,
     Usage,
     hookimpl,
 )
-from gateway_reasoning.markers import Markers, find_markers, thinking_after
+from gateway_reasoning.efforts import reads, switches
+from gateway_reasoning.markers import BYPASSES, Markers, find_markers, thinking_after
 
 PART = "reasoning"
 Effort: TypeAlias = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
@@ -29,7 +29,7 @@ BUDGETS: dict[Effort, int] = {"minimal": 128, "low": 1024, "medium": 4096}
 
 
 class Fields(BaseModel, strict=True):
-    reasoning_effort: Literal["none"] | Effort | None = Field(
+    reasoning_effort: Literal["none", Effort] | None = Field(
         None, description="How long the model may think. `none` turns thinking off."
     )
     reasoning_markers: list[Marker] | None = Field(
@@ -45,7 +45,7 @@ class Reasoning:
         budgets: dict[Effort, Annotated[int, Field(ge=1)]] = {}
 
     def __init__(self, settings: Settings) -> None:
-        self._budgets = BUDGETS | settings.budgets
+        self._budgets: dict[str, int] = dict((BUDGETS | settings.budgets).items())
 
     @hookimpl
     def gateway_request_fields(self, route: str) -> type[BaseModel] | None:
@@ -62,24 +62,20 @@ class Reasoning:
             for name in fields.model_dump(exclude_none=True):
                 raise UnsupportedError(name, "the server would not apply it")
             return None
-        template = model.chat_template
-        markers = Markers(*given) if given else find_markers(template)
-        takes_effort = "reasoning_effort" in template
-        if effort not in (None, "none") and not (markers or takes_effort):
-            problem = (
-                f"the model '{model.name}' is not known to think. Leave it out, or send 'none'"
-            )
-            raise RequestError(f"reasoning_effort: {problem}.", param="reasoning_effort")
-
+        markers = Markers(*given) if given else find_markers(model.chat_template)
+        limit = None
         if effort:
-            level = {"reasoning_effort": effort} if takes_effort and effort != "none" else {}
-            switches = {"enable_thinking": effort != "none", **level}
-            chat = replace(chat, template_kwargs={**chat.template_kwargs, **switches})
+            chat = replace(
+                chat, template_kwargs={**chat.template_kwargs, **switches(effort, model)}
+            )
+            if not reads(effort, model, can_close=bool(markers)):
+                limit = self._budgets.get(effort)
+        if chat.template_kwargs.get("enable_thinking") is False:
+            limit = 0
         outline = generation.outline
         if markers and (state := await asyncio.to_thread(thinking_after, chat, markers, model)):
-            limit = None if takes_effort or effort in (None, "none") else self._budgets.get(effort)
-            limit = 0 if chat.template_kwargs.get("enable_thinking") is False else limit
-            outline = replace(outline, aside=Aside(PART, *markers, state == "open", limit))
+            aside = Aside(PART, *markers, state == "open", limit, BYPASSES.get(markers.opening))
+            outline = replace(outline, aside=aside)
         return replace(generation, prompt=chat, outline=outline)
 
     @hookimpl

@@ -21,6 +21,8 @@ KNOWN = [
         "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
     ),
 ]
+# By the opening: what a model writes when it goes straight to its answer.
+BYPASSES = {"<|channel|>analysis<|message|>": "<|channel|>final<|message|>"}
 
 
 def find_markers(template: str) -> Markers | None:

@@ -1,7 +1,7 @@
 """The body of `/v1/responses`, and the chat that it means."""
 
 import re
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -9,6 +9,17 @@ from gateway import GatewayError, RequestError
 from gateway_responses.items import Json, read_input, refusal
 
 ErrorT = TypeVar("ErrorT", bound=GatewayError)
+# All but the first are about things that no response here has.
+Included: TypeAlias = Literal[
+    "message.output_text.logprobs",
+    "reasoning.encrypted_content",
+    "message.input_image.image_url",
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
 
 RESEND = "this server stores nothing. Send the earlier items, and the reply's `output`, in `input`"
 # Each with the values that ask for nothing, and what to do instead.
@@ -59,7 +70,7 @@ class ResponseRequest(BaseModel, strict=True, extra="allow"):
     max_tool_calls: int | None = Field(None, description="It limits only hosted tools.")
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: list[str] = Field([], description="`message.output_text.logprobs` adds logprobs.")
+    include: list[Included] = Field([], description="`message.output_text.logprobs` adds logprobs.")
     top_logprobs: int | None = None
     metadata: dict[str, str] = {}
     stream: bool = False

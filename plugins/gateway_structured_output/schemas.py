@@ -60,6 +60,10 @@ def loosen(schema: Any) -> Any:
             kept[keyword] = {name: loosen(each) for name, each in value.items()}
         else:
             kept[keyword] = loosen(value) if keyword in NESTING else value
+    if "patternProperties" in kept:  # Its keys would count as additional.
+        kept.pop("additionalProperties", None)
+    if isinstance(reference := kept.get("$ref"), str):
+        kept["$ref"] = reference.replace("/oneOf/", "/anyOf/")
     return {keyword: value for keyword, value in kept.items() if keyword in PLAIN}
 
 

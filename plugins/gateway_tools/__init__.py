@@ -1,5 +1,6 @@
 """`tools`: shows them to the model, holds its calls to their schemas, and reports the calls."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
@@ -26,7 +27,7 @@ from gateway_tools.fields import Fields, Offer, read_offer
 from gateway_tools.formats import FALLBACK, ToolFormat
 from gateway_tools.grammar import Grammar, can_write
 from gateway_tools.parser import CallParser
-from gateway_tools.template import Template
+from gateway_tools.template import Template, can_show
 
 PART = "tool_calls"
 
@@ -40,7 +41,7 @@ class Tools:
         return Fields if route == "chat" else None
 
     @hookimpl
-    def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
+    async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
         chat, fields = generation.prompt, Fields.model_validate(generation.fields)
         if not isinstance(chat, Chat):
             return None
@@ -58,9 +59,17 @@ class Tools:
         format = fields.tool_format or template.format
         if not format or not can_write(format, offer, model.tokenizer):
             format, template = FALLBACK, replace(template, shows_tools=False)
+        elif template.shows_tools and not await asyncio.to_thread(can_show, offer.shown, model):
+            template = replace(template, shows_tools=False)
         constraint = Grammar(format, model.tokenizer).constraint(offer)
         outline = generation.outline
-        calls = Alternative(PART, constraint, _triggers(format, offer, outline), not format.trigger)
+        calls = Alternative(
+            PART,
+            constraint,
+            _triggers(format, offer, outline),
+            at_start=not format.trigger,
+            has_preface=template.shows_tools,
+        )
         outline = replace(outline, alternatives=(*outline.alternatives, calls))
         return replace(
             generation,

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from gateway import RequestError
 from gateway_tools.formats import ToolFormat
@@ -49,9 +49,23 @@ class Allowed(Part):
     allowed_tools: Subset
 
 
+def _kind_of(choice: object) -> str:
+    """So that an error is about the form that was meant."""
+    if isinstance(choice, dict):
+        return "Allowed" if choice.get("type") == "allowed_tools" else "Named"
+    return type(choice).__name__ if isinstance(choice, Part) else "Mode"
+
+
+Choice: TypeAlias = (
+    Annotated[Literal["none", "auto", "required"], Tag("Mode")]
+    | Annotated[Named, Tag("Named")]
+    | Annotated[Allowed, Tag("Allowed")]
+)
+
+
 class Fields(BaseModel, strict=True):
     tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Named | Allowed = "auto"
+    tool_choice: Annotated[Choice, Discriminator(_kind_of)] = "auto"
     parallel_tool_calls: bool = True
     tool_format: ToolFormat | None = Field(
         None, description="How the model writes a call. By default, its chat template says."

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from pydantic_core import from_json
+
 from gateway import RequestError
 from gateway_tools.fields import Offer
 from gateway_tools.formats import ID_LENGTH, Call, ToolFormat
@@ -22,6 +24,7 @@ If no tool is needed, answer directly."""
 AFTER_RESULTS = (
     "The tool has run. Now answer my question in plain words, unless you need another tool."
 )
+MALFORMED = "malformed_arguments"
 EXAMPLE = Call("NAME", {"PARAMETER": "VALUE"}, "0" * ID_LENGTH)
 
 
@@ -47,22 +50,24 @@ def normalised(messages: Sequence[Message], *, short_ids: bool) -> list[Message]
 
 def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Each of several calls gets a turn of its own, just before its result."""
-    waiting: dict[str, Message] = {}
-    content = ""
+    waiting: list[Message] = []
     for message in messages:
-        if len(calls := message.get("tool_calls", ())) > 1:
-            yield from waiting.values()
-            content = message["content"]
-            waiting = {call["id"]: {**message, "tool_calls": [call]} for call in calls}
-            continue
         if message["role"] != "tool":
-            yield from waiting.values()
-            waiting = {}
-        elif turn := waiting.pop(message.get("tool_call_id", ""), None):
-            yield {**turn, "content": content}
-            content = ""
-        yield message
-    yield from waiting.values()
+            yield from waiting
+            waiting = []
+        elif waiting:
+            # Some clients give every call the same id, or none. Their results are in order.
+            id = message.get("tool_call_id")
+            own = (at for at, turn in enumerate(waiting) if turn["tool_calls"][0]["id"] == id)
+            content = waiting[0]["content"]
+            waiting[0] = {**waiting[0], "content": ""}
+            yield {**waiting.pop(next(own, 0)), "content": content}
+        if len(calls := message.get("tool_calls", ())) > 1:
+            waiting = [{**message, "content": "", "tool_calls": [call]} for call in calls]
+            waiting[0] = {**message, "tool_calls": calls[:1]}
+        else:
+            yield message
+    yield from waiting
 
 
 def as_text(messages: Sequence[Message], format: ToolFormat) -> list[Message]:
@@ -106,13 +111,19 @@ def with_instructions(
 def _read_call(call: Any, path: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
-            # A call that was cut short stays text, so that the model can be told what went wrong.
-            with suppress(ValueError, RecursionError):
-                arguments = (
-                    json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-                )
-            return {**call, "function": {"name": name, "arguments": arguments}}
+            return {**call, "function": {"name": name, "arguments": _as_object(arguments)}}
     raise RequestError(f"{path}: should have a function with a name and arguments.", param=path)
+
+
+def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """A call may have been cut short. Many templates fail on text, which would end the chat."""
+    if isinstance(arguments, dict):
+        return arguments
+    # Unlike `json`, this refuses half a surrogate pair, which no tokenizer can encode.
+    with suppress(ValueError):
+        if isinstance(parsed := from_json(arguments.strip() or "{}"), dict):
+            return parsed
+    return {MALFORMED: arguments}
 
 
 def _short_id(id: object) -> str:

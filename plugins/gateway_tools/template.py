@@ -53,6 +53,15 @@ class Template:
         )
 
 
+def can_show(tools: list[dict[str, Any]], model: Model) -> bool:
+    """A template may fail on a valid schema, as Hermes's does on `anyOf`."""
+    try:
+        model.render(Chat((USER,), template_kwargs={"tools": tools}))
+    except RequestError:
+        return False
+    return True
+
+
 def _history(calls: list[Call]) -> list[dict[str, Any]]:
     made = [
         {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

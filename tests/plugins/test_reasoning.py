@@ -45,6 +45,13 @@ def test_a_model_may_skip_its_thinking_but_not_the_answer(agent):
     assert both_ways(client, **SUM, max_tokens=5) == ("Hmmm", "", [], "length")
 
 
+def test_the_name_of_a_channel_is_no_part_of_the_answer(agent):
+    tokenizer = vocabulary(control=["<|channel|>", "<|message|>"])
+    client = agent("{# <|channel|>analysis<|message|> #}" + HERMES, tokenizer)
+    client.say("<|channel|>final<|message|>Hello")
+    assert both_ways(client)[:2] == ("", "Hello")
+
+
 @pytest.mark.parametrize(
     "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
 )
@@ -65,6 +72,23 @@ def test_an_effort_is_the_templates_to_read_or_else_a_budget(agent):
     client = agent("Effort: {{ reasoning_effort }}." + THINKER)
     both_ways(client, reasoning_effort="low")
     assert client.runner.prompt.startswith("Effort: low.")
+
+
+def test_no_effort_is_lost_on_a_template_that_knows_only_some(agent):
+    def refusal(effort):
+        error = client.error(messages=user("Go"), reasoning_effort=effort)
+        assert error["param"] == "reasoning_effort"
+        return error["message"]
+
+    only_max = "{{ 'Hard.' if reasoning_effort == 'max' }}{{ 'On.' if thinking }}<think>" + HERMES
+    client = agent(only_max, plugins={"reasoning": {"budgets": {"low": 4}}})
+    client.say("<think>Let me see.</think>")
+    assert both_ways(client, reasoning_effort="low")[0] == "Let "
+    assert client.runner.prompt.startswith("On.")
+    client = agent("{{ raise_exception('No.') if reasoning_effort == 'low' }}" + HERMES)
+    assert "no level 'low'" in refusal("low")
+    assert "cannot be kept" in refusal("none")
+    assert "'medium'" in refusal("some")
 
 
 def test_a_model_that_does_not_think_refuses_an_effort_unless_it_is_given_markers(agent):

@@ -162,6 +162,7 @@ UNIQUE = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqu
         ({"text": {"format": UNIQUE}}, "text.format.schema", "uniqueItems"),
         ({"reasoning": {"effort": "huge"}}, "reasoning.effort", "reasoning.effort"),
         ({"reasoning": {"summary": "detailed"}}, "reasoning.summary", "auto"),
+        ({"include": ["logprobs"]}, "include[0]", "message.output_text.logprobs"),
         ({"max_tokens": 5}, "max_tokens", "max_output_tokens"),
         ({"messages": user("Go")}, "messages", "Use 'input'"),
         ({"sed": 1}, "sed", "seed"),

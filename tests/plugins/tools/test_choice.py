@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from gateway_structured_output.schemas import loosen
 from tests.support.agents import HERMES, LAMP, both_ways, gist, streamed, tool
 from tests.support.engines import in_front_of, on_tensorrt, serving, way
 from tests.support.schemas import record, response_format
@@ -70,6 +71,14 @@ def test_with_a_format_the_reply_is_a_call_or_a_valid_answer(agent):
     assert answer[1:3] == ('{"a": "<tool_call>"}', [])
 
 
+def test_on_the_fallback_a_format_does_not_turn_prose_into_a_call(agent):
+    client = agent(HERMES.replace("{{ tools | tojson }}", ""))
+    client.say("It is on.", otherwise=b"<{t")
+    assert both_ways(client, tools=[LAMP], **DONE)[1:] == ('{"done": true}', [], "stop")
+    client.say(CALL)
+    assert both_ways(client, tools=[LAMP], **DONE)[2] == [("set_lamp", ON)]
+
+
 def test_a_stop_string_ends_the_text_and_never_a_call(agent):
     client = agent(HERMES)
     client.say("So:", CALL)
@@ -110,11 +119,25 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(age
     assert "uniqueItems" in error["message"]
 
 
+def test_a_loosened_schema_allows_all_that_it_did():
+    schema = {
+        "properties": {"a": {"oneOf": [{"type": "null"}]}, "b": {"$ref": "#/properties/a/oneOf/0"}},
+        "patternProperties": {"^x": {}},
+        "additionalProperties": False,
+    }
+    jsonschema.validate({"b": None, "x": 1}, loosen(schema))
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [LAMP], "tool_choice": named("other")}, "tool_choice"),
+        ({"tool_choice": named("a b")}, "tool_choice.function.name"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [named("a")]}}},
+            "tool_choice.allowed_tools.mode",
+        ),
         ({"tools": [LAMP, LAMP]}, "tools[1].function.name"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
         ({"tools": [{"type": "custom", "function": {"name": "a"}}]}, "tools[0].type"),

@@ -193,6 +193,23 @@ def test_a_history_is_fitted_to_a_strict_template(agent, tools):
     assert prompt_of(agent(NEMO), messages=messages, tools=tools).count('"id": "') == 2
 
 
+def test_calls_that_share_an_id_each_get_their_turn(agent):
+    messages = json.loads(json.dumps(history(ON, "{}")).replace("call_1", "call_0"))
+    messages[1]["content"] = "Sure."
+    prompt = prompt_of(agent(LLAMA), messages=messages, tools=[LAMP])
+    assert (prompt.count("Sure."), prompt.count('"parameters": {}'), ON in prompt) == (1, 1, True)
+
+
+def test_what_a_template_cannot_render_is_put_another_way(agent):
+    client = agent("{{ raise_exception('No.') if 'anyOf' in tools | tojson }}" + QWEN_XML)
+    for arguments in ('{"state": "o', '{"state": "\\ud83d"}', "[1]"):
+        assert arguments in prompt_of(client, messages=history(arguments), tools=[LAMP])
+    tools = [tool("f", record(a={"anyOf": [{"type": "null"}]}))]
+    prompt = prompt_of(client, messages=user("Go"), tools=tools)
+    assert "anyOf" in prompt
+    assert "<function=NAME>" in prompt
+
+
 def test_a_template_without_tools_loses_nothing(agent):
     no_system = "{{ raise_exception('No.') if messages[0].role == 'system' }}" + TEMPLATE
     messages = history(ON, '{"state": "o')

@@ -1,0 +1,49 @@
+"""What a model's chat template makes of an effort, learnt by rendering it."""
+
+import re
+from typing import Any
+
+from gateway import Chat, Model, RequestError
+
+PROBE = ({"role": "user", "content": "Go"},)
+# Granite's name for the switch, and DeepSeek's.
+OTHER_SWITCH = re.compile(r"\b(if|elif|not|and) thinking\b")
+NONE = re.compile(r"""['"]none['"]""")
+
+
+def switches(effort: str, model: Model) -> dict[str, Any]:
+    """The template's variables."""
+    template, is_on = model.chat_template, effort != "none"
+    found: dict[str, Any] = {"enable_thinking": is_on}
+    if "enable_thinking" not in template and OTHER_SWITCH.search(template):
+        found["thinking"] = is_on
+    if "reasoning_effort" in template and (is_on or NONE.search(template)):
+        found["reasoning_effort"] = effort
+    return found
+
+
+def reads(effort: str, model: Model, *, can_close: bool) -> bool:
+    """Whether the template sees to the effort. Refuses one that nothing would see to."""
+
+    def render(effort: str) -> str | None:
+        try:
+            return model.render(Chat(PROBE, template_kwargs=switches(effort, model)))
+        except RequestError:
+            return None
+
+    if "reasoning_effort" not in model.chat_template:
+        if effort != "none" and not can_close:
+            raise _refusal(model, "is not known to think. Leave it out, or send 'none'")
+        return False
+    # A template that names the variable may know only some of its levels.
+    prompt, fullest = render(effort), render("high")
+    if prompt is None and fullest is not None:
+        raise _refusal(model, f"has no level '{effort}'")
+    if effort == "none" and not can_close and prompt == fullest:
+        raise _refusal(model, "cannot be kept from thinking")
+    return prompt != fullest
+
+
+def _refusal(model: Model, problem: str) -> RequestError:
+    message = f"reasoning_effort: the model '{model.name}' {problem}."
+    return RequestError(message, param="reasoning_effort")
