@@ -5,9 +5,29 @@
 server:
   host: 127.0.0.1
   port: 8000
-  api_keys: ["${TEAM_KEY}"]       # default: none, and no key is asked for
+  api_keys: ["${TEAM_KEY}"]       # default: none; team.yaml gives keys their limits
+  share_cache: false
+  allowed_hosts: []
+  cors_origins: []
   unknown_fields: refuse          # or ignore
   keep_alive_seconds: 10
+  drain_seconds: 25
+  max_lazy_models: 1              # default: no limit
+  log_format: text                # or json
+  log_prompts: false
+  ray:                            # or local, auto, or a cluster's address
+
+limits:
+  body_bytes: 16777216
+  prompt_embeds_bytes: 268435456
+  json_depth: 64
+  batch_size: 2048
+  messages: 4096
+  n: 128
+  stop_strings: 64
+  stop_length: 256
+  schema_bytes: 262144
+  request_seconds: 3600
 
 models:
   smol:                           # the first model also answers to "default"
@@ -18,6 +38,7 @@ models:
     context_length: 4096          # default: the model's own, up to 16384
     max_requests: 256
     jump_forward: true
+    replicas: {min: 1, max: 1, target_requests: 8, cpus: 1, gpus: 0}   # on Ray
     placeholder_token: <empty_output>   # default: none
     defaults:                     # default: OpenAI's values
       temperature: 0.7
@@ -43,6 +64,8 @@ models:
 
   vectors:
     source: sentence-transformers/all-MiniLM-L6-v2
+    lazy: true                    # default: false
+    idle_seconds: 600             # default: never
     options:
       pooling: mean               # default: the checkpoint's own
 

@@ -39,3 +39,14 @@ ensure_venv() {
         echo "$wanted" >"$venv/.installed-$extra"
     done
 }
+
+# For the playground's tests: the system's Chromium, or else Playwright's own.
+ensure_browser() {
+    if [ -n "${CHROMIUM:-}$(command -v chromium chromium-browser google-chrome || true)" ]; then
+        return
+    elif [ "$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then
+        apt-get update -qq && apt-get install -qq --yes chromium >/dev/null
+    else
+        "$root/.venv/bin/playwright" install chromium
+    fi
+}

@@ -18,7 +18,7 @@ import gateway_torch
 from gateway import Gateway, ModelSettings, hookspecs
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
-from gateway.settings.schema import ServerSettings
+from gateway.settings.schema import ApiKey, Limits, ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
@@ -134,6 +134,8 @@ def test_every_setting_is_documented(model, where):
         (gateway_remote.Options, "remote"),
         (gateway_tensorrt_llm.Options, "tensorrt-llm"),
         (Routing.Settings, "routing"),
+        (ApiKey, "access"),
+        (Limits, "access"),
     ],
 )
 def test_every_option_has_its_row(model, where):

@@ -82,7 +82,7 @@ PROFILES = {
             # Its own order has the temperature last, and its penalties see only 64 tokens.
             always={
                 "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
-                "repeat_last_n": -1,
+                "repeat_last_n": 2**20,  # Newer releases refuse -1.
                 "presence_penalty": 0,
                 "frequency_penalty": 0,
             },

@@ -24,7 +24,8 @@ logger = logging.getLogger("gateway.remote")
 FIRST_BACKOFF_SECONDS = 0.25
 LONGEST_WAIT_SECONDS = 10
 STALLS = (httpx.ReadTimeout, httpx.WriteTimeout)
-CLIENTS_FAULT = (400, 413, 422)
+CLIENTS_FAULT = (400, 413, 422, 501)
+INPUT_TOO_LONG = "too large to process"  # llama-server says so with a 500.
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
@@ -130,7 +131,7 @@ class Upstream:
 
     def _error_for(self, response: httpx.Response, content: bytes) -> GatewayError:
         status, body = response.status_code, content.decode(errors="replace")
-        if status in CLIENTS_FAULT:
+        if status in CLIENTS_FAULT or INPUT_TOO_LONG in body:
             with suppress(ValueError):
                 return self.refusal(from_json(content))
             return self.refusal(body)

@@ -47,8 +47,7 @@ class Chunks:
         }
 
     async def _choices(self) -> AsyncGenerator[Json, None]:
-        opened: set[int] = set()
-        unbroken = 0
+        opened = unbroken = 0
         async with aclosing(_interleave([reply.events for reply in self._replies])) as events:
             async for position, event in events:
                 if isinstance(event, Usage):
@@ -57,9 +56,10 @@ class Chunks:
                     continue
                 index = position * self._replies[position].generation.sampling.n + event.index
                 blank = {"index": index, "logprobs": None, "finish_reason": None}
-                if index not in opened and (opening := self._dialect.opening()):
-                    opened.add(index)
-                    yield {**blank, **opening}
+                # In order, since the SDK's stream helper keeps choices by their arrival.
+                while opened <= index and (opening := self._dialect.opening()):
+                    yield {**blank, "index": opened, **opening}
+                    opened += 1
                 choice = {**blank, **self._dialect.content(event)}
                 merge(choice, {**event.extra, "finish_reason": event.finish_reason})
                 if event.text or event.extra or event.finish_reason:

@@ -101,8 +101,8 @@ def test_managing_models_needs_an_admin(serve):
         assert client.with_key("boss").http.request(method, f"/admin/models{path}").is_success
 
 
-def cached(client, key, **fields):
-    usage = client.with_key(key).reply(prompt="A secret plan", max_tokens=1, **fields)["usage"]
+def cached(client, key, prompt="A secret plan", **fields):
+    usage = client.with_key(key).reply(prompt=prompt, max_tokens=1, **fields)["usage"]
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
@@ -127,7 +127,7 @@ def test_keys_stay_apart_in_other_engines_caches(serve, toy):
         assert cached(front, "a") == 0
     models = {"m": float32(toy(), "tensorrt_llm")}
     with standing_in(), running({"models": models, "server": server}) as client:
-        first, second, third = (cached(client, key) for key in "abb")
+        first, second, third = (cached(client, key, "A secret plan" * 9) for key in "abb")
         assert first == second == 0 < third
 
 

@@ -93,8 +93,8 @@ def test_far_past_a_limit_nothing_breaks(client):
 def answer_to_half_a_request(client, length):
     with socket.create_connection(("127.0.0.1", client.http.base_url.port), 20) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-            b"Content-Length: %d\r\n\r\n{" % length
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n{" % length
         )
         return connection.recv(100)
 

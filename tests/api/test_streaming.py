@@ -11,7 +11,7 @@ import pytest
 
 from gateway import hookimpl
 from gateway.testing.scripted import ScriptedRunner, babble
-from tests.support import openapi
+from tests.support import agents, openapi
 from tests.support.server import BACKENDS, error_in, float32, running, text_of, user, wait_until
 
 PROMPTS = [{"prompt": "Go"}, {"prompt": ["Go", "On"]}, {"messages": user("Go")}]
@@ -217,3 +217,11 @@ def test_a_server_that_stops_tells_the_requests_that_outlast_its_patience(serve)
         client.server.should_exit = True
     assert json.loads(frames.result()[-1][6:])["error"] == error.result()
     assert error.result()["code"] == "shutting_down"
+
+
+def test_choices_open_in_order_although_the_first_is_held_back(serve):
+    request = {"messages": user("Go"), "n": 4, "seed": 2, "max_tokens": 4}
+    request["stop"] = [f"{letter}!" for letter in "abcdefghijklm"]
+    client = serve()
+    found = [each["message"]["content"] for each in agents.streamed(client, **request)["choices"]]
+    assert found == client.texts(**request)

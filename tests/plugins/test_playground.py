@@ -90,7 +90,7 @@ def test_beams_on_two_models_and_their_requests_as_code(serve, visit, capsys, mo
     client = serve(others={"other": {}}, server={"api_keys": ["secret"]})
     page = visit(client)
     expect(page.locator("[name=key]")).to_be_focused()
-    page.keyboard.type("secret\t")
+    page.keyboard.type("secret\n")
     page.select_option("[name=rival]", "other")
     page.get_by_text("Completion").click()
     send(page, AWKWARD, beams=2, max_tokens=4)

@@ -1,4 +1,4 @@
-"""Mixed traffic with disconnects and faults, in which every reply must be right or a clear error."""
+"""Mixed traffic with disconnects and faults, where each reply must be right or a clear error."""
 
 import asyncio
 import gc

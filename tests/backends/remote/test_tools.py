@@ -70,3 +70,13 @@ def test_llama_server_is_asked_for_a_named_tool_in_its_own_terms():
         client.reply(messages=user("Go"), tools=[LAMP, NOTE], tool_choice=choice)
     wanted = {"tools": [NOTE], "tool_choice": "required", "parallel_tool_calls": False}
     assert wanted.items() <= upstream.seen[0].body.items()
+
+
+@pytest.mark.parametrize(
+    ("status", "words"), [(501, "no embeddings"), (500, "too large to process")]
+)
+def test_llama_servers_refusals_are_the_clients_to_mend(status, words):
+    refusing = answering(status, {"error": {"message": words}})
+    with mock_upstream(usual=refusing) as upstream, in_front_of(upstream.url) as client:
+        response = client.http.post("/v1/embeddings", json={"input": "a"})
+    assert (response.status_code, words in response.text, len(upstream.seen)) == (400, True, 1)
