@@ -16,6 +16,9 @@ from gateway.generation import Generation
 from gateway.settings.schema import Settings
 from gateway.text.tokenizer import Tokenizer
 
+# A message costs the front over a millisecond, so a fast stream's tokens travel together.
+SECONDS_BETWEEN_MESSAGES = 0.04
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -64,7 +67,6 @@ class Replica:
         return await asyncio.to_thread(encode, text, control=control)
 
     async def run(self, generation: Generation) -> AsyncIterator[list[News]]:
-        """A message costs about a millisecond, so each has all that is ready."""
         ready: list[News] = []
         changed = asyncio.Event()
         work = asyncio.create_task(self._generate(generation, ready, changed))
@@ -76,6 +78,8 @@ class Replica:
                 if news := ready[:]:
                     ready.clear()
                     yield news
+                    if not isinstance(news[-1], str):
+                        await asyncio.wait([work], timeout=SECONDS_BETWEEN_MESSAGES)
         finally:
             work.cancel()
 

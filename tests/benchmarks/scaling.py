@@ -5,6 +5,7 @@ import os
 import statistics
 import threading
 import time
+from functools import partial
 from itertools import count, pairwise
 
 import httpx
@@ -82,21 +83,13 @@ def main():
             (small, _), (large, memory) = (
                 measure(server, http, path, make, usual * by) for by in (1, 10)
             )
-            print(
-                f"{name:24}{usual:8} {1000 * small:6.0f} ms, ten times {1000 * large:6.0f} ms ({large / small:.1f}x), +{memory:.0f} MB"
-            )
-        huge = {
-            path: json.dumps({"prompt": (SENTENCE * size)[:size]})
-            for path, size in ((COMPLETIONS, 600_000), ("/tokenize", 15_000_000))
-        }
-        headers = {"content-type": "application/json"}
-        for path, content in {"nothing": "", **huge}.items():
-            found = gaps(
-                http, lambda: content and http.post(path, content=content, headers=headers)
-            )
-            print(
-                f"Beside {path}, {len(content)} bytes: median gap {statistics.median(found):.0f} ms, worst {max(found):.0f} ms"
-            )
+            times = f"{1000 * small:6.0f} ms, ten times that {1000 * large:6.0f} ms"
+            print(f"{name:24}{usual:8}{times} ({large / small:.1f}x), +{memory:.0f} MB")
+        for path, size in ((COMPLETIONS, 1), (COMPLETIONS, 600_000), ("/tokenize", 15_000_000)):
+            body = {"prompt": (SENTENCE * size)[:size]}
+            found = gaps(http, partial(http.post, path, json=body))
+            summary = f"median {statistics.median(found):.0f} ms, worst {max(found):.0f} ms"
+            print(f"A stream's gaps beside {size} characters for {path}: {summary}")
 
 
 if __name__ == "__main__":

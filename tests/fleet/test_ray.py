@@ -12,7 +12,7 @@ import yaml
 
 from tests.support.agents import LAMP, gist
 from tests.support.plugins import SLOW_BACKEND
-from tests.support.process import gateway_process
+from tests.support.process import on_local_ray
 from tests.support.server import COMPLETIONS, Client, text_of, user, wait_until
 
 SEEDED = {"prompt": "Go", "seed": 1, "max_tokens": 12}
@@ -20,16 +20,13 @@ SEEDED = {"prompt": "Go", "seed": 1, "max_tokens": 12}
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    home, steps = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("steps")
-    # Without this file, Ray asks the clouds' metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    folder, steps = tmp_path_factory.mktemp("folder"), tmp_path_factory.mktemp("steps")
     model = {"source": "m", "backend": "slow", "options": {"folder": str(steps)}}
     config = {"models": {"m": model | {"replicas": {"min": 2, "max": 2, "cpus": 0}}}}
     config |= {"server": {"api_keys": ["a", "b"]}, "plugins": SLOW_BACKEND}
-    (home / "a.yaml").write_text(yaml.safe_dump(config))
-    env = os.environ | {"HOME": str(home)}
+    (folder / "a.yaml").write_text(yaml.safe_dump(config))
     with (
-        gateway_process("--config", home / "a.yaml", "--ray", "local", env=env) as process,
+        on_local_ray("--config", folder / "a.yaml") as process,
         closing(Client(process.url).with_key("a")) as client,
     ):
         client.steps = lambda: {int(file.name): file.stat().st_size for file in steps.iterdir()}

@@ -187,6 +187,6 @@ def test_the_file_alone_starts_a_server_and_a_cached_model_needs_no_network(writ
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_the_example_files_are_valid(path, monkeypatch):
-    for name in ("TEAM_KEY", "GPU_A", "GPU_B", "GPU_KEY"):
-        monkeypatch.setenv(name, "secret")
+    for name in ("ADMIN_KEY", "TEAM_KEY", "GPU_A", "GPU_B", "GPU_KEY"):
+        monkeypatch.setenv(name, name.lower())
     assert Gateway(load(config=str(path))).settings.models

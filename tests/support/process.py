@@ -1,5 +1,6 @@
 """`gateway serve` as a process of its own."""
 
+import os
 import re
 import subprocess
 import sys
@@ -39,6 +40,16 @@ def gateway_process(*arguments, env=None):
         finally:
             popen.terminate()
             popen.wait()
+
+
+@contextmanager
+def on_local_ray(*arguments):
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file, Ray asks the clouds' metadata addresses where it is running.
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        env = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), **os.environ, "HOME": home}
+        with gateway_process(*arguments, "--ray", "local", env=env) as process:
+            yield process
 
 
 @contextmanager

@@ -10,12 +10,13 @@ from gateway.testing import ScriptedRunner
 
 
 class Options(BaseModel):
+    delay: float = 0.01
     folder: Path | None = None
     """Each process notes its steps there, in a file named for its id."""
 
 
 def load(settings, options):
-    runner = ScriptedRunner(delay=0.01)
+    runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32)
     forward = runner.forward
 
     def noting(feeds):
