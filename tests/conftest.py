@@ -1,3 +1,4 @@
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -6,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 from huggingface_hub import constants
+from transformers import AutoTokenizer
 
 from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
@@ -23,6 +25,11 @@ def pytest_configure(config):
         index = int(worker["workerid"].removeprefix("gw")) % len(cores)
         os.sched_setaffinity(0, cores[index :: worker["workercount"]])
         torch.set_num_threads(usable_cores())
+
+
+def pytest_collection_finish():
+    """Otherwise the collector would scan the libraries' objects again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,6 +61,21 @@ def both():
 @pytest.fixture(scope="session", params=BACKENDS)
 def smol(both, request):
     with closing(Client(both.url, model=request.param)) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def mini_folder(tmp_path_factory):
+    """SmolLM2's vocabulary and context on a tiny random body, which is many times as fast."""
+    folder, tokenizer = tmp_path_factory.mktemp("mini"), AutoTokenizer.from_pretrained(SMOL)
+    return save_checkpoint(folder, tokenizer, max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def mini(mini_folder, request):
+    """The client has transformers' model as `reference`."""
+    with running({"models": {"mini": float32(mini_folder, request.param)}}) as client:
+        client.reference = Reference(mini_folder)
         yield client
 
 

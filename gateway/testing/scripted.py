@@ -138,7 +138,8 @@ class ScriptedRunner(Runner):
             tokens = [token for [token] in cells]
             ends = range(len(tokens) - feed.logits + 1, len(tokens) + 1)
             rows += [Logits(self.script(tokens[:end])) for end in ends]
-        assert self.cells_used <= self.capacity.tokens, "The cache is full."
+        if sum(map(len, self._cells)) > self.capacity.tokens:  # Counting exactly is slow.
+            assert self.cells_used <= self.capacity.tokens, "The cache is full."
         return rows
 
     def fork(self, source: int, target: int) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from gateway import RequestError
 from gateway.api import parsing
+from gateway.settings.schema import Limits
 from gateway.testing import ScriptedRunner
 
 
@@ -32,9 +33,9 @@ def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch):
             expected = json.loads(raw)
         except ValueError:
             with pytest.raises(RequestError):
-                parsing.parse_body(raw)
+                parsing.parse_body(raw, Limits())
         else:
-            found = parsing.parse_body(raw)
+            found = parsing.parse_body(raw, Limits())
             sliced += "array" in repr(found)
             assert_same(plain(found), expected)
     assert sliced > 300

@@ -95,7 +95,7 @@ def test_a_bad_prompt_is_named(fake, body, param):
     ids=range(7),
 )
 def test_a_broken_body_is_a_400(fake, path, raw):
-    assert "JSON" in error_in(fake.http.post(path, content=raw), 400)["message"]
+    assert "json" in error_in(fake.http.post(path, content=raw), 400)["message"].lower()
 
 
 def test_unknown_routes_and_methods_get_the_same_envelope(fake):

@@ -1,4 +1,4 @@
-"""The sampling fields, on a real model."""
+"""The sampling fields, on a real model where what it says matters, and else on a tiny one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,40 +36,41 @@ def test_repetition_penalty_equals_transformers(smol, reference):
 def test_presence_and_frequency_penalties_follow_openais_formula(
     smol, reference, presence, frequency
 ):
-    prompt, output = reference.tokenizer.encode("one one one two one one one two one"), []
-    for _ in range(10):
-        logits = reference.logprobs(prompt + output)[-1]
-        for token in set(output):
-            logits[token] -= presence + frequency * output.count(token)
-        output.append(int(logits.argmax()))
-    request = {"prompt": prompt, "temperature": 0, "max_tokens": 10}
-    text = smol.text(**request, presence_penalty=presence, frequency_penalty=frequency)
-    assert text == reference.decode(output) != smol.text(**request)
+    prompt = reference.tokenizer.encode("one one one two one one one two one")
+    request = {"prompt": prompt, "temperature": 0, "max_tokens": 10, "token_events": {}}
+    choice = smol.choice(**request, presence_penalty=presence, frequency_penalty=frequency)
+    output = [each["id"] for each in choice["token_events"]]
+    rows = reference.logprobs(prompt + output)[len(prompt) - 1 : -1]
+    assert rows.argmax(axis=1).tolist() != output
+    for at, logits in enumerate(rows):
+        for token in set(output[:at]):
+            logits[token] -= presence + frequency * output[:at].count(token)
+    assert rows.argmax(axis=1).tolist() == output
 
 
 @pytest.mark.parametrize(
     "narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-30}]
 )
-def test_each_filter_at_its_narrowest_is_greedy(smol, narrow):
+def test_each_filter_at_its_narrowest_is_greedy(mini, narrow):
     request = {"prompt": "A list of words:", "max_tokens": 8, "seed": 1}
-    greedy = smol.text(**request, temperature=0)
-    assert smol.text(**{"temperature": 2, **request, **narrow}) == greedy
+    greedy = mini.text(**request, temperature=0)
+    assert mini.text(**{"temperature": 2, **request, **narrow}) == greedy
 
 
-def test_top_k_of_zero_or_minus_one_is_no_filter(smol):
+def test_top_k_of_zero_or_minus_one_is_no_filter(mini):
     request = {"prompt": "A list of words:", "max_tokens": 8, "seed": 1, "temperature": 1.5}
-    unfiltered = smol.text(**request)
-    assert smol.text(**request, top_k=0) == smol.text(**request, top_k=-1) == unfiltered
-    assert smol.text(**request, top_k=2) != unfiltered
+    unfiltered = mini.text(**request)
+    assert mini.text(**request, top_k=0) == mini.text(**request, top_k=-1) == unfiltered
+    assert mini.text(**request, top_k=2) != unfiltered
 
 
-def test_n_gives_different_choices_that_a_seed_repeats(smol, reference):
+def test_n_gives_different_choices_that_a_seed_repeats(mini, reference):
     request = {"messages": user("Invent a pet name."), "n": 3, "temperature": 1.2, "seed": 5}
-    reply = smol.reply(**request, max_tokens=16, ignore_eos=True)
+    reply = mini.reply(**request, max_tokens=16, ignore_eos=True)
     texts = [choice["message"]["content"] for choice in reply["choices"]]
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
     assert len(set(texts)) == 3
-    assert smol.texts(**request, max_tokens=16, ignore_eos=True) == texts
+    assert mini.texts(**request, max_tokens=16, ignore_eos=True) == texts
     assert reply["usage"]["prompt_tokens"] == len(reference.chat_ids(request["messages"]))
     assert reply["usage"]["completion_tokens"] == 3 * 16
 
@@ -77,17 +78,17 @@ def test_n_gives_different_choices_that_a_seed_repeats(smol, reference):
 @pytest.mark.parametrize(
     "prompt", [{"prompt": "A random word list:"}, {"messages": user("Ramble.")}]
 )
-def test_a_seed_repeats_and_no_seed_varies(smol, prompt):
+def test_a_seed_repeats_and_no_seed_varies(mini, prompt):
     request = {**prompt, "max_tokens": 6, "min_tokens": 6, "temperature": 1.3}
-    texts = [smol.text(**request, seed=seed) for seed in (0, 1, -1)]
+    texts = [mini.text(**request, seed=seed) for seed in (0, 1, -1)]
     assert len(set(texts)) == 3
-    assert smol.text(**request, seed=0) == text_of(smol.chunks(**request, seed=0)) == texts[0]
-    assert smol.text(**request) != smol.text(**request)
+    assert mini.text(**request, seed=0) == text_of(mini.chunks(**request, seed=0)) == texts[0]
+    assert mini.text(**request) != mini.text(**request)
 
 
-def test_other_traffic_does_not_use_up_a_requests_random_numbers(smol):
+def test_other_traffic_does_not_use_up_a_requests_random_numbers(mini):
     def sample(seed):
-        return smol.text(prompt="Describe a harbour at dawn.", seed=seed, max_tokens=12)
+        return mini.text(prompt="Describe a harbour at dawn.", seed=seed, max_tokens=12)
 
     alone = sample(3)
     with ThreadPoolExecutor(8) as pool:
@@ -95,9 +96,9 @@ def test_other_traffic_does_not_use_up_a_requests_random_numbers(smol):
     assert texts[1::2] == [alone] * 4
 
 
-def test_best_of_returns_the_likeliest_samples_first(smol):
+def test_best_of_returns_the_likeliest_samples_first(mini):
     request = {"prompt": "My dog is", "seed": 2, "max_tokens": 6, "logprobs": 0}
-    samples = smol.reply(**request, n=5)["choices"]
+    samples = mini.reply(**request, n=5)["choices"]
 
     def mean(choice):
         scores = choice["logprobs"]["token_logprobs"]
@@ -105,20 +106,20 @@ def test_best_of_returns_the_likeliest_samples_first(smol):
 
     best = [choice["text"] for choice in sorted(samples, key=mean, reverse=True)[:2]]
     assert best != [choice["text"] for choice in samples[:2]]
-    assert smol.texts(**request, n=2, best_of=5) == best
-    chunks = smol.chunks(**request, n=2, best_of=5)
+    assert mini.texts(**request, n=2, best_of=5) == best
+    chunks = mini.chunks(**request, n=2, best_of=5)
     assert [text_of(chunks, index) for index in (0, 1)] == best
 
 
-def test_the_start_of_a_stop_string_never_leaks(smol):
+def test_the_start_of_a_stop_string_never_leaks(mini):
     request = {**CATS, "stop": ["t ca"], "max_tokens": 6}
-    chunks, whole = smol.chunks(**request), smol.choice(**request)
+    chunks, whole = mini.chunks(**request), mini.choice(**request)
     assert text_of(chunks) == whole["text"] == " ca"
     assert chunks[-1]["choices"][0]["finish_reason"] == whole["finish_reason"] == "stop"
 
 
-def test_max_completion_tokens_ends_with_one_length(smol):
-    *chunks, last = smol.chunks(
+def test_max_completion_tokens_ends_with_one_length(mini):
+    *chunks, last = mini.chunks(
         messages=user("Hi"),
         max_completion_tokens=3,
         max_tokens=9,

@@ -12,7 +12,16 @@ import pytest
 from gateway import hookimpl
 from gateway.testing.scripted import ScriptedRunner, babble
 from tests.support import agents, openapi
-from tests.support.server import BACKENDS, error_in, float32, running, text_of, user, wait_until
+from tests.support.server import (
+    BACKENDS,
+    RAW_HEAD,
+    error_in,
+    float32,
+    running,
+    text_of,
+    user,
+    wait_until,
+)
 
 PROMPTS = [{"prompt": "Go"}, {"prompt": ["Go", "On"]}, {"messages": user("Go")}]
 ENDLESS = {"prompt": "Go", "max_tokens": 8000}
@@ -25,8 +34,7 @@ def connect(client, body, receive_buffer=None):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
     connection.connect(("127.0.0.1", urlsplit(client.url).port))
     data = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n"
-    connection.sendall(head % len(data) + data)
+    connection.sendall(RAW_HEAD % len(data) + data)
     return connection
 
 

@@ -2,13 +2,14 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
 
 from gateway import StartupError
 from tests.support.gguf_files import as_gguf
-from tests.support.reference import SMOL, Reference
+from tests.support.reference import Reference
 from tests.support.server import BACKENDS, float32, running, user
 
 
@@ -58,6 +59,12 @@ def test_a_recurrent_model_resumes_a_chat_whose_history_was_rewritten(toy, backe
                 assert choice["message"]["content"] == reference.decode(expected)
 
 
+@cache
+def greedy_scores(source, prompt, count):
+    reference = Reference(source)
+    return reference.scores([*prompt, *reference.greedy(prompt, count, eos_token_id=None)])[-count:]
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -75,20 +82,24 @@ def test_a_crowd_gets_the_same_answers_at_the_edges_of_the_options(toy, backend,
     model = float32(toy(), backend, **options)
     with running({"models": {"tiny": model}}) as client, ThreadPoolExecutor(10) as pool:
         replies = list(pool.map(lambda prompt: client.reply(prompt=prompt, **request), prompts))
-    reference = Reference(toy())
     for prompt, reply in zip(prompts, replies, strict=True):
-        ids = prompt + reference.greedy(prompt, 40, eos_token_id=None)
-        expected = reference.scores(ids)[-40:]
+        expected = greedy_scores(toy(), tuple(prompt), 40)
         for choice in reply["choices"]:
             assert np.allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_in_deterministic_mode_cold_warm_and_crowded_runs_are_equal_to_the_bit(backend):
+def test_in_deterministic_mode_cold_warm_and_crowded_runs_are_equal_to_the_bit(
+    mini_folder, backend
+):
     request = {"prompt": "Describe a harbour at dawn.", "temperature": 0, "seed": 3, "logprobs": 1}
     request |= {"max_tokens": 10, "min_tokens": 10}
     with running(
-        {"models": {"smol": {"source": SMOL, "backend": backend, "deterministic": True}}}
+        {
+            "models": {
+                "mini": {"source": str(mini_folder), "backend": backend, "deterministic": True}
+            }
+        }
     ) as client:
         cold = client.choice(**request)
         client.reply(prompt="Describe a harbour. " * 10, n=3, max_tokens=4)

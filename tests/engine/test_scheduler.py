@@ -124,7 +124,7 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
     last = make_job(runner, list(b"z" * (48 - count)), n=count, max_tokens=2)
     run(scheduler, last)
     assert outcome(last)
-    assert scheduler._cache._used == runner.cells_used
+    assert scheduler._cache.used == runner.cells_used
     assert not scheduler._cache._live
     scheduler._cache.make_room(runner.capacity.tokens)
     assert runner.cells_used == 0

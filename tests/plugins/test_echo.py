@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from gateway.testing.scripted import BOS, TOKENIZER, ScriptedRunner, saying
-from tests.support.checkpoints import save_checkpoint
 from tests.support.process import gateway_process, peak_memory
 from tests.support.server import BACKENDS, Client, text_of, user
 
@@ -58,12 +57,11 @@ def test_the_echo_is_the_text_that_was_sent_whatever_the_tokenizer_made_of_it(sm
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_scoring_a_long_prompt_takes_little_memory(tmp_path, reference, backend):
-    # The real vocabulary on a tiny body: all the logits at once would take 1.4 GB.
-    folder = save_checkpoint(tmp_path, reference.tokenizer, max_position_embeddings=8192)
-    request = {"prompt": " cat" * 7000, "echo": True, "max_tokens": 1}
+def test_scoring_a_long_prompt_takes_little_memory(mini_folder, backend):
+    # All the logits at once would take 600 MB.
+    request = {"prompt": " cat" * 3000, "echo": True, "max_tokens": 1}
     with (
-        gateway_process(str(folder), "--backend", backend) as process,
+        gateway_process(str(mini_folder), "--backend", backend) as process,
         ThreadPoolExecutor(1) as pool,
     ):
         client = Client(process.url)
@@ -71,7 +69,7 @@ def test_scoring_a_long_prompt_takes_little_memory(tmp_path, reference, backend)
         with peak_memory(process) as samples:
             scoring = pool.submit(client.choice, **request, logprobs=5)
             assert client.reply(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
-            assert len(scoring.result()["logprobs"]["tokens"]) == 7001
+            assert len(scoring.result()["logprobs"]["tokens"]) == 3001
     assert max(samples) - samples[0] < 100e6
 
 

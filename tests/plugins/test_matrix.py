@@ -1,6 +1,7 @@
 """Every decoding feature with every other, on every kind of engine, judged by transformers."""
 
 import json
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -75,13 +76,18 @@ def streamed(client, request):
     return [choices[index] for index in sorted(choices)]
 
 
+@cache
+def bare_texts(client, case):
+    return client.texts(**case.request())
+
+
 def check(client, case, stream):
     request = case.request()
     choices = streamed(client, request) if stream else client.reply(**request)["choices"]
     texts = [choice["text"].removeprefix(PROMPT * case.echo) for choice in choices]
     assert [choice["text"] for choice in choices] == [PROMPT * case.echo + text for text in texts]
     # Reporting changes nothing of what is generated.
-    assert texts == client.texts(**case._replace(logprobs=False, echo=False).request())
+    assert texts == bare_texts(client, case._replace(logprobs=False, echo=False))
     assert len(texts) == 2
     for choice, text in zip(choices, texts, strict=True):
         assert not (case.stop and STOP in text)

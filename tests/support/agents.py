@@ -87,7 +87,7 @@ class Speaker(ScriptedRunner):
 
     def _logits(self, tokens):
         pieces = self.tokenizer.pieces
-        before, _, said = b"".join(pieces[id] for id in tokens).rpartition(self._opening)
+        before, _, said = b"".join(map(pieces.__getitem__, tokens)).rpartition(self._opening)
         self.prompt = before.decode(errors="replace")
         logits = np.zeros(len(pieces), np.float32)
         logits[self._otherwise] = np.linspace(60, 30, len(self._otherwise))

@@ -19,6 +19,10 @@ CHUNK_SCHEMAS = {CHAT: "CreateChatCompletionStreamResponse", COMPLETIONS: "Compl
 TLS = httpx.create_ssl_context()
 
 JSON = {"content-type": "application/json"}
+RAW_HEAD = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    b"Content-Length: %d\r\n\r\n"
+)
 BACKENDS = ["llama_cpp", "torch"]
 
 

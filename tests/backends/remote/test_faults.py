@@ -10,7 +10,7 @@ import pytest
 
 from gateway_remote import upstream as upstream_module
 from tests.support.engines import in_front_of
-from tests.support.server import error_in, text_of, wait_until
+from tests.support.server import RAW_HEAD, error_in, text_of, wait_until
 from tests.support.upstream import DONE, answering, chunk, cut, mock_upstream, stall, streaming
 
 KEY = "sk-upstream-secret"
@@ -147,8 +147,7 @@ def test_a_disconnect_is_passed_upstream(facing, act):
     client, mock = facing(act)
     body = b'{"prompt": "Go", "stream": true}'
     with socket.create_connection(("127.0.0.1", client.http.base_url.port)) as connection:
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
-        connection.sendall(head % len(body) + body)
+        connection.sendall(RAW_HEAD % len(body) + body)
         wait_until(lambda: mock.seen)
     wait_until(lambda: mock.seen[0].left)
 

@@ -13,6 +13,8 @@ from gateway_structured_output import guide, trials
 from tests.support.schemas import record
 from tests.support.server import wait_until
 
+ROOMY = {"schema_bytes": 10**7}
+
 
 @pytest.fixture
 def tried(monkeypatch):
@@ -43,7 +45,7 @@ def test_large_bounds_compile_once_for_a_whole_batch(serve, tried):
 
 
 def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve, tried):
-    client = serve(plugins={"structured_output": {"compile_seconds": 1.5}})
+    client = serve(plugins={"structured_output": {"compile_seconds": 1.5}}, limits=ROOMY)
     options = [{"const": f"a{number}"} for number in range(24000)]
     slow = {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": {"a": {}}}
     slow["$defs"]["a"] = {"oneOf": options}
@@ -56,7 +58,7 @@ def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve
 
 
 def test_a_grammar_that_would_crash_the_process_is_refused(serve):
-    client = serve()
+    client = serve(limits=ROOMY)
     chain = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(5000)}
     schema = {"$ref": "#/$defs/d0", "$defs": chain | {"d5000": {}}}
     rules = "".join(f'r{n}: "a" r{n + 1}\n' for n in range(20000))
