@@ -10,6 +10,7 @@ import yaml
 from gateway.errors import KeyPath, StartupError, spell_path
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
+NO_BREAK = "\N{NO-BREAK SPACE}".encode()
 MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -29,7 +30,8 @@ class ConfigFile:
             raise StartupError(f"{path}: {error.strerror}.") from error
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise StartupError(f"{path}{line}: not valid YAML: {error.problem}.") from error
+            hint = " It has a no-break space." if NO_BREAK in path.read_bytes() else ""
+            raise StartupError(f"{path}{line}: not valid YAML: {error.problem}.{hint}") from error
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise StartupError(f"{path}: not valid YAML in UTF-8 or UTF-16: {error}") from error
         # An empty file is more likely a failed copy than a wish for a server with no keys.

@@ -93,6 +93,7 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ("port: 1", "line 1: port: unknown key. Does it belong under 'server'?"),
         ("server:\n  port: many", "line 2: server.port: should be a valid integer"),
         ("server:\n  port: yes", "line 2: server.port: should be a number"),
+        ("server:\n  port:\xa01\n  host: a", "It has a no-break space"),
         ("server:\n  api_keys: secret", "line 2: server.api_keys: should be a valid list"),
         ("server:\n  port: ${NO_SUCH}", "line 2: server.port: the variable NO_SUCH is not set"),
         ("server:\n  port: 1\n  port: 2", "line 3: server.port: this key is repeated"),
