@@ -10,7 +10,7 @@ from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Decoding, Search
+from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
@@ -38,6 +38,7 @@ __all__ = [
     "Constraint",
     "Decoding",
     "Delta",
+    "Drafter",
     "Embeddings",
     "Endpoint",
     "Event",

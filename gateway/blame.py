@@ -9,10 +9,11 @@ from typing import Self
 
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats
-from gateway.decoding.search import Search, Steps
+from gateway.decoding.sampler import Floats, Ids
+from gateway.decoding.search import Drafter, Search, Steps
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Transform
+from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
 
@@ -99,3 +100,17 @@ class BlamedSearch:
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         with blame(self._culprit):
             yield from self._search.run(root, logits, emit)
+
+
+class BlamedDrafter:
+    def __init__(self, culprit: str, drafter: Drafter, tokenizer: Tokenizer) -> None:
+        self._culprit = culprit
+        self._drafter = drafter
+        self._tokenizer = tokenizer
+
+    def __call__(self, ids: Ids, most: int) -> Sequence[int]:
+        with blame(self._culprit):
+            tokens = list(map(operator.index, self._drafter(ids, most)[:most]))
+            if problem := self._tokenizer.unknown_id(tokens):
+                raise ValueError(problem)
+        return tokens

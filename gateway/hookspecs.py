@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gateway.backend import Backend
     from gateway.core import Gateway
     from gateway.decoding.branch import LogitsProcessor
-    from gateway.decoding.search import Search
+    from gateway.decoding.search import Drafter, Search
     from gateway.events import Transform
     from gateway.generation import Generation
     from gateway.models.model import Model
@@ -96,6 +96,11 @@ def gateway_compile(
 @hookspec
 def gateway_search(generation: "Generation", model: "Model") -> "Search | None":
     """Replace the search, which is sampling. A request that gets two is refused."""
+
+
+@hookspec(firstresult=True)
+def gateway_drafter(generation: "Generation", model: "Model") -> "Drafter | None":
+    """Supply guesses at the next tokens, for one pass to check together. They change no reply."""
 
 
 @hookspec

@@ -6,9 +6,12 @@ from typing import Protocol, TypeAlias
 
 from gateway.decoding.branch import Branch, LogitsProcessor
 from gateway.decoding.logits import Logits
+from gateway.decoding.sampler import Ids
 from gateway.events import Delta
 
 Steps: TypeAlias = Generator[Sequence[Branch], list[Logits], None]
+Drafter: TypeAlias = Callable[[Ids, int], Sequence[int]]
+"""Given the tokens so far, guesses up to so many more. It runs on the engine's thread."""
 
 
 class Search(Protocol):
@@ -40,3 +43,5 @@ class Decoding:
     search: Search | None = None
     param: str | None = None
     """The field that asked for the first processor, or else the search. A refusal names it."""
+    drafter: Drafter | None = None
+    """It changes nothing but speed, so a generator may pass it over."""

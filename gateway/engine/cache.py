@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gateway.backend import Runner
-from gateway.engine.reading import Keys, common_prefix
+from gateway.engine.reading import Keys, Scores, common_prefix
 
 NO_TOKENS: Keys = np.empty(0, np.int64)
 
@@ -17,6 +17,7 @@ class Slot:
     id: int
     tokens: Keys
     scope: str
+    scores: Scores | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -57,11 +58,17 @@ class PrefixCache:
         self.trim(slot, length)
         return slot
 
+    def recall(self, scores: Scores, scope: str) -> None:
+        """Adds what other prompts with the same beginning have found."""
+        for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
+            if slot.scores and slot.scope == scope:
+                scores.learn_from(slot.scores)
+
     def fork(self, source: Slot) -> Slot:
         slot = self._allocate(source.scope)
         if len(source):
             self._runner.fork(source.id, slot.id)
-        slot.tokens = source.tokens
+        slot.tokens, slot.scores = source.tokens, source.scores
         shared = self._shared[source.id].copy()
         shared[source.id] = len(source)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
@@ -147,3 +154,5 @@ class PrefixCache:
         shared = np.minimum(self._shared[slot.id], length)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
         slot.tokens = slot.tokens[:length]
+        if slot.scores and length < len(slot.scores.keys):
+            slot.scores = slot.scores.cut(length)

@@ -87,7 +87,8 @@ class Intake:
 
         root = Branch(prompt.ids, generation, self._tokenizer, decoding.processors, max_tokens)
         search = self._search(decoding, sampling, len(prompt.keys)) if max_tokens else None
-        lookahead = Lookahead(prompt, self._capacity, jump=self._jump_forward)
+        drafter = None if decoding.search else decoding.drafter
+        lookahead = Lookahead(prompt, self._capacity, jump=self._jump_forward, drafter=drafter)
         return Job(generation, lookahead, root, search, self._tokenizer)
 
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:

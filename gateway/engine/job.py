@@ -10,6 +10,7 @@ from gateway.decoding.sampling import SamplingSearch
 from gateway.decoding.search import Search
 from gateway.engine.lanes import Lane
 from gateway.engine.lookahead import Lookahead
+from gateway.engine.reading import Scores
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Prompt, Usage
 from gateway.generation import Generation
@@ -31,7 +32,7 @@ class Job:
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self.tokens_fed = 0
-        self._lookahead = lookahead
+        self.lookahead = lookahead
         self.root = root
         self._search = search
         self._tokenizer = tokenizer
@@ -40,7 +41,7 @@ class Job:
 
     def steps(self) -> Generator[Sequence[Lane], None, None]:
         """Yields the lanes of each step, and expects them to be done when it is resumed."""
-        [lane] = self._lookahead.lanes_for([self.root])
+        [lane] = self.lookahead.lanes_for([self.root])
         yield from self._read_prompt(lane)
         cached = max(len(lane.tokens) - self.tokens_fed, 0)
         if self._search:
@@ -65,7 +66,7 @@ class Job:
                 keep(logits)
 
         if scored:
-            lane.next_row, lane.receive = 0, receive
+            lane.next_row, lane.receive, lane.scores = 0, receive, Scores(ids, top or 0, tokens)
         yield [lane]
         if self.generation.report_prompt:
             self.outbox.append(Prompt(tuple(tokens)))
@@ -77,10 +78,10 @@ class Job:
             while True:
                 with blame(str(search)):
                     self._check(branches, search.width)
-                    lanes = self._lookahead.lanes_for(branches)
+                    lanes = self.lookahead.lanes_for(branches)
                 # Samples take turns in a full cache. Other searches end as at the context's end.
                 takes_turns = isinstance(search, SamplingSearch)
-                if not takes_turns and not self._lookahead.have_room_to_grow(branches):
+                if not takes_turns and not self.lookahead.have_room_to_grow(branches):
                     for branch in branches:
                         branch.end_with_next_token()
                 if not all(lane.done for lane in lanes):

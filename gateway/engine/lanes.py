@@ -7,7 +7,7 @@ from gateway.backend import Feed
 from gateway.decoding.branch import Branch
 from gateway.decoding.logits import Logits
 from gateway.engine.cache import PrefixCache, Slot
-from gateway.engine.reading import Keys, Reading, common_prefix
+from gateway.engine.reading import Keys, Reading, Scores, common_prefix
 
 
 @dataclass(eq=False)
@@ -20,6 +20,8 @@ class Lane:
     next_row: int
     rows: list[Logits]
     slot: Slot | None = None
+    scores: Scores | None = None
+    """If the prompt is being scored. It then has the only lane."""
 
     def __post_init__(self) -> None:
         self.receive: Callable[[Logits], None] = self.rows.append
@@ -107,6 +109,18 @@ class Lanes:
 
     def place(self) -> None:
         """Give the strays the best start that the cache has now, others' progress included."""
+        if not (scores := self._lanes[0].scores):
+            return self._place_strays()
+        [lane] = self._lanes
+        self._cache.recall(scores, self._scope)
+        if len(scores.tokens) - 1 > lane.next_row:
+            lane.next_row = self._stem = len(scores.tokens) - 1
+            self._strays = [lane]
+        self._place_strays()
+        if lane.slot:
+            lane.slot.scores = scores
+
+    def _place_strays(self) -> None:
         if not self._strays:
             return
         leader, *followers = self._strays

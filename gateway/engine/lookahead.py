@@ -1,4 +1,4 @@
-"""Jump-forward, for every search: a branch's forced tokens are fed in the same pass as it is.
+"""Jump-forward and speculation: the tokens that should follow a branch are fed along with it.
 
 The search still asks for one row at a time, and gets those that are known without waiting.
 """
@@ -9,15 +9,28 @@ import numpy as np
 
 from gateway.backend import Capacity
 from gateway.decoding.branch import Branch
+from gateway.decoding.search import Drafter
 from gateway.engine.lanes import Lane, Trail
 from gateway.engine.reading import Reading, common_prefix
+from gateway.engine.speculation import Speculation
 
 
 class Lookahead:
-    def __init__(self, prompt: Reading, capacity: Capacity, *, jump: bool = True) -> None:
+    def __init__(
+        self,
+        prompt: Reading,
+        capacity: Capacity,
+        *,
+        jump: bool = True,
+        drafter: Drafter | None = None,
+    ) -> None:
         self._prompt = prompt
         self._room = capacity.tokens - len(prompt.keys)
-        self._rows = capacity.batch_logits if jump else 0
+        self._rows = capacity.batch_logits
+        self._jump = jump
+        self._speculation = Speculation(drafter) if drafter and capacity.can_trim else None
+        self.crowd = 1
+        """How many sequences share the passes. The scheduler keeps it up to date."""
 
     def lanes_for(self, branches: Sequence[Branch]) -> list[Lane]:
         """The first row of each lane follows its branch."""
@@ -37,9 +50,12 @@ class Lookahead:
         tokens = np.concatenate((self._prompt.keys, branch.output), dtype=np.int64)
         trail = branch.engine_hint
         if isinstance(trail, Trail) and (rows := trail.rows_after(tokens)):
+            if self._speculation:
+                self._speculation.note_followed(branch)
             # This lane has nothing to feed. It holds the sequence until the branch catches up.
             return Lane(branch, self._prompt, trail.tokens, len(trail.tokens), rows)
-        next_row = len(tokens) - 1
-        if most_ahead and len(ahead := branch.forced()[:most_ahead]):
-            tokens = np.append(tokens, ahead)
-        return Lane(branch, self._prompt, tokens, next_row, [])
+        ahead = branch.forced()[:most_ahead] if most_ahead and self._jump else ()
+        if self._speculation and len(branch.output):
+            ahead = [*ahead, *self._speculation.draft(branch, ahead, most_ahead, self.crowd)]
+        fed = np.append(tokens, ahead) if len(ahead) else tokens
+        return Lane(branch, self._prompt, fed, len(tokens) - 1, [])

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import RequestError, UnsupportedError
+from gateway.events import Token
 from gateway.generation import Embeddings
 
 Keys: TypeAlias = NDArray[np.int64]
@@ -71,6 +72,23 @@ class Reading:
             return None
         first = np.count_nonzero(self.keys[:start] < 0)
         return self.embeddings[first : first + end - start]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A prompt's tokens with their logprobs, as far as they are known."""
+
+    keys: Keys
+    top: int
+    tokens: list[Token]
+
+    def learn_from(self, other: Self) -> None:
+        if other.top >= self.top and len(other.tokens) > len(self.tokens):
+            shared = other.tokens[len(self.tokens) : common_prefix(self.keys, other.keys)]
+            self.tokens.extend(replace(each, top=each.top[: self.top]) for each in shared)
+
+    def cut(self, length: int) -> Self:
+        return replace(self, keys=self.keys[:length], tokens=self.tokens[:length])
 
 
 def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:

@@ -122,11 +122,12 @@ class Scheduler:
                 self._remove(task, error)
             return
         self._clock += size
+        crowd = sum(task.job.width for task in self._running)
         for task, work in batch.items():
             for chunk, feed in work:
                 self._cache.extend(chunk.slot, chunk.lane.tokens[: chunk.end])
                 task.job.tokens_fed += len(feed.tokens)
-            task.served_at = self._clock
+            task.served_at, task.job.lookahead.crowd = self._clock, crowd
         for task, work in batch.items():
             own = list(islice(rows, sum(feed.logits for _, feed in work)))
             self._advance(task, work, iter(own))

@@ -4,36 +4,57 @@ import asyncio
 import json
 import statistics
 import time
+from typing import NamedTuple
 from urllib.parse import urlsplit
+
+
+class Answer(NamedTuple):
+    text: str
+    """Of the first choice."""
+    tokens: int
+    first_token: float | None
 
 
 def complete(url, prompts, tokens, **fields):
     """Streams `tokens` tokens after each prompt, all at once, and returns the texts."""
-    request = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
+    request = {
+        "max_tokens": tokens,
+        "ignore_eos": True,
+        "temperature": 0,
+        "prompt_lookup": False,
+        **fields,
+    }
 
     async def together():
         return await asyncio.gather(*(stream(url, request | {"prompt": each}) for each in prompts))
 
     replies = asyncio.run(together())
-    assert all(count == tokens * fields.get("n", 1) for _, count in replies)
-    return [text for text, _ in replies]
+    assert all(each.tokens == tokens * fields.get("n", 1) for each in replies)
+    return [each.text for each in replies]
 
 
 async def stream(url, request):
-    """The first choice's text, and the tokens in all. Bare HTTP: it shares the server's cores."""
+    """Bare HTTP, since it shares the server's cores."""
     options = {"stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(request | options).encode()
-    address = urlsplit(url)
+    body, address = json.dumps(request | options).encode(), urlsplit(url)
+    path = b"/v1/chat/completions" if "messages" in request else b"/v1/completions"
+    began, first, lines = time.perf_counter(), None, []
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (path, len(body), body)
     )
-    lines = [line async for line in reader]
+    async for line in reader:
+        if line.startswith(b"data: {"):
+            first = first or time.perf_counter() - began
+            lines.append(line[6:])
     writer.close()
-    *chunks, last = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+    chunks = list(map(json.loads, lines))
     choices = [choice for chunk in chunks for choice in chunk["choices"] if not choice["index"]]
-    return "".join(choice["text"] for choice in choices), last["usage"]["completion_tokens"]
+    texts = (each.get("text") or each.get("delta", {}).get("content") or "" for each in choices)
+    # llama-server reports each choice's usage by itself.
+    tokens = sum(chunk["usage"]["completion_tokens"] for chunk in chunks if chunk.get("usage"))
+    return Answer("".join(texts), tokens, first)
 
 
 def race(workloads, rounds, after_each=lambda: None):

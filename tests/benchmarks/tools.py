@@ -18,6 +18,7 @@ TEXT = {"type": "string", "minLength": 2000}
 TOOLS = [tool("write", record(text=TEXT)), *(tool(f"other_{n}", record(a=TEXT)) for n in range(4))]
 CHAT = {"messages": user("Tell me a long story about a ferry."), "tools": TOOLS}
 USUAL = {"max_tokens": TOKENS, "min_tokens": TOKENS, "temperature": 0, "stream": True}
+USUAL["prompt_lookup"] = False
 
 
 def main():

@@ -39,7 +39,8 @@ def make_job(
     else:
         room = capacity.tokens - len(prompt)
         search = SamplingSearch(sampling, max_width=capacity.sequences, room=room)
-    return Job(generation, Lookahead(reading, capacity), root, search, TOKENIZER)
+    drafter = (lambda ids, most: list(b"aabaab")[:most]) if guess and not beams else None
+    return Job(generation, Lookahead(reading, capacity, drafter=drafter), root, search, TOKENIZER)
 
 
 def ended(job):

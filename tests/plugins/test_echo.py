@@ -98,3 +98,28 @@ def test_chat_echoes_the_last_message_when_its_role_is_the_replys(serve, role, f
     assert text_of(client.chunks(**request, echo=True), 1) == expected
     usage = client.reply(**request, echo=True, logprobs=True)["usage"]
     assert usage == client.reply(**request)["usage"]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_shared_context_is_scored_once(serve, together):
+    prompts = [f"{'The ferry left. ' * 6}{ending}" for ending in ("Go", "On", "Up")]
+    request = {"echo": True, "logprobs": 1, "max_tokens": 0}
+    client, cold = serve(server={"api_keys": ["a", "b"]}), serve(model={"deterministic": True})
+    batches = [prompts] if together else prompts
+    found = [
+        it
+        for each in batches
+        for it in client.with_key("a").reply(prompt=each, **request)["choices"]
+    ]
+    expected = cold.reply(prompt=prompts, **request)["choices"]
+    assert [each["logprobs"] for each in found] == [each["logprobs"] for each in expected]
+    assert len(client.runner.fed) < len(prompts[0]) + 10
+
+    # Neither more alternatives than were kept, nor another key, can be served from those.
+    for key, top in (("a", 2), ("b", 1)):
+        client.runner.batches.clear()
+        client.with_key(key).reply(prompt=prompts[0], **request | {"logprobs": top})
+        assert sum(feed.logits for batch in client.runner.batches for feed in batch) == len(
+            prompts[0]
+        )
+    assert client.with_key("a").choice(prompt=prompts[0], **request) == expected[0]

@@ -1,0 +1,155 @@
+"""The gateway and its peers. Each starts when it is first needed, and answers as `Answer`s."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from functools import cached_property
+
+import httpx
+import psutil
+import torch
+
+from gateway import ModelSettings
+from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.source import find_gguf
+from gateway_local.cores import usable_cores
+from tests.benchmarks.racing import Answer, stream
+from tests.support.process import gateway_process
+from tests.support.reference import Reference
+
+CONTEXT = 8192
+# It is fastest with just the slots that a workload needs, and with no copies of them in RAM.
+LLAMA_SERVERS = {
+    "llama-server": ["-np", "1"],
+    "llama-server, 8 slots": ["-np", "8"],
+    "llama-server, speculating": ["-np", "1", "--spec-type", "ngram-simple"],
+}
+
+
+class Server:
+    def __init__(self, url, pid=None, **usual):
+        self.url, self._usual = url, usual
+        self._http = httpx.Client(base_url=url, timeout=600)
+        self._process = pid and psutil.Process(pid)
+
+    def ask(self, bodies):
+        async def together():
+            return await asyncio.gather(*(stream(self.url, self._usual | it) for it in bodies))
+
+        return asyncio.run(together())
+
+    def score(self, prompts, texts):
+        """One request for each, as llama-cpp-python's server needs, and that takes only text."""
+        fields = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+        replies = (self._http.post("/v1/completions", json=fields | {"prompt": it}) for it in texts)
+        scores = (each.json()["choices"][0]["logprobs"]["token_logprobs"] for each in replies)
+        return [
+            sum(each[len(ids) - 3 : len(ids)]) for each, ids in zip(scores, prompts, strict=True)
+        ]
+
+    def memory(self):
+        return self._process.memory_info().rss if self._process else 0
+
+
+class Transformers:
+    def __init__(self, reference):
+        self._reference = reference
+
+    def ask(self, bodies):
+        model, prompts = self._reference.model, [each["prompt"] for each in bodies]
+        longest = max(map(len, prompts))
+        ids = torch.tensor([[0] * (longest - len(it)) + it for it in prompts], device=model.device)
+        options = {
+            "max_new_tokens": bodies[0]["max_tokens"],
+            "num_beams": bodies[0].get("best_of", 1),
+        }
+        options |= {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        rows = model.generate(ids, attention_mask=(ids != 0).long(), **options)[:, longest:]
+        return [Answer(self._reference.decode(row), len(row), None) for row in rows]
+
+    @torch.inference_mode()
+    def score(self, prompts, texts):
+        model, scores = self._reference.model, []
+        for ids in prompts:
+            rows = model(torch.tensor([ids], device=model.device)).logits[0, :-1].log_softmax(-1)
+            scores.append(float(rows[range(len(rows)), ids[1:]][-3:].sum()))
+        return scores
+
+    def memory(self):
+        return psutil.Process().memory_info().rss
+
+
+class Contestants:
+    def __init__(self, flags, stack):
+        torch.set_num_threads(usable_cores())
+        self._flags, self._stack = flags, stack
+        self.reference = Reference(flags.source)
+        self.reference.model.to(flags.device, getattr(torch, flags.dtype))
+        self.started, self.first_token_seconds, self.peak_memory = {}, {}, {}
+
+    def has(self, name):
+        if name in LLAMA_SERVERS:
+            return bool(self._flags.llama_server)
+        return name != "llama-cpp-python" or bool(self._flags.python_server)
+
+    def __getitem__(self, name):
+        name = name.removesuffix(", not speculating")
+        if name not in self.started:
+            began, self.started[name] = time.perf_counter(), self._start(name)
+            if name != "llama-cpp-python":
+                self.started[name].ask([{"prompt": [100], "max_tokens": 1}])
+            self.first_token_seconds[name] = time.perf_counter() - began
+            if name == "gateway":  # As on a server that has been up for a while.
+                self.started[name].ask(
+                    [{"prompt": [101 + n] * 256, "max_tokens": 1} for n in range(CONTEXT // 256)]
+                )
+        return self.started[name]
+
+    def note_memory(self):
+        for name, each in self.started.items():
+            self.peak_memory[name] = max(self.peak_memory.get(name, 0), each.memory())
+
+    @cached_property
+    def _gguf(self):
+        return find_gguf(ModelSettings(source=self._flags.source), Options())
+
+    def _start(self, name):
+        flags = self._flags
+        if name == "transformers":
+            return Transformers(self.reference)
+        if name == "llama-cpp-python":
+            return Server(flags.python_server)
+        if name in LLAMA_SERVERS:
+            return self._start_llama_server(LLAMA_SERVERS[name])
+        model = {"source": str(self._gguf), "context_length": CONTEXT}
+        if name == "gateway on torch":
+            options = {"device": flags.device, "dtype": flags.dtype}
+            model = {"source": flags.source, "backend": "torch", "options": options}
+        env = os.environ | {"GATEWAY_MODELS": json.dumps({"m": model})}
+        process = self._stack.enter_context(gateway_process(env=env))
+        # A small model repeats itself, and speculation would gain from that alone.
+        return Server(process.url, process.popen.pid, prompt_lookup=False)
+
+    def _start_llama_server(self, options):
+        unfiltered = {"top_k": 0, "min_p": 0}
+        if "://" in (given := self._flags.llama_server):
+            return Server(given, **unfiltered)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = [given, "-m", self._gguf, "--port", port, "-t", usable_cores(), "-c", CONTEXT]
+        command += ["-fa", "on", "--cache-ram", "0", *options]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = self._stack.enter_context(subprocess.Popen(map(str, command), **quiet))
+        self._stack.callback(process.terminate)
+        url = f"http://127.0.0.1:{port}"
+        with httpx.Client() as http:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if http.get(f"{url}/health").is_success:
+                        return Server(url, process.pid, **unfiltered)
+                time.sleep(0.02)
+        raise SystemExit(f"llama-server did not start: {command}")
