@@ -23,6 +23,7 @@ from gateway.events import Delta, Event, Usage
 from gateway.generation import Generation, Texts
 from gateway.limits import check_generation
 from gateway.models.defaults import Defaults
+from gateway.models.lease import Lease
 from gateway.models.model import Model
 from gateway.models.pool import Pool
 from gateway.plugins import ask_one
@@ -85,13 +86,13 @@ class Attempt:
             if observed:
                 stack.push_async_callback(self._report)
             try:
-                await self._admit(stack)
-                reply = await self._start(stack)
+                with (lease := await self._admit(stack)):
+                    reply = await self._start(stack)
             except GatewayError as error:
                 self._note_failure(error)
                 raise
             current_caller().facts["path"] = f"{self._model.backend}/{reply.way}"
-            events = await stack.enter_async_context(aclosing(self._watch(reply.events)))
+            events = await stack.enter_async_context(aclosing(self._watch(reply.events, lease)))
             if hold:
                 held = await _hold(events, whole=not self._generation.stream)
                 events = await stack.enter_async_context(aclosing(_after(held, events)))
@@ -105,12 +106,13 @@ class Attempt:
             self._model.require_tokenizer("model")
             yield await self._consultation.prepare(self._generation)
 
-    async def _admit(self, stack: AsyncExitStack) -> None:
+    async def _admit(self, stack: AsyncExitStack) -> Lease:
         current_caller().facts["model"] = self._model.name
         self._generation = self._defaults.apply(self._generation)
         check_generation(self._generation, self._consultation.limits)
         stack.enter_context(self._model.admitting(self._generation.request_id))
-        await stack.enter_async_context(self._pool.using(self._model, self._generation.request_id))
+        using = self._pool.using(self._model, self._generation.request_id)
+        return await stack.enter_async_context(using)
 
     async def _start(self, stack: AsyncExitStack) -> Reply:
         asked, consultation = self._generation, self._consultation
@@ -150,10 +152,15 @@ class Attempt:
             return
         raise RequestError(f"The model '{self._model.name}' {problem}.", param="model")
 
-    async def _watch(self, events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+    async def _watch(
+        self, events: AsyncIterator[Event], lease: Lease
+    ) -> AsyncGenerator[Event, None]:
         outcome = self._outcome
         try:
-            async for event in events:
+            while True:
+                with lease:
+                    if (event := await anext(events, None)) is None:
+                        return
                 if isinstance(event, Delta):
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = time.monotonic() - self._began

@@ -11,6 +11,7 @@ from contextlib import (
 )
 from dataclasses import replace
 from typing import Literal, TypeAlias
+from uuid import uuid4
 
 from gateway.attempt import Attempt, Reply
 from gateway.backend import Backend, Generator
@@ -75,7 +76,7 @@ class Gateway:
         self.state = "serving"
 
     async def load(self, model: Model) -> None:
-        async with self._pool.using(model, ""):
+        async with self._pool.using(model, uuid4().hex):
             pass
 
     async def unload(self, model: Model) -> None:
@@ -94,7 +95,7 @@ class Gateway:
         models = await self._choose(generation)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
-            for model in models:
+            for model in self._in_turn(models, generation.request_id):
                 attempt = self.attempt(generation, model)
                 try:
                     reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))
@@ -123,6 +124,13 @@ class Gateway:
         if self.state == "draining":
             raise shutting_down()
         return await self.directory.choose(generation)
+
+    def _in_turn(self, models: Sequence[Model], user: str) -> Iterator[Model]:
+        """A batch's prompts keep to the lazy model that one of them has."""
+        left = list(models)
+        while left:
+            left.remove(model := min(left, key=lambda it: self._pool.is_second(it, user)))
+            yield model
 
     @contextmanager
     def _open(self, model: Model) -> Iterator[None]:

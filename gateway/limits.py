@@ -8,12 +8,15 @@ from gateway.outline import Constraint
 from gateway.settings.schema import Limits
 
 
-def require_within(limits: Limits, name: str, found: int, param: str | None) -> None:
+def require_within(
+    limits: Limits, name: str, found: int, param: str | None, status: int = 400
+) -> None:
     if found > (limit := getattr(limits, name)):
         raise RequestError(
             f"{param or 'The body'}: {found} is over this server's limits.{name} of {limit}.",
             param=param,
             code="limit_exceeded",
+            status=status,
         )
 
 

@@ -14,7 +14,10 @@ from gateway.backend import Backend
 from gateway.core import Gateway
 
 HIDDEN = "**********"
-SECRET_NAME = re.compile(r"(^|[_-])(keys?|secrets?|password|token|authorization)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"(^|[_-]|(?i:api)|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:keys?|secrets?|passw(or)?d|token|auth(orization)?|credentials?|cookie)$"
+)
 # A URL's password and query.
 SECRET_IN_URL = re.compile(r"(?<=://)[^/?#]*(?=@)|(?<=[?&])[^#]+")
 
@@ -33,6 +36,7 @@ def diagnosis(backends: Mapping[str, Backend]) -> Iterator[str]:
 
 def effective_settings(gateway: Gateway) -> str:
     settings: dict[str, Any] = gateway.settings.model_dump(mode="json")
+    settings["server"]["ray"] = _hidden(settings["server"]["ray"])
     for name, plan in gateway.plans.items():
         model = settings["models"][name]
         model["source"] = _hidden(model["source"])

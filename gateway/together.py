@@ -34,7 +34,7 @@ async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[
                 entered.set_result(None)
                 leave.wait()
         except BaseException as error:
-            (left if entered.done() else entered).set_exception(error)
+            (left if entered.done() else entered).set_exception(_ordinary(error))
         else:
             left.set_result(None)
 
@@ -51,3 +51,12 @@ async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[
             await asyncio.wrap_future(left)
     finally:
         leave.set()
+
+
+def _ordinary(error: BaseException) -> Exception:
+    """A library's `sys.exit` would stop the event loop, and a Rust panic would pass unseen."""
+    if isinstance(error, Exception):
+        return error
+    wrapped = RuntimeError(repr(error))
+    wrapped.__cause__ = error
+    return wrapped

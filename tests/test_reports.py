@@ -53,13 +53,17 @@ def test_the_doctor_says_what_works_and_why_not(run, monkeypatch):
 
 def test_the_effective_settings_have_the_defaults_and_no_secret(run, monkeypatch):
     monkeypatch.setenv("GATEWAY_PORT", "81")
+    names = ("X-Api-Key", "apikey", "accessToken", "Cookie")
     config = {
-        "server": {"api_keys": ["hush1", {"key": "hush2", "name": "ann"}]},
+        "server": {
+            "api_keys": ["hush1", {"key": "hush2", "name": "ann"}],
+            "ray": "ray://h?a=hush6",
+        },
         "models": {
             "m": {"source": "http://127.0.0.1:1/v1?sig=hush3", "options": {"api_key": "hush4"}}
         },
         "plugins": {
-            "broken": {"path": "broken.py:Broken", "headers": {"X-Api-Key": "hush5"}},
+            "broken": {"path": "broken.py:Broken", "headers": dict.fromkeys(names, "hush5")},
             "echo": False,
         },
     }

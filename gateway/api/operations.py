@@ -1,6 +1,8 @@
 """The routes for operators: liveness, readiness, and loading and unloading models."""
 
 import asyncio
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Depends, FastAPI
@@ -10,6 +12,8 @@ from gateway.core import Gateway
 from gateway.errors import GatewayError, RequestError
 from gateway.models.model import Model
 from gateway.models.pool import LoadError
+
+logger = logging.getLogger("gateway")
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -22,7 +26,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     async def ready() -> dict[str, str]:
         if gateway.state != "serving":
             raise GatewayError(f"The server is {gateway.state}.", code=gateway.state, status=503)
-        if not any(await asyncio.gather(*map(_can_serve, gateway.models))):
+        if not await _any_can_serve(gateway.models):
             raise GatewayError("No model can serve.", code="model_unavailable", status=503)
         return {"status": "ready"}
 
@@ -54,11 +58,28 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         return _describe(model)
 
 
+async def _any_can_serve(models: Sequence[Model]) -> bool:
+    """A probe has about a second, so it cannot wait for a remote server that is down."""
+    checks = [asyncio.create_task(_can_serve(model)) for model in models]
+    try:
+        for check in asyncio.as_completed(checks):
+            if await check:
+                return True
+        return False
+    finally:
+        for check in checks:
+            check.cancel()
+
+
 async def _can_serve(model: Model) -> bool:
     """One that failed is tried again only by a request, which must be able to reach a lazy one."""
-    if model.state == "loaded":
+    if model.state != "loaded":
+        return model.state != "failed" or model.settings.lazy
+    try:
         return await model.generator.healthy()
-    return model.state != "failed" or model.settings.lazy
+    except Exception:
+        logger.exception("The health check of %s failed", model.name)
+        return False
 
 
 def _describe(model: Model) -> dict[str, Any]:

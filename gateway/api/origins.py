@@ -16,9 +16,7 @@ class RequireOwnOrigin:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._origins = settings.cors_origins
-        self._hosts = {
-            each.lower() for each in (*settings.allowed_hosts, "localhost", settings.host)
-        }
+        self._hosts = {*settings.allowed_hosts, "localhost", settings.host.lower()}
         # Beyond loopback it has names that only its operator knows.
         self._checks_host = settings.is_loopback or bool(settings.allowed_hosts)
 

@@ -17,15 +17,35 @@ from gateway.limits import require_within
 from gateway.settings.schema import Limits
 
 FIELD = "prompt_embeds"
-OPENING = re.compile(rb'"%b"\s*:\s*(?=\[)' % FIELD.encode())
+NAME = re.compile(rb'"%b"\s*:\s*' % FIELD.encode())
+OPENING = re.compile(NAME.pattern + rb"(?=\[)")
+# A list or a string takes far more memory than its brackets, and a true row is far longer.
+ITEM_BYTES = 16
 SLICE_BYTES = 2**15
 
 
 def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
     """In `prompt_embeds`, each innermost list of numbers may have become an array."""
+    if len(raw) > limits.body_bytes:
+        require_within(limits, "body_bytes", _size_beside_rows(raw), None, 413)
     data = _parse(raw)
     require_within(limits, "json_depth", _depth(data), None)
     return data
+
+
+def _size_beside_rows(raw: bytearray) -> int:
+    """Naming the field must not let a body have more of anything else."""
+    if not (name := NAME.search(raw)):
+        return len(raw)
+    # Neither rows nor base64 have these, and the next field or the body's end has one.
+    start = name.end()
+    end = _first_of(b":}", raw, start)
+    items = raw.count(b"[", start, end) + raw.count(b'"', start, end)
+    return len(raw) - (end - start) + ITEM_BYTES * items
+
+
+def _first_of(marks: bytes, raw: bytearray, start: int) -> int:
+    return min(at if (at := raw.find(mark, start)) >= 0 else len(raw) for mark in marks)
 
 
 def _depth(data: dict[str, Any]) -> int:
@@ -56,8 +76,7 @@ def _parse(raw: bytearray) -> dict[str, Any]:
 
 def _parse_around(raw: bytearray, start: int) -> dict[str, Any]:
     # Lists of numbers have neither of these, so they end before the first.
-    limit = min(at if (at := raw.find(mark, start)) >= 0 else len(raw) for mark in b'"}')
-    end = raw.rindex(b"]", start, limit) + 1
+    end = raw.rindex(b"]", start, _first_of(b'"}', raw, start)) + 1
     mark = secrets.token_hex()
     data = from_json(raw[:start] + f'"{mark}"'.encode() + raw[end:], allow_inf_nan=False)
     if not isinstance(data, dict) or data.get(FIELD) != mark:

@@ -77,13 +77,13 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         gateway = self._gateway
         deadline = time.monotonic() + gateway.settings.server.drain_seconds
-        was_serving, gateway.state = gateway.state == "serving", "draining"
-        while was_serving and time.monotonic() < deadline and not self.force_exit:
+        gateway.state = "draining"
+        while time.monotonic() < deadline and not self.force_exit:
             if not any(model.load for model in gateway.models):
                 break
             await asyncio.sleep(0.05)
         # uvicorn cancels what is left after this, and each request then sends its error.
-        left = deadline - time.monotonic() if was_serving and not self.force_exit else 0
+        left = 0 if self.force_exit else deadline - time.monotonic()
         self.config.timeout_graceful_shutdown = max(left, 0)  # type: ignore[assignment]
         await super().shutdown(sockets)
 

@@ -28,7 +28,7 @@ class LimitBodySize:
                 block = message.get("body", b"")
                 has_rows = has_rows or KEY in tail + block
                 size, tail = size + len(block), (tail + block[-len(KEY) :])[-len(KEY) :]
-                if size <= usual or (has_rows and size <= with_rows):
+                if size <= (with_rows if has_rows else usual):
                     return message
             # FastAPI would word any other kind of exception as a body that does not parse.
             raise HTTPException(

@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
 
-from gateway.errors import GatewayError, StartupError, shutting_down
-from gateway.models.memory import return_memory
+from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
+from gateway.models.lease import Lease
+from gateway.models.memory import forget_locals, return_memory
 from gateway.models.model import Model
 from gateway.together import on_a_thread
 
@@ -35,6 +36,7 @@ class Stay:
 
     def __init__(self) -> None:
         self.users: Counter[str] = Counter()
+        self.leases: set[Lease] = set()
         self.used_at = time.monotonic()
         self.has_room = False
         self.settled = asyncio.Event()
@@ -56,6 +58,8 @@ class Stay:
             else:
                 end = 0 if self.leave_by else self.used_at + (idle_seconds or math.inf)
             if (left := end - time.monotonic()) <= 0:
+                for lease in self.leases:
+                    lease.end()
                 return self.leave(0)
             self.changed.clear()
             with suppress(TimeoutError):
@@ -71,23 +75,35 @@ class Pool:
         self._stays: dict[Model, Stay] = {}
         # transformers changes global state while it loads.
         self._one_at_a_time = asyncio.Lock()
+        self._queue_for_room = asyncio.Lock()
         self._closed = False
         self.is_quiet = False
         """Set where a failure to load will end the program, with its message."""
 
+    def is_second(self, model: Model, user: str) -> bool:
+        """Whether it may need room that this user holds: a batch would then wait for itself."""
+        held = (each for each, stay in self._stays.items() if user in stay.users)
+        others = (each.settings.lazy and each is not model for each in held)
+        return self._max_lazy < math.inf and model.settings.lazy and any(others)
+
     @asynccontextmanager
-    async def using(self, model: Model, user: str) -> AsyncIterator[None]:
+    async def using(self, model: Model, user: str) -> AsyncIterator[Lease]:
         # A batch's later prompts must not wait for a stay that its earlier ones are keeping.
         while (stay := self._stays.get(model)) and stay.leave_by and user not in stay.users:
             await asyncio.wait([stay.task])
+        if self.is_second(model, user):
+            message = "A batch may use only one of the models under server.max_lazy_models."
+            raise RequestError(message, param="model", code="limit_exceeded")
         stay = stay or self._begin(model)
         stay.users[user] += 1
+        stay.leases.add(lease := Lease())
         try:
             await stay.settled.wait()
             if not stay.is_loaded:
                 raise LoadError(model, stay.failure) if stay.failure else shutting_down()
-            yield
+            yield lease
         finally:
+            stay.leases.remove(lease)
             stay.users[user] -= 1
             if not stay.users[user]:
                 del stay.users[user]
@@ -120,9 +136,10 @@ class Pool:
     async def _keep(self, model: Model, stay: Stay) -> None:
         try:
             async with AsyncExitStack() as stack:
-                stack.push_async_callback(self._tidy)
+                stack.push_async_exit(self._tidy)
+                if model.settings.lazy:
+                    await self._make_room(stay)
                 async with self._one_at_a_time:
-                    await self._make_room(model, stay)
                     await stack.enter_async_context(on_a_thread(self._open(model)))
                 await stack.enter_async_context(model.generator.serving())
                 model.state, stay.is_loaded, stay.used_at = "loaded", True, time.monotonic()
@@ -141,16 +158,18 @@ class Pool:
             del self._stays[model]
             stay.settled.set()
 
-    async def _make_room(self, model: Model, stay: Stay) -> None:
-        while model.settings.lazy:
-            others = [it for each, it in self._stays.items() if each.settings.lazy and it.has_room]
-            if len(others) < self._max_lazy:
-                break
-            first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
-            first.leave(math.inf)
-            await asyncio.wait([first.task])
-        stay.has_room = True
+    async def _make_room(self, stay: Stay) -> None:
+        """It can take as long as a request, so it must not hold up the loads that need none."""
+        async with self._queue_for_room:
+            while (
+                len(others := [it for it in self._stays.values() if it.has_room]) >= self._max_lazy
+            ):
+                first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
+                first.leave(math.inf)
+                await asyncio.wait([it.task for it in others], return_when=asyncio.FIRST_COMPLETED)
+            stay.has_room = True
 
-    async def _tidy(self) -> None:
+    async def _tidy(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        forget_locals(error)
         if not self._closed:
             await asyncio.to_thread(return_memory)

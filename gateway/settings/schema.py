@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
 from gateway.errors import SettingError
 from gateway.settings.section import Section
@@ -36,13 +36,26 @@ class ApiKey(Section):
         return key
 
 
+def _host(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError("should be one name, such as gateway.example, with no port or wildcard")
+    return name.lower()
+
+
+def _origin(origin: str) -> str:
+    """As a browser would send it."""
+    if not re.fullmatch(r"\*|[A-Za-z-]+://[^/*]+", origin):
+        raise ValueError('should be "*" or one origin, such as https://app.example:8443')
+    return origin.lower()
+
+
 class ServerSettings(Section):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     api_keys: list[ApiKey] = []
     share_cache: bool = False
-    allowed_hosts: list[str] = []
-    cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z-]+://[^/]+)$")]] = []
+    allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     unknown_fields: Literal["refuse", "ignore"] = "refuse"
     keep_alive_seconds: float = Field(10, gt=0)
     drain_seconds: float = Field(25, ge=0, le=86400)

@@ -203,6 +203,19 @@ def test_a_wrong_key_stops_start_up(keys, problem):
         make_gateway({"models": {"m": {"source": "x"}}, "server": {"api_keys": keys}}, {})
 
 
+@pytest.mark.parametrize(
+    "server",
+    [
+        {"allowed_hosts": ["a.example:80"]},
+        {"allowed_hosts": ["*"]},
+        {"cors_origins": ["http://*.a"]},
+    ],
+)
+def test_a_name_that_could_never_match_stops_start_up(server):
+    with pytest.raises(StartupError, match=r"\[0\]: should be"):
+        make_gateway({"models": {"m": {"source": "x"}}, "server": server}, {})
+
+
 @pytest.mark.parametrize("log_prompts", [False, True])
 def test_a_request_has_one_line_in_the_log_with_no_secret(serve, caplog, log_prompts):
     client = keyed(serve, {"key": "sk-right", "name": "ann"}, server={"log_prompts": log_prompts})

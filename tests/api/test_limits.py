@@ -29,6 +29,11 @@ def padded(size, **fields):
     return body | {"user": "a" * (size - len(json.dumps(body | {"user": ""})))}
 
 
+def with_rows(size):
+    head = '{"max_tokens": 1, "prompt_embeds": [[1, 1'
+    return head + "]]}".rjust(size - len(head))
+
+
 def add_route(app):
     @app.post("/mine")
     def mine(body: dict = Body()):  # noqa: B008
@@ -51,7 +56,7 @@ def client():
     [
         ("body_bytes", COMPLETIONS, padded),
         ("body_bytes", "/mine", padded),
-        ("prompt_embeds_bytes", COMPLETIONS, lambda size: padded(size, prompt_embeds=[[1, 1]])),
+        ("prompt_embeds_bytes", COMPLETIONS, with_rows),
         ("json_depth", COMPLETIONS, lambda depth: {"prompt": "Go", "metadata": nested(depth - 1)}),
         ("batch_size", COMPLETIONS, lambda count: {"prompt": ["Go"] * count}),
         ("batch_size", COMPLETIONS, lambda count: {"prompt": [[1], [2]], "n": (count + 1) // 2}),
@@ -74,7 +79,8 @@ def client():
     ],
 )
 def test_a_request_at_a_limit_passes_and_one_past_it_is_told_which(client, limit, path, make):
-    at, past = (json.dumps(make(LIMITS[limit] + more)) for more in (0, 1))
+    bodies = (make(LIMITS[limit] + more) for more in (0, 1))
+    at, past = (each if isinstance(each, str) else json.dumps(each) for each in bodies)
     assert client.http.post(path, content=at).status_code == 200
     for content in (past, iter([past[:5].encode(), past[5:].encode()])):
         error = error_in(
@@ -88,6 +94,11 @@ def test_far_past_a_limit_nothing_breaks(client):
     deep = '{"prompt": "Go", "metadata": %s}' % ("[" * 900 + "]" * 900)
     assert "json_depth" in error_in(client.http.post(COMPLETIONS, content=deep), 400)["message"]
     assert answer_to_half_a_request(client, 10**12).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("rows", [None, [[1, 1]], "AAAA", [[]] * 500])
+def test_naming_prompt_embeds_makes_no_room_for_anything_else(client, rows):
+    assert "limits.body_bytes" in client.error(413, **padded(3000, prompt_embeds=rows))["message"]
 
 
 def answer_to_half_a_request(client, length):

@@ -1,25 +1,31 @@
 """Loading and unloading."""
 
+import asyncio
 import json
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import httpx
 import pytest
 import yaml
 from pydantic import BaseModel
 
-from gateway import Backend, StartupError
+from gateway import Backend, GatewayError, Generation, StartupError
+from gateway.api.operations import _any_can_serve
+from gateway.api.server import Server
 from gateway.testing.scripted import ScriptedRunner
 from gateway.testing.serving import make_gateway
+from gateway.together import together
 from tests.support.plugins import SLOW_BACKEND, plugin
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL
 from tests.support.server import COMPLETIONS, Client, error_in, running, starting, wait_until
 
 GO = {"prompt": "Go", "max_tokens": 1}
+LAZY = {"lazy": True}
 
 
 class Shelf:
@@ -38,6 +44,8 @@ class Shelf:
 
     def _load(self, settings, _):
         self.may_load.wait(20)
+        weights = threading.Event()
+        self.weights = weakref.ref(weights)
         if error := self.broken.get(settings.source):
             raise error
         self.runners.append(runner := ScriptedRunner(delay=0.002))
@@ -50,12 +58,28 @@ class Shelf:
         return {runner.name for runner in self.runners if not runner.closed}
 
     def serving(self, server=(), **models):
+        return running(self._config(server, models), self.plugins)
+
+    def run(self, test, server=(), **models):
+        """Without HTTP. The route "all" has every model."""
+        routing = {"routing": {"routes": {"all": [list(models)]}}}
+        gateway = make_gateway(self._config(server, models) | {"plugins": routing}, self.plugins)
+
+        async def run():
+            async with gateway.serving(), asyncio.timeout(5):
+                await test(gateway, *gateway.models)
+
+        asyncio.run(run())
+
+    def _config(self, server, models):
         models = {name: {"source": name, "backend": "shelf", **own} for name, own in models.items()}
-        return running({"models": models, "server": dict(server)}, self.plugins)
+        return {"models": models, "server": dict(server)}
 
 
 @pytest.fixture
-def shelf():
+def shelf(monkeypatch):
+    # Collecting garbage is slow in a process that has imported torch.
+    monkeypatch.setattr("gateway.models.pool.return_memory", lambda: None)
     return Shelf()
 
 
@@ -94,6 +118,92 @@ def test_the_least_recently_used_makes_room_and_cuts_off_no_request(shelf):
         with ThreadPoolExecutor(9) as pool:
             list(pool.map(lambda name: client.reply(model=name, prompt=["a", "b"]), "abc" * 8))
     assert shelf.peak == 3
+
+
+def test_a_batch_on_a_route_does_not_wait_for_room_that_it_holds(shelf):
+    async def test(gateway, *_):
+        async with AsyncExitStack() as stack:
+
+            def start(name):
+                generation = Generation("Go", name, request_id="batch")
+                return stack.enter_async_context(gateway.generate(generation))
+
+            replies = await together(map(start, ["all"] * 3))
+            assert {reply.model.name for reply in replies} == {"a"}
+            with pytest.raises(GatewayError, match="max_lazy_models"):
+                await start("b")
+
+    shelf.run(test, {"max_lazy_models": 1}, a=LAZY, b=LAZY)
+
+
+def test_waiting_for_room_holds_up_no_other_load_and_takes_any_room(shelf):
+    async def test(gateway, kept, a, b, c):
+        async with gateway.generate(Generation("Go", "a")):
+            async with gateway.generate(Generation("Go", "b")):
+                waiting = asyncio.create_task(gateway.load(c))
+                await asyncio.sleep(0.001)
+                await gateway.load(kept)
+            await gateway.unload(b)
+            await waiting
+
+    shelf.run(test, {"max_lazy_models": 2}, kept={}, a=LAZY, b=LAZY, c=LAZY)
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_unloading_ends_work_that_is_in_another_process(shelf, has_begun):
+    waiting = asyncio.Event()
+
+    async def silence():
+        waiting.set()
+        yield await asyncio.Event().wait()
+
+    @asynccontextmanager
+    async def elsewhere(*_):
+        yield silence() if has_begun else await anext(silence())
+
+    async def test(gateway, a):
+        async def read():
+            async with gateway.generate(Generation("Go")) as reply:
+                await anext(reply.events)
+
+        await gateway.start()
+        a.generator.generate, reading = elsewhere, asyncio.create_task(read())
+        await waiting.wait()
+        await gateway.unload(a)
+        with pytest.raises(GatewayError, match="shutting down"):
+            await reading
+
+    shelf.run(test, {"drain_seconds": 0}, a={})
+
+
+@pytest.mark.parametrize("error", [MemoryError, SystemExit, BaseException])
+def test_a_load_that_fails_in_any_way_keeps_no_memory(shelf, error):
+    async def test(gateway, a, _):
+        await gateway.start()
+        assert (a.state, shelf.weights()) == ("failed", None)
+
+    shelf.broken["a"] = error()
+    shelf.run(test, a={}, b=LAZY)
+
+
+def test_readiness_waits_for_no_slow_check_and_survives_a_broken_one(shelf):
+    async def test(gateway, slow, broken, well):
+        await gateway.start()
+        slow.generator.healthy, broken.generator.healthy = asyncio.Event().wait, None
+        assert await _any_can_serve([slow, broken, well])
+        assert not await _any_can_serve([broken])
+
+    shelf.run(test, slow={}, broken={}, well={})
+
+
+def test_a_request_is_drained_even_if_start_up_is_not_over(shelf):
+    async def test(gateway, _):
+        async with gateway.generate(Generation("Go")):
+            stopping = asyncio.create_task(Server(gateway).shutdown())
+            assert not (await asyncio.wait([stopping], timeout=0.001))[0]
+            stopping.cancel()
+
+    shelf.run(test, a={})
 
 
 def test_unloading_drains_a_stream_or_ends_it_with_an_error(shelf):
