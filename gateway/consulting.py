@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gateway.blame import BlamedProcessor, BlamedSearch
+from gateway.blame import BlamedDrafter, BlamedProcessor, BlamedSearch
 from gateway.decoding.branch import LogitsProcessor
 from gateway.decoding.search import Decoding
 from gateway.decoding.steering import Steering
@@ -55,10 +55,13 @@ class Consultation:
             raise RequestError(message, param=asking[1])
         params = [self._field_of(name, generation) for name, _ in processors]
         params += [each.param.partition(".")[0] for each in generation.outline.constraints]
+        tokenizer = self.model.tokenizer
+        drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
         return Decoding(
             [*(BlamedProcessor(*answer) for answer in processors), *steering],
             BlamedSearch(*searches[0]) if searches else None,
             next(iter(params + asking), None),
+            BlamedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
         )
 
     async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:

@@ -8,9 +8,10 @@ from contextlib import (
     ExitStack,
     asynccontextmanager,
     contextmanager,
+    suppress,
 )
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
 from gateway.attempt import Attempt, Reply
@@ -27,6 +28,7 @@ from gateway.models.pool import LoadError, Pool
 from gateway.plugins import Plugins, starting
 from gateway.settings.schema import Settings
 
+SECONDS_BETWEEN_TRIES = 30
 Loader: TypeAlias = Callable[[], AbstractContextManager[tuple[str, Generator]]]
 
 
@@ -74,6 +76,15 @@ class Gateway:
         if len(failures) == len(self.models):
             raise failures[0]
         self.state = "serving"
+
+    async def keep_trying(self) -> NoReturn:
+        """A server that is not ready gets no request that would load a failed model again."""
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_TRIES)
+            for model in self.models:
+                if model.state == "failed" and not model.settings.lazy:
+                    with suppress(GatewayError):
+                        await self.load(model)
 
     async def load(self, model: Model) -> None:
         async with self._pool.using(model, uuid4().hex):

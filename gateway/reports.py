@@ -50,7 +50,7 @@ def effective_settings(gateway: Gateway) -> str:
         if isinstance(section, dict) and "path" in section:
             own = settings["plugins"][name]
             settings["plugins"][name] = {"path": section["path"], **({} if own is True else own)}
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(settings, sort_keys=False)
 
 
 def _hidden(value: Any, is_secret: bool = False) -> Any:

@@ -41,7 +41,8 @@ async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[
     for future in (entered, left):
         future.set_running_or_notify_cancel()
     # A daemon, unlike an executor's thread, lets Ctrl-C end a download.
-    threading.Thread(target=hold, name="gateway-loader", daemon=True).start()
+    thread = threading.Thread(target=hold, name="gateway-loader", daemon=True)
+    thread.start()
     try:
         await asyncio.wrap_future(entered)
         try:
@@ -49,6 +50,7 @@ async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[
         finally:
             leave.set()
             await asyncio.wrap_future(left)
+            thread.join()
     finally:
         leave.set()
 

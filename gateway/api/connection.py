@@ -13,6 +13,8 @@ from gateway.blame import to_gateway_error
 from gateway.caller import current_caller
 from gateway.errors import shutting_down
 
+LAST_FRAME_SECONDS = 5
+
 
 class WhileConnected(Response):
     """Runs `respond`, and cancels it if the client disconnects.
@@ -37,7 +39,10 @@ class WhileConnected(Response):
                 error = shutting_down() if stopping else to_gateway_error(raised, "The server")
                 if not writer.started:
                     raise error from None
-                await writer.frame(error_body(error))
+                try:
+                    await asyncio.wait_for(writer.frame(error_body(error)), LAST_FRAME_SECONDS)
+                except TimeoutError:  # It has stopped reading, and must not keep its place.
+                    return
             elif writer.started:
                 current_caller().facts["error"] = "disconnected"
             else:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -68,6 +69,8 @@ class Server(uvicorn.Server):
             raise self._failure or StartupError("The server did not start: see the error above.")
 
     async def main_loop(self) -> None:
+        # Long texts wait on these threads for the tokenizer, and must leave some for short ones.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
         starting = asyncio.create_task(self._start())
         try:
             await super().main_loop()
@@ -94,3 +97,4 @@ class Server(uvicorn.Server):
             self._failure, self.should_exit = error, True
         else:
             logger.info("Serving at %s", self._url)
+            await self._gateway.keep_trying()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,10 +26,12 @@ def on_ray(gateway: Gateway, address: str) -> Iterator[None]:
     from gateway.fleet.deployment import deployed
 
     own_cluster = {"include_dashboard": False} if address == "local" else {}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.WARNING, **own_cluster)  # type: ignore[arg-type]
     except (OSError, ValueError) as error:
         raise SettingError(("server", "ray"), f"cannot join the cluster: {error}") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would make a clean stop look like a crash.
     try:
         # With no proxy, the only way to a replica is through this gateway and its keys.
         serve.start(proxy_location="Disabled")

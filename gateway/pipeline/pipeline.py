@@ -121,6 +121,7 @@ class Pipeline:
             limit = min(each for each in limits if each is not None)
             sampling = sampling.model_copy(update={"max_tokens": limit})
         generation = Generation(prompt, body.model, sampling, dialect.route, fields, stream=stream)
+        generation = replace(generation, cache_scope=body.cache_salt)
         return self._stream(generation) if stream else Output.whole(self._host.deltas(generation))
 
     def _stream(self, generation: Generation) -> Iterator[Output]:

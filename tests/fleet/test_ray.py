@@ -31,6 +31,7 @@ def fleet(tmp_path_factory):
     ):
         client.steps = lambda: {int(file.name): file.stat().st_size for file in steps.iterdir()}
         yield client
+    assert process.popen.returncode == 0
 
 
 def the_api_is_the_same(fleet, local):

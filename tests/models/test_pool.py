@@ -293,3 +293,11 @@ def test_unloading_returns_the_memory(tmp_path):
     size, found = 2 * 135e6, list(memory_over_cycles(tmp_path, "llama_cpp", 5))
     assert min(loaded - unloaded for loaded, unloaded in found) > size
     assert found[-1][1] - found[0][1] < size / 10
+
+
+def test_a_failed_model_is_tried_again_with_no_request(shelf, monkeypatch):
+    monkeypatch.setattr("gateway.core.SECONDS_BETWEEN_TRIES", 0.02)
+    shelf.broken["b"] = StartupError("Not yet.")
+    with shelf.serving(a={}, b={}):
+        shelf.broken.clear()
+        wait_until(lambda: shelf.held == {"a", "b"})
