@@ -12,3 +12,11 @@ assert not {"llama_cpp", "torch", "huggingface_hub", "fastapi"} & sys.modules.ke
 assert not any(map(importlib.util.find_spec, ["backends", "plugins", "config", "scripts"]))
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_help_imports_no_engine():
+    command = [sys.executable, "-X", "importtime", "-m", "gateway", "--help"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "gateway.cli" in imported
+    assert not imported & {"torch", "transformers", "llama_cpp", "llguidance", "ray", "fastapi"}

@@ -34,11 +34,11 @@ def main():
             for race in races:
                 race.run(contestants, ours_first=number % 2 == 0)
             print(f"Round {number + 1} of {flags.rounds}", flush=True)
-        text = table(races, contestants)
+            flags.out.with_suffix(".md").write_text(text := table(races, contestants))
+            plot(races, flags.out.with_suffix(".svg"))
     print(text)
-    flags.out.with_suffix(".md").write_text(text)
-    plot(races, flags.out.with_suffix(".svg"))
+    return any(race.disputed for race in races)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -18,6 +18,7 @@ def table(races, contestants):
             f"{race.target:g}{', missed' if ratio < race.target else ''}" if race.target else ""
         )
         speed = f"{ratio:.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+        speed += f", {race.disputed} failed the check" if race.disputed else ""
         pairs = ", ".join(f"{each:.0f}" for each in rates), ", ".join(firsts)
         lines.append(f"| {' | '.join((race.name, race.peer, *pairs, speed, target))} |")
     lines += ["", "| server | from its start to a first token | peak memory |", "|---|---|---|"]

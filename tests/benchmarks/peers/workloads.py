@@ -37,6 +37,7 @@ class Race:
     make: Any
     target: float | None = None
     ours: str = "gateway"
+    disputed: int = 0
     seconds: tuple = field(default_factory=lambda: ([], []))
     tokens: tuple = field(default_factory=lambda: ([], []))
     first_tokens: tuple = field(default_factory=lambda: ([], []))
@@ -50,7 +51,9 @@ class Race:
             self.tokens[side].append(sum(each.tokens for each in answers[side]))
             self.first_tokens[side].extend(filter(None, (it.first_token for it in answers[side])))
             contestants.note_memory()
-        assert check(*answers), (self.name, answers)
+        if not check(*answers):
+            self.disputed += 1
+            print(f"{self.name}: the answers are wrong, or differ from {self.peer}'s: {answers}")
 
     @property
     def ratios(self):
