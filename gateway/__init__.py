@@ -3,9 +3,10 @@
 These names are the public API. Every module beneath is private.
 """
 
+from gateway.api.body import RequestObject
 from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
-from gateway.attempt import Outcome
+from gateway.attempt import Outcome, Reply
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
@@ -59,7 +60,9 @@ __all__ = [
     "Output",
     "Pipeline",
     "Prompt",
+    "Reply",
     "RequestError",
+    "RequestObject",
     "Runner",
     "Sampling",
     "Search",

@@ -20,7 +20,7 @@ from gateway.consulting import Consultation
 from gateway.decoding.search import Decoding
 from gateway.errors import GatewayError, RequestError, UnsupportedError
 from gateway.events import Delta, Event, Usage
-from gateway.generation import Generation, Texts
+from gateway.generation import Chat, Generation, Texts
 from gateway.limits import check_generation
 from gateway.models.defaults import Defaults
 from gateway.models.lease import Lease
@@ -124,9 +124,11 @@ class Attempt:
 
         with blame(backend):
             claimed = await generator.claims(asked)
-        generation = await consultation.prepare(asked, claimed)
+        here = not (generator.renders_chats and isinstance(asked.prompt, Chat))
+        generation = await consultation.prepare(replace(asked, renders_here=here), claimed)
         decoding = await consultation.decoding(generation)
-        if claimed and generator.tokenizer and (decoding.processors or decoding.search):
+        has_native_part = claimed or not here
+        if has_native_part and generator.tokenizer and (decoding.processors or decoding.search):
             # A request that is stepped has no native part, so every plugin must act.
             generation = await consultation.prepare(asked)
             decoding = await consultation.decoding(generation)
@@ -175,7 +177,7 @@ class Attempt:
 
     def _note_failure(self, error: GatewayError) -> None:
         if isinstance(error, UnsupportedError):
-            error.locate(self._model.name, self._model.backend)
+            error._locate(self._model.name, self._model.backend)
         self._outcome.error = error
 
     async def _report(self) -> None:

@@ -100,6 +100,8 @@ class Generator(ABC):
     generates: bool = True
     embeds: bool = False
     """Whether it takes `Texts`, and answers them with `Vectors`."""
+    renders_chats: bool = False
+    """Whether it applies a chat template of its own, and parses the reply, unless it `steps`."""
 
     def serving(self) -> AbstractAsyncContextManager[object]:
         """Open for as long as there are requests, on their event loop."""
@@ -116,10 +118,7 @@ class Generator(ABC):
         return {}
 
     async def claims(self, generation: Generation) -> Set[str]:
-        """The plugins' fields that it will honour by itself. They move to `generation.native`.
-
-        "messages" says that it applies a chat template of its own.
-        """
+        """The plugins' fields that it will honour by itself. They move to `generation.native`."""
         return frozenset()
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
 from gateway.api.vocabulary import BOOKKEEPING, FEATURES
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import StartupError
 from gateway.fleet.front import on_ray
 from gateway.logs import log_as_json, log_as_text
@@ -46,10 +46,10 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def _configured(flags: argparse.Namespace) -> Iterator[Gateway]:
+def _configured(flags: argparse.Namespace) -> Iterator[Core]:
     sources = Sources(vars(flags))
     with sources.locating_errors():
-        yield Gateway(sources.settings())
+        yield Core(sources.settings())
 
 
 def _serve(flags: argparse.Namespace) -> int:
@@ -102,7 +102,7 @@ def _list_plugins(flags: argparse.Namespace) -> int:
 
     with _configured(flags) as gateway:
         create_app(gateway)  # It finds the plugins that clash with a route.
-        owners = [pair for route in gateway.fields.values() for pair in route.owners.items()]
+        owners = [pair for each in gateway.fields.values() for pair in each.owners.items()]
         for name, found in gateway.plugins.found.items():
             print(f"{name} ({found.origin}){': off' if found.section is None else ''}")
             if found.section is not None:
@@ -113,9 +113,9 @@ def _list_plugins(flags: argparse.Namespace) -> int:
 
 
 def _new_plugin(flags: argparse.Namespace) -> int:
-    gateway = Gateway(Sources({}).settings())
+    gateway = Core(Sources({}).settings())
     taken = {*BOOKKEEPING, *FEATURES, *ChatRequest.model_fields, *CompletionRequest.model_fields}
-    taken.update(gateway.plugins.found, *(route.owners for route in gateway.fields.values()))
+    taken.update(gateway.plugins.found, *(each.owners for each in gateway.fields.values()))
     folder, python = write_plugin(flags.name, taken), shlex.quote(sys.executable)
     print(f"Wrote {folder}/. To install it and run its tests:")
     print(f"  {python} -m pip install --editable ./{folder} pytest openai")

@@ -14,7 +14,7 @@ from gateway.errors import RequestError
 from gateway.fields import PluginFields
 from gateway.generation import Generation, Texts
 from gateway.limits import check_constraint
-from gateway.models.model import Model
+from gateway.models.model import HostedModel
 from gateway.plugins import Plugins, ask_one, culprit
 from gateway.settings.schema import Limits
 
@@ -23,7 +23,7 @@ ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 @dataclass(frozen=True)
 class Consultation:
-    model: Model
+    model: HostedModel
     plugins: Plugins
     fields: PluginFields | None
     limits: Limits
@@ -34,8 +34,7 @@ class Consultation:
             fields = {name: it for name, it in generation.fields.items() if name not in claimed}
             native = {name: it for name, it in generation.fields.items() if name in claimed}
             native = ANY.dump_python(native, mode="json", by_alias=True, exclude_unset=True)
-            here = "messages" not in claimed
-            generation = replace(generation, fields=fields, native=native, renders_here=here)
+            generation = replace(generation, fields=fields, native=native)
         for plugin in self.plugins.implementations("gateway_prepare"):
             generation = (
                 await ask_one(plugin, generation=generation, model=self.model) or generation

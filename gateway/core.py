@@ -1,8 +1,10 @@
 """The gateway: its plugins, its models, and the one way in for a generation."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import (
+    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     ExitStack,
@@ -19,10 +21,10 @@ from gateway.backend import Backend, Generator
 from gateway.caller import current_caller
 from gateway.consulting import Consultation
 from gateway.errors import GatewayError, StartupError, shutting_down
-from gateway.fields import ROUTES, PluginFields
+from gateway.fields import DIALECTS, PluginFields
 from gateway.generation import Generation
 from gateway.models.directory import Directory
-from gateway.models.model import Model
+from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
 from gateway.plugins import Plugins, starting
@@ -32,17 +34,30 @@ SECONDS_BETWEEN_TRIES = 30
 Loader: TypeAlias = Callable[[], AbstractContextManager[tuple[str, Generator]]]
 
 
-class Gateway:
+class Gateway(ABC):
+    """A running server, as hooks see it."""
+
+    models: Sequence[Model]
+    public_paths: set[str]
+    """Anyone may GET these. Every other route needs a key, if there are any."""
+
+    @abstractmethod
+    def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:
+        """Entering validates the request and starts it. Leaving cancels what is left of it."""
+
+
+class Core(Gateway):
     """Checks its settings when made, and can hold models while it is `serving`."""
+
+    models: list[HostedModel]
 
     def __init__(self, settings: Settings, plugins: Mapping[str, object] | None = None) -> None:
         """`plugins` are used beside the installed ones."""
         self.settings = settings
         self.state: Literal["starting", "serving", "draining"] = "starting"
         self.public_paths = {"/health"}
-        """Anyone may GET these. Every other route needs a key, if there are any."""
         self.plugins = Plugins(settings.plugins, plugins or {})
-        self.fields = {route: PluginFields(self.plugins, route) for route in ROUTES}
+        self.fields = {name: PluginFields(self.plugins, name) for name in DIALECTS}
         self.backends: dict[str, Backend] = {}
         for plugin, backend in self.plugins.gather("gateway_backend"):
             if self.backends.setdefault(backend.name, backend) is not backend:
@@ -52,7 +67,7 @@ class Gateway:
             for name, model in settings.models.items()
         }
         self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
-        self.models = [Model(name, model) for name, model in settings.models.items()]
+        self.models = [HostedModel(name, model) for name, model in settings.models.items()]
         self.directory = Directory(self.models, self.plugins, settings.server.api_keys)
         self._pool = Pool(self._open, settings.server.max_lazy_models)
 
@@ -86,17 +101,16 @@ class Gateway:
                     with suppress(GatewayError):
                         await self.load(model)
 
-    async def load(self, model: Model) -> None:
+    async def load(self, model: HostedModel) -> None:
         async with self._pool.using(model, uuid4().hex):
             pass
 
-    async def unload(self, model: Model) -> None:
+    async def unload(self, model: HostedModel) -> None:
         """Its requests have `drain_seconds` to end."""
         await self._pool.unload(model, self.settings.server.drain_seconds)
 
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
-        """Entering validates the request and starts it. Leaving cancels what is left of it."""
         server, caller = self.settings.server, current_caller()
         if server.log_prompts:
             prompt = getattr(generation.prompt, "messages", generation.prompt)
@@ -125,18 +139,17 @@ class Gateway:
         async with self.attempt(generation, model).prepare() as prepared:
             yield prepared, model
 
-    def attempt(self, generation: Generation, model: Model) -> Attempt:
-        """Not for plugins."""
-        fields = self.fields.get(generation.route)
+    def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
+        fields = self.fields.get(generation.dialect)
         consultation = Consultation(model, self.plugins, fields, self.settings.limits)
         return Attempt(generation, consultation, self._pool, self.plans[model.name].defaults)
 
-    async def _choose(self, generation: Generation) -> Sequence[Model]:
+    async def _choose(self, generation: Generation) -> Sequence[HostedModel]:
         if self.state == "draining":
             raise shutting_down()
         return await self.directory.choose(generation)
 
-    def _in_turn(self, models: Sequence[Model], user: str) -> Iterator[Model]:
+    def _in_turn(self, models: Sequence[HostedModel], user: str) -> Iterator[HostedModel]:
         """A batch's prompts keep to the lazy model that one of them has."""
         left = list(models)
         while left:
@@ -144,7 +157,7 @@ class Gateway:
             yield model
 
     @contextmanager
-    def _open(self, model: Model) -> Iterator[None]:
+    def _open(self, model: HostedModel) -> Iterator[None]:
         with ExitStack() as stack:
             backend, generator = stack.enter_context(self.loaders[model.name]())
             stack.enter_context(model.running_on(backend, generator))

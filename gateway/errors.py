@@ -48,7 +48,7 @@ class UnsupportedError(RequestError):
         super().__init__(f"{param}: {reason}.", param=param, code="unsupported_parameter")
         self._reason = reason
 
-    def locate(self, model: str, backend: str) -> None:
+    def _locate(self, model: str, backend: str) -> None:
         what = self.param or "this request"
         self.args = (f"The backend '{backend}' cannot honour {what} for {model}: {self._reason}.",)
 

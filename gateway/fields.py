@@ -6,22 +6,22 @@ from typing import Any
 from pydantic import BaseModel
 
 from gateway.blame import blame
-from gateway.errors import KeyPath, StartupError
+from gateway.errors import KeyPath, SettingError, StartupError
 from gateway.generation import Sampling
 from gateway.plugins import Plugins, culprit
 from gateway.settings.section import validate_section
 from gateway.validation import validate_request
 
-ROUTES = ("chat", "completions")
+DIALECTS = ("chat", "completions")
 
 
 class PluginFields:
-    """Those of one route."""
+    """Those of one dialect."""
 
-    def __init__(self, plugins: Plugins, route: str) -> None:
+    def __init__(self, plugins: Plugins, dialect: str) -> None:
         self.models: list[type[BaseModel]] = []
         self.owners: dict[str, str] = {}
-        for plugin, model in plugins.gather("gateway_request_fields", route=route):
+        for plugin, model in plugins.gather("gateway_request_fields", dialect=dialect):
             if not (isinstance(model, type) and issubclass(model, BaseModel)):
                 raise StartupError(
                     f"The plugin '{plugin}' must give its fields as a pydantic class."
@@ -43,6 +43,12 @@ class PluginFields:
 
     def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         return _given([validate_section(each, _part(each, section), path) for each in self.models])
+
+    def takes(self, name: str, value: object) -> bool:
+        try:
+            return name in self.from_settings({name: value}, ())
+        except SettingError:
+            return False
 
     def filled(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, and the defaults that each plugin's `defaults_for` lets stand beside it."""

@@ -94,8 +94,8 @@ class Generation:
     prompt: AnyPrompt
     model: str = "default"
     sampling: Sampling = field(default_factory=Sampling)
-    route: str = "completions"
-    """The dialect that the reply will be written in: "chat", "completions" or "embeddings"."""
+    dialect: str = "completions"
+    """The reply's form. "chat" and "completions" have plugins' fields, and others have none."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The plugins' fields that the request, or the model's `defaults`, gave."""
     logprobs: int | None = None

@@ -37,8 +37,8 @@ def gateway_backend() -> "Backend | None":
 
 
 @hookspec
-def gateway_request_fields(route: str) -> "type[BaseModel] | None":
-    """Declare fields for the route "chat" or "completions". They arrive in `generation.fields`."""
+def gateway_request_fields(dialect: str) -> "type[BaseModel] | None":
+    """Declare fields for "chat" or "completions". They arrive in `generation.fields`."""
 
 
 @hookspec

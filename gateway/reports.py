@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from gateway.backend import Backend
-from gateway.core import Gateway
+from gateway.core import Core
 
 HIDDEN = "**********"
 SECRET_NAME = re.compile(
@@ -34,7 +34,7 @@ def diagnosis(backends: Mapping[str, Backend]) -> Iterator[str]:
         yield f"{name:14}{verdict}".rstrip()
 
 
-def effective_settings(gateway: Gateway) -> str:
+def effective_settings(gateway: Core) -> str:
     settings: dict[str, Any] = gateway.settings.model_dump(mode="json")
     settings["server"]["ray"] = _hidden(settings["server"]["ray"])
     for name, plan in gateway.plans.items():

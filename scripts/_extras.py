@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 
 from gateway.cli import parse_arguments
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.settings.sources import Sources
 
 EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch"}
@@ -12,7 +12,7 @@ EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch"}
 with redirect_stdout(sys.stderr):
     flags = parse_arguments(["serve", *sys.argv[1:]])
     settings = Sources(vars(flags)).settings()
-    plans = Gateway(settings).plans.values()
+    plans = Core(settings).plans.values()
     backends = {plan.candidates.choose(installed=False)[0].name for plan in plans}
 extras = [extra for backend, extra in EXTRAS.items() if backend in backends]
 print(",".join([*extras, *(["ray"] if settings.server.ray else [])]))

@@ -2,7 +2,10 @@
 
 import ast
 import inspect
+import json
 import re
+import shlex
+import subprocess
 from functools import partial
 from types import ModuleType
 
@@ -15,9 +18,10 @@ import gateway_remote
 import gateway_tensorrt_llm
 import gateway_tools
 import gateway_torch
-from gateway import Gateway, ModelSettings, hookspecs
+from gateway import ModelSettings, hookspecs
 from gateway.api.chat import ChatRequest
 from gateway.api.completions import CompletionRequest
+from gateway.cli import main, parse_arguments
 from gateway.settings.schema import ApiKey, Limits, ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
@@ -27,9 +31,11 @@ from gateway_routing import Routing
 from gateway_structured_output import StructuredOutput
 from gateway_tools.formats import ToolFormat
 from tests.support.checkpoints import save_checkpoint
-from tests.support.pages import examples, files_in, page
+from tests.support.pages import ROOT, examples, files_in, page
 from tests.support.reference import SMOL
 from tests.support.server import running, user
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
 def test_the_readmes_client_gets_an_answer(serve, capsys):
@@ -90,10 +96,62 @@ def test_the_example_dialect_runs(serve):
     assert client.http.post("/ask", json={"question": "Hm?"}).json() == {"answer": "Yes"}
 
 
-def test_the_example_file_is_valid(tmp_path, monkeypatch):
-    monkeypatch.setenv("TEAM_KEY", "secret")
-    (tmp_path / "a.yaml").write_text(*examples("docs/configuration.md", "yaml"))
-    assert Gateway(Sources({"config": str(tmp_path / "a.yaml")}).settings()).settings.models["smol"]
+@pytest.mark.parametrize(
+    "name", ["clients", "configuration", "monitoring", "ray", "remote", "routing"]
+)
+def test_an_example_file_is_valid(name, tmp_path, monkeypatch):
+    for variable in ("TEAM_KEY", "GPU_BOX_KEY"):
+        monkeypatch.setenv(variable, "secret")
+    [text] = examples(f"docs/{name}.md", "yaml")
+    if "models:" not in text:
+        text += "models: {gpu-a: {source: a}, gpu-b: {source: b}, cpu: {source: c}}"
+    (tmp_path / "a.yaml").write_text(text)
+    assert main(["config", str(tmp_path / "a.yaml")]) == 0
+
+
+def commands(start):
+    """Of all the pages, as a shell would split them."""
+    blocks = "".join(block for name in PAGES for block in examples(name, "sh"))
+    lines = blocks.replace("\\\n", "").splitlines()
+    found = [shlex.split(line, comments=True) for line in lines if re.match(start, line)]
+    assert found
+    return found
+
+
+def test_every_command_of_the_gateways_parses():
+    for program, *arguments in commands("gateway |scripts/serve"):
+        assert parse_arguments(arguments if program == "gateway" else ["serve", *arguments]).command
+
+
+def test_the_example_variables_apply(tmp_path, monkeypatch):
+    for [assignment] in commands("GATEWAY_"):
+        monkeypatch.setenv(*assignment.split("="))
+    (tmp_path / "a.yaml").write_text("models: {smol: {source: a}}")
+    settings = Sources({"config": str(tmp_path / "a.yaml")}).settings()
+    assert int(settings.models["smol"].options["threads"]) == 4
+    assert (settings.plugins, len(settings.server.api_keys)) == ({"echo": False}, 1)
+
+
+def test_every_curl_command_gets_choices(serve, tmp_path):
+    files, plugins = files_in("docs/plugin-tutorial.md"), {}
+    for name, member in [("no_digits", ":NoDigitsPlugin"), ("varied", "")]:
+        (path := tmp_path / f"{name}.py").write_text(files[f"{name}.py"])
+        plugins[name] = {"path": f"{path}{member}"}
+    client = serve(plugins=plugins)
+    for command in commands("curl "):
+        command = [each.replace("http://127.0.0.1:8000", client.url) for each in command]
+        assert json.loads(subprocess.run(command, capture_output=True).stdout)["choices"]
+
+
+def test_every_link_leads_somewhere():
+    for name in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page(name)):
+            path = (ROOT / name).parent / target if target else ROOT / name
+            assert path.exists(), (name, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (name, target, anchor)
 
 
 def test_the_example_backend_passes_the_suite_and_equals_transformers(tmp_path, reference):

@@ -5,8 +5,8 @@ import sys
 def test_installing_claims_no_stray_names_and_start_up_imports_no_engine(tmp_path):
     code = """
 import importlib.util, sys
-from gateway.cli import Gateway, Sources
-Gateway(Sources({}).settings())
+from gateway.cli import Core, Sources
+Core(Sources({}).settings())
 assert "gateway_llama_cpp" in sys.modules
 assert not {"llama_cpp", "torch", "huggingface_hub", "fastapi"} & sys.modules.keys()
 assert not any(map(importlib.util.find_spec, ["backends", "plugins", "config", "scripts"]))

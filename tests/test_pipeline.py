@@ -13,6 +13,7 @@ import torch
 
 from gateway import GatewayError, GenerationConfig, Pipeline, RequestError, StartupError
 from gateway.testing.scripted import END
+from tests.support.agents import LAMP
 from tests.support.engines import standing_in
 from tests.support.gguf_files import as_gguf
 from tests.support.reference import Reference
@@ -224,3 +225,8 @@ def test_a_loop_runs_on_the_other_backends(toy, expected, serve):
         assert chr(token) == behind.text(prompt=[5, 6], temperature=0, max_tokens=1)
         with pytest.raises(RequestError, match="no tokenizer"):
             pipeline.tokenizer.encode("a")
+
+
+def test_what_plugins_add_to_a_prompt_counts_towards_the_lengths(pipeline):
+    with pytest.raises(RequestError, match="max_context_length is 45"):
+        pipeline.chat("c", GenerationConfig(70, 45), tools=[LAMP])

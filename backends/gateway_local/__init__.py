@@ -1,1 +1,1 @@
-"""What the backends that run a model in this process have in common. It is not a plugin."""
+"""What the built-in backends have in common. It is not a plugin, and it is private."""

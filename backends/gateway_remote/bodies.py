@@ -99,7 +99,8 @@ def _reporting(generation: Generation, profile: Profile) -> dict[str, Any]:
     if count is None and not generation.report_prompt and not generation.report_ids:
         return {}
     if token_events.FIELD in profile.honours:
-        return {token_events.FIELD: {"logprobs": count, "prompt": generation.report_prompt}}
+        wanted = {"prompt": generation.report_prompt, "ids": generation.report_ids}
+        return {token_events.FIELD: {"logprobs": count, **wanted}}
     if generation.report_ids:
         raise UnsupportedError("prompt_token_ids", "the server does not report the ids of a reply")
     if generation.report_prompt and (count is not None or not isinstance(generation.prompt, str)):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Set
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from importlib.util import find_spec
 from os.path import expanduser
 from typing import Any
@@ -47,7 +47,7 @@ LOCAL_SETTINGS = (
 class Remote(Generator):
     # Nothing is known of the server's precision.
     tolerance = 0.25
-    embeds = True
+    embeds = renders_chats = True
 
     def __init__(self, settings: ModelSettings, options: Options) -> None:
         for name in LOCAL_SETTINGS:
@@ -80,15 +80,14 @@ class Remote(Generator):
 
     async def claims(self, generation: Generation) -> Set[str]:
         profile, fields = (await self._meet()).profile, generation.fields
-        if profile.scores_prompts and profile.name != "gateway":
-            # Only the server can tell where the prompt's logprobs end and the reply's begin.
-            is_chat = isinstance(generation.prompt, Chat)
-            if not is_chat and fields.get("echo"):
-                profile = profile.adding({"echo", "logprobs"})
-        if profile.name == "llama_server" and generation.route != "chat":
-            return fields.keys() & self._options.native  # It takes formats only in chats.
-        own_template = {"messages"} if isinstance(generation.prompt, Chat) else set()
-        return (fields.keys() & profile.honours) - {token_events.FIELD} | own_template
+        honoured = profile.honours - {token_events.FIELD}
+        if not isinstance(generation.prompt, Chat):
+            if profile.scores_prompts and not profile.has_plugins and fields.get("echo"):
+                # Only the server can tell where the prompt's logprobs end and the reply's begin.
+                honoured |= {"echo", "logprobs"}
+            if not profile.formats_completions and "response_format" not in self._options.native:
+                honoured -= {"response_format"}
+        return fields.keys() & honoured
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
         return bool(decoding.search or decoding.processors)
@@ -97,33 +96,41 @@ class Remote(Generator):
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        peer = await self._meet()
-        if isinstance(generation.prompt, Texts):
-            async with aclosing(embed(generation.prompt, peer, self._upstream)) as events:
+        try:
+            async with self._start(generation, decoding, await self._meet()) as events:
                 yield events
-            return
-        if self.steps(generation, decoding):
-            if not self._stepper:
-                raise UnsupportedError(decoding.param, "the server lacks the plugin behind it")
-            self._rows.check(generation, decoding, peer)
-            async with self._stepper.generate(generation, decoding) as events:
-                yield events
-            return
-        path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
-        reader = ReplyReader(generation, peer.profile, self._upstream)
-        async with AsyncExitStack() as stack:
-            try:
-                call = self._upstream.call(path, write_body(generation, peer))
-                response = await stack.enter_async_context(call)
-            except GatewayError as error:
-                if error.status == 502:  # It may have been restarted with another model.
-                    self._peer = None
-                raise
-            yield await stack.enter_async_context(aclosing(reader.events(response)))
+        except GatewayError as error:
+            if error.status == 502:  # It may have been restarted with another model.
+                self._peer = None
+            raise
 
     def close(self) -> None:
         if self._stepper:
             self._stepper.close()
+
+    def _start(
+        self, generation: Generation, decoding: Decoding, peer: Peer
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        if isinstance(generation.prompt, Texts):
+            return aclosing(embed(generation.prompt, peer, self._upstream))
+        if not self.steps(generation, decoding):
+            return self._pass_on(generation, peer)
+        if not self._stepper:
+            raise UnsupportedError(decoding.param, "the server lacks the plugin behind it")
+        self._rows.check(generation, decoding, peer)
+        return self._stepper.generate(generation, decoding)
+
+    @asynccontextmanager
+    async def _pass_on(
+        self, generation: Generation, peer: Peer
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
+        reader = ReplyReader(generation, peer.profile, self._upstream)
+        async with (
+            self._upstream.call(path, write_body(generation, peer)) as response,
+            aclosing(reader.events(response)) as events,
+        ):
+            yield events
 
     async def _meet(self) -> Peer:
         if not self._peer:

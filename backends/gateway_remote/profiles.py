@@ -27,6 +27,12 @@ class Profile:
     has_defaults: bool = True
     """Whether it has sampling defaults of its own, so that OpenAI's must be spelt out."""
     scores_prompts: bool = False
+    has_plugins: bool = False
+    """Whether it lists its own fields, and may add to a choice, or return fewer than `n`."""
+    formats_completions: bool = True
+    """False if it applies `response_format` only in chats."""
+    hides_partial_tokens: bool = False
+    """Whether it reports no logprobs where it has chosen part of a character."""
     exact_logprobs_at: Set[float] | None = None
     """The temperatures at which its logprobs are the model's own. None for all."""
     counts_each_choice: bool = False
@@ -52,6 +58,7 @@ PROFILES = {
         Profile(
             "gateway",
             Sampling.model_fields.keys() | TEMPLATES | {"prompt_embeds"},
+            has_plugins=True,
             takes_salt=True,
             scores_prompts=True,
         ),
@@ -78,6 +85,8 @@ PROFILES = {
             | {"ignore_eos", "chat_template_kwargs"},
             top_logprobs=128,
             counts_each_choice=True,
+            formats_completions=False,
+            hides_partial_tokens=True,
             renames={"repetition_penalty": "repeat_penalty"},
             # Its own order has the temperature last, and its penalties see only 64 tokens.
             always={
@@ -94,8 +103,15 @@ PROFILES = {
             | (TEMPLATES - {"continue_final_message"}),
             exact_logprobs_at={0},
         ),
-        Profile("openai", OPENAI, 5, has_defaults=False, chat_limit="max_completion_tokens"),
-        Profile("generic", OPENAI, 5),
+        Profile(
+            "openai",
+            OPENAI,
+            5,
+            formats_completions=False,
+            has_defaults=False,
+            chat_limit="max_completion_tokens",
+        ),
+        Profile("generic", OPENAI, 5, formats_completions=False),
     )
 }
 # By `owned_by` in the list of models.

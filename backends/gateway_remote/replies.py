@@ -93,7 +93,7 @@ class ReplyReader:
 
     def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
         """What the server's own features add, such as reasoning or a beam's score."""
-        extra = dict(choice.model_extra or {}) if self._profile.name == "gateway" else {}
+        extra = dict(choice.model_extra or {}) if self._profile.has_plugins else {}
         said = {
             **(message.model_extra or {}),
             "reasoning_content": message.reasoning_content or message.reasoning,
@@ -125,7 +125,7 @@ class ReplyReader:
 
     def _check_whole(self) -> None:
         # Only a search may find fewer choices than were asked for.
-        fewer_will_do = self._said_done and self._profile.name == "gateway"
+        fewer_will_do = self._said_done and self._profile.has_plugins
         least = 1 if fewer_will_do else self._generation.sampling.n
         if len(self._ended) < least or not all(self._ended.values()):
             raise self._upstream.failure("broke off its reply", "a choice is missing or unfinished")

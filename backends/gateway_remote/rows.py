@@ -50,8 +50,7 @@ class Rows:
             body[token_events.FIELD] = {"logprobs": most}
         else:
             body["logprobs"] = most
-        if profile.name == "llama_server":
-            # It reports nothing for a token that is part of a character. The bias is not reported.
+        if profile.hides_partial_tokens:  # The bias does not show in the logprobs.
             body["logit_bias"] = {str(self._letter): 100}
         async with self._upstream.call("completions", body) as response:
             content = await response.aread()

@@ -6,15 +6,16 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import Delta, Event, Generation, Prompt, Token
+from gateway import Delta, Event, Generation, Prompt, RequestObject, Token
 
 FIELD, PROMPT_KEY = "token_events", "prompt_token_events"
 MOST_ALTERNATIVES = 128
 
 
-class Wanted(BaseModel, strict=True, extra="forbid"):
+class Wanted(RequestObject):
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
     prompt: bool = False
+    ids: bool = Field(False, description="Refuse a model that would give text without tokens.")
 
 
 class Fields(BaseModel, strict=True):
@@ -37,8 +38,12 @@ def ask_for_tokens(generation: Generation) -> Generation | None:
     if not (wanted := generation.fields.get(FIELD)):
         return None
     counts = [count for count in (wanted.logprobs, generation.logprobs) if count is not None]
-    report_prompt = wanted.prompt or generation.report_prompt
-    return replace(generation, logprobs=max(counts, default=None), report_prompt=report_prompt)
+    return replace(
+        generation,
+        logprobs=max(counts, default=None),
+        report_prompt=wanted.prompt or generation.report_prompt,
+        report_ids=wanted.ids or generation.report_ids,
+    )
 
 
 async def write_tokens(events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:

@@ -4,23 +4,20 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from gateway import ModelSettings, SettingError, StartupError
-from gateway_local import hub
 from gateway_local.architecture import read_architecture, rope_of
 from gateway_local.cores import usable_cores
 from gateway_local.recipe import Recipe, find_recipe
 from gateway_local.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
-from gateway_local.sources import CONFIG, checkpoint_folder, local_path
 from gateway_local.vocabulary import affixes, read_tokenizer
+from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.kernels import speed_up_products
 from gateway_torch.options import Options
@@ -32,24 +29,10 @@ logger = logging.getLogger("gateway.torch")
 Loaded: TypeAlias = TorchRunner | TorchEmbedder
 
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
-TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
-SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
-WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def load_model(settings: ModelSettings, options: Options) -> Loaded:
-    device = _device(options.device)
-    folder = checkpoint_folder(settings)
-    if not (folder / CONFIG).exists():
-        raise SettingError(("source",), f"{folder} has no {CONFIG}.")
-    # transformers does without most small files in silence. They come before the weights, so that
-    # a snapshot which has weights lacks none of them.
-    is_cached = all(
-        any(any(folder.glob(each)) for each in kind) for kind in (WEIGHTS, TOKENIZER_FILES)
-    )
-    if not is_cached and not local_path(settings).is_dir():
-        hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
-    checkpoint = _Checkpoint(settings, options, device, folder, is_cached)
+    checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:
         if recipe := find_recipe(settings, options.pooling):
             return _on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
@@ -79,45 +62,7 @@ def _on_a_passing_thread(load: Callable[[], Loaded]) -> Loaded:
     return result.result()
 
 
-@dataclass(frozen=True)
-class _Checkpoint:
-    settings: ModelSettings
-    options: Options
-    device: torch.device
-    folder: Path
-    is_cached: bool
-
-    def fetch(self, kind: Any, **arguments: Any) -> Any:
-        arguments["trust_remote_code"] = self.options.trust_remote_code
-        if local_path(self.settings).is_dir():
-            return kind.from_pretrained(self.folder, **arguments)
-        if self.is_cached:
-            with suppress(OSError):  # The snapshot may lack a part of its weights.
-                return kind.from_pretrained(self.folder, **arguments)
-        return kind.from_pretrained(self.settings.source, revision=self.folder.name, **arguments)
-
-    def tokenizer(self) -> Any:
-        source = self.fetch(AutoTokenizer)
-        if not source.encode("a", add_special_tokens=False):
-            raise StartupError(f"{self.folder} has no tokenizer.")
-        return source
-
-    def model(self, kind: Any, config: Any) -> Any:
-        # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
-        dtype = self.options.dtype
-        dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
-        model, report = self.fetch(kind, config=config, dtype=dtype, output_loading_info=True)
-        if missing := sorted(
-            key for key in report["missing_keys"] if not key.startswith("pooler.")
-        ):
-            raise StartupError(
-                f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
-                f"{missing[0]}. It may not be a language model."
-            )
-        return model.to(self.device).requires_grad_(False)
-
-
-def _load_embedder(checkpoint: _Checkpoint, recipe: Recipe) -> TorchEmbedder:
+def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
     config, source = checkpoint.fetch(AutoConfig), checkpoint.tokenizer()
     model = checkpoint.model(AutoModel, config)
     trained = _settle_context(config, checkpoint.settings.context_length) or DEFAULT_CONTEXT_LIMIT
@@ -130,7 +75,7 @@ def _load_embedder(checkpoint: _Checkpoint, recipe: Recipe) -> TorchEmbedder:
     return TorchEmbedder(model, tokenizer, checkpoint.settings, checkpoint.options, recipe, trained)
 
 
-def _load_runner(checkpoint: _Checkpoint) -> TorchRunner:
+def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     options, wanted = checkpoint.options, checkpoint.settings.context_length
     config = checkpoint.fetch(AutoConfig)
     trained = _settle_context(config.get_text_config(decoder=True), wanted)

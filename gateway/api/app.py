@@ -16,11 +16,11 @@ from gateway.api.generating import endpoint_for
 from gateway.api.journal import Journal
 from gateway.api.origins import RequireOwnOrigin
 from gateway.api.size import LimitBodySize
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.plugins import culprit
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Core) -> FastAPI:
     app = FastAPI(
         title="Pluggable Gateway",
         version=version("pluggable-gateway"),
@@ -40,7 +40,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     return app
 
 
-def guarded(app: ASGIApp, gateway: Gateway) -> ASGIApp:
+def guarded(app: ASGIApp, gateway: Core) -> ASGIApp:
     """Around the whole app, so that no route or middleware of a plugin's can come before them."""
     server = gateway.settings.server
     app = LimitBodySize(app, gateway.settings.limits)

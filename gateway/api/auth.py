@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
 from gateway.caller import current_caller
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import RequestError
 from gateway.settings.schema import ApiKey
 
@@ -47,7 +47,7 @@ class Account:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+    def __init__(self, app: ASGIApp, gateway: Core) -> None:
         self._app = app
         self._public_paths = gateway.public_paths
         self._accounts = list(map(Account, gateway.settings.server.api_keys))

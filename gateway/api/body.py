@@ -11,8 +11,8 @@ from gateway.generation import Sampling
 from gateway.validation import ModelT, validate_request
 
 
-class Part(BaseModel):
-    """An object inside a body."""
+class RequestObject(BaseModel):
+    """An object inside a body: `null` means absent, and an unknown key is refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -22,7 +22,7 @@ class Part(BaseModel):
         return without_nulls(data)
 
 
-class StreamOptions(Part):
+class StreamOptions(RequestObject):
     include_usage: bool = False
     include_obfuscation: bool = Field(False, description="Only false is supported.")
 

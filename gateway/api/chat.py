@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from gateway.api.body import Body, Part
+from gateway.api.body import Body, RequestObject
 from gateway.api.dialect import Dialect, Json
 from gateway.errors import RequestError
 from gateway.events import Delta
@@ -27,7 +27,7 @@ def _join_parts(content: object) -> object:
     return "\n".join(texts)
 
 
-class Message(Part):
+class Message(RequestObject):
     """Other keys, such as `name` and `tool_calls`, go to the chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
@@ -65,7 +65,7 @@ class ChatRequest(Body):
 
 
 class ChatDialect(Dialect[ChatRequest]):
-    route = "chat"
+    name = "chat"
     path = "/v1/chat/completions"
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"

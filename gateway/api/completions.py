@@ -30,7 +30,7 @@ class CompletionRequest(Body):
 
 
 class CompletionDialect(Dialect[CompletionRequest]):
-    route = "completions"
+    name = "completions"
     path = "/v1/completions"
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"

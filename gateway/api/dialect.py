@@ -13,7 +13,7 @@ Json: TypeAlias = dict[str, Any]
 
 
 class Dialect(ABC, Generic[BodyT]):
-    route: ClassVar[str]
+    name: ClassVar[str]
     path: ClassVar[str]
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -28,7 +28,7 @@ class Dialect(ABC, Generic[BodyT]):
         return 1
 
     def generations(self, body: BodyT, fields: Mapping[str, Any]) -> list[Generation]:
-        shared = Generation("", body.model, body.sampling(), self.route, fields)
+        shared = Generation("", body.model, body.sampling(), self.name, fields)
         shared = replace(shared, stream=body.stream, cache_scope=body.cache_salt)
         return [replace(shared, prompt=prompt) for prompt in self.prompts(body)]
 

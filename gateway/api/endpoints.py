@@ -16,7 +16,7 @@ from gateway.api.parsing import parse_body
 from gateway.api.writer import Writer
 from gateway.blame import blame
 from gateway.caller import current_caller
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.settings.schema import Limits
 
@@ -24,12 +24,12 @@ JSON = "application/json"
 LARGE_BYTES = 2**17
 
 
-def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], owner: str) -> None:
+def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
     if any(getattr(route, "path", None) == endpoint.path for route in app.routes):
         raise StartupError(f"{owner} adds a second route {endpoint.path}.")
     reader = BodyReader(
         endpoint.body,
-        gateway.fields[endpoint.route] if endpoint.route else None,
+        gateway.fields[endpoint.dialect] if endpoint.dialect else None,
         ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
     )
 

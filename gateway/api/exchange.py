@@ -10,7 +10,7 @@ from gateway.api.body import BodyReader
 from gateway.api.chat import ChatDialect
 from gateway.api.writer import FRAMINGS, Writer
 from gateway.attempt import Reply
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.generation import Generation
 from gateway.models.model import Model
 from gateway.together import together
@@ -26,7 +26,7 @@ class Exchange(Generic[ModelT]):
     """The name of the API key that the client gave. None if there are none."""
     arrived_at: float
     """By `time.monotonic`, before the body was read."""
-    _gateway: Gateway
+    _gateway: Core
     _writer: Writer
 
     @asynccontextmanager
@@ -78,5 +78,5 @@ class Endpoint(Generic[ModelT]):
     path: str
     body: type[ModelT]
     respond: Callable[[Exchange[ModelT]], Awaitable[None]]
-    route: str | None = None
+    dialect: str | None = None
     """Whose plugins' fields it also takes: "chat" or "completions"."""

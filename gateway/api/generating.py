@@ -28,4 +28,4 @@ def endpoint_for(dialect: Dialect[BodyT], limits: Limits) -> Endpoint[BodyT]:
                 async for chunk in stream:
                     await send(chunk)
 
-    return Endpoint(dialect.path, dialect.body, respond, dialect.route)
+    return Endpoint(dialect.path, dialect.body, respond, dialect.name)

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Depends, FastAPI
 
 from gateway.caller import current_caller
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import GatewayError, RequestError
 from gateway.models.model import Model
 from gateway.models.pool import LoadError
@@ -16,7 +16,7 @@ from gateway.models.pool import LoadError
 logger = logging.getLogger("gateway")
 
 
-def add_routes(app: FastAPI, gateway: Gateway) -> None:
+def add_routes(app: FastAPI, gateway: Core) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 
 from gateway.api.app import create_app, guarded
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.settings.schema import ServerSettings
 
@@ -39,7 +39,7 @@ def bind(settings: ServerSettings) -> socket.socket:
 class Server(uvicorn.Server):
     """It listens while the models load and while they drain, so that /health answers throughout."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Core) -> None:
         self.app = create_app(gateway)
         config = uvicorn.Config(
             guarded(self.app, gateway),

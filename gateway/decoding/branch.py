@@ -62,8 +62,8 @@ class Branch:
         self.deltas: list[Delta] = []
         """The output that no stop string can take back. Forks share the entries they inherit."""
         self.finish_reason: str | None = None
-        self.engine_hint: object = None
-        """Where the engine last held this branch or its parent. Not for plugins."""
+        self._engine_hint: object = None
+        """Where the engine last held this branch or its parent. Only the engine uses it."""
         self._tokenizer = tokenizer
         self._processors = processors
         self._logprobs = generation.logprobs
@@ -96,7 +96,7 @@ class Branch:
         twin._text = self._text.fork()
         return twin
 
-    def end_with_next_token(self) -> None:
+    def _end_with_next_token(self) -> None:
         self._max_tokens = len(self.output) + 1
 
     def process(self, logits: Logits) -> Logits:
@@ -141,7 +141,7 @@ class Branch:
             for processor in self._processors:
                 processor.advance(token)
         if self.finish_reason:
-            self.engine_hint = None  # It may hold rows of logits.
+            self._engine_hint = None  # It may hold rows of logits.
         delta = self._text.release(everything=self.finish_reason is not None)
         if not delta.tokens:
             return None

@@ -83,7 +83,7 @@ class Job:
                 takes_turns = isinstance(search, SamplingSearch)
                 if not takes_turns and not self.lookahead.have_room_to_grow(branches):
                     for branch in branches:
-                        branch.end_with_next_token()
+                        branch._end_with_next_token()
                 if not all(lane.done for lane in lanes):
                     yield lanes
                 branches = running.send([lane.rows[0] for lane in lanes])

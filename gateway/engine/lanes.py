@@ -93,7 +93,7 @@ class Lanes:
         """Move on to the next step, and hand the last one's slots to their heirs."""
         held: dict[Slot, list[Lane]] = {lane.slot: [] for lane in self._lanes if lane.slot}
         for lane in lanes:
-            if isinstance(trail := lane.branch.engine_hint, Trail) and trail.slot in held:
+            if isinstance(trail := lane.branch._engine_hint, Trail) and trail.slot in held:
                 held[trail.slot].append(lane)
         for lane in self._lanes:
             if lane.slot and not held[lane.slot]:
@@ -145,7 +145,7 @@ class Lanes:
     def finish_step(self) -> None:
         """Tell each branch where it lives, so that its forks know too."""
         for lane in self._lanes:
-            lane.branch.engine_hint = Trail(lane.slot, lane.tokens, lane.rows[1:])
+            lane.branch._engine_hint = Trail(lane.slot, lane.tokens, lane.rows[1:])
 
     def vacate(self, *, keep: bool) -> None:
         """Give up every slot, for the cache to `keep` or not. The step can still be resumed."""

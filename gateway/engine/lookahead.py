@@ -48,7 +48,7 @@ class Lookahead:
 
     def _lane_for(self, branch: Branch, most_ahead: int) -> Lane:
         tokens = np.concatenate((self._prompt.keys, branch.output), dtype=np.int64)
-        trail = branch.engine_hint
+        trail = branch._engine_hint
         if isinstance(trail, Trail) and (rows := trail.rows_after(tokens)):
             if self._speculation:
                 self._speculation.note_followed(branch)

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import SettingError
 
 
 @contextmanager
-def on_ray(gateway: Gateway, address: str) -> Iterator[None]:
+def on_ray(gateway: Core, address: str) -> Iterator[None]:
     if not find_spec("ray"):
         raise SettingError(("server", "ray"), "it needs the `ray` extra: pip install '.[ray]'.")
     # Ray reads these when it is imported. The second keeps a cluster of our own on loopback.

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from gateway.attempt import Way
 from gateway.blame import to_gateway_error
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import GatewayError
 from gateway.events import Event
 from gateway.generation import Generation
@@ -47,7 +47,7 @@ News: TypeAlias = Way | Event | Failure
 class Replica:
     async def __init__(self, settings: Settings, name: str) -> None:  # type: ignore[misc]
         logging.getLogger("gateway").setLevel(logging.INFO)
-        self._gateway = Gateway(settings)
+        self._gateway = Core(settings)
         self._model = self._gateway.directory.find(name)
         self._serving = AsyncExitStack()
         await self._serving.enter_async_context(self._gateway.serving())

@@ -34,7 +34,7 @@ class Defaults:
         except RequestError as error:
             raise SettingError((*path, str(error.param)), str(error)) from None
         self._template_kwargs = core.chat_template_kwargs
-        self._fields = {route: each.from_settings(section, path) for route, each in fields.items()}
+        self._fields = {name: _for_dialect(name, section, fields, path) for name in fields}
 
     def check_against(self, tokenizer: Tokenizer) -> None:
         for name in ("logit_bias", "stop_token_ids"):
@@ -50,8 +50,8 @@ class Defaults:
             kwargs = {**self._template_kwargs, **prompt.template_kwargs}
             prompt = replace(prompt, template_kwargs=kwargs)
         fields = generation.fields
-        if defaults := self._fields.get(generation.route):
-            fields = self._declared[generation.route].filled(fields, defaults)
+        if defaults := self._fields.get(generation.dialect):
+            fields = self._declared[generation.dialect].filled(fields, defaults)
         return replace(generation, prompt=prompt, sampling=sampling, fields=fields)
 
     def _fill(self, asked: Sampling) -> Sampling:
@@ -64,6 +64,21 @@ class Defaults:
         if "min_tokens" in missing and max_tokens is not None:
             missing["min_tokens"] = min(missing["min_tokens"], max_tokens)
         return asked.model_copy(update=missing)
+
+
+def _for_dialect(
+    dialect: str, section: Mapping[str, Any], fields: Mapping[str, PluginFields], path: KeyPath
+) -> dict[str, Any]:
+    """Without the values that suit only another dialect's field of the same name."""
+    try:
+        return fields[dialect].from_settings(section, path)
+    except SettingError as error:
+        for name in section.keys() & error.path[len(path) :][:1]:
+            others = (each for each in fields.values() if each is not fields[dialect])
+            if any(each.takes(name, section[name]) for each in others):
+                rest = {key: value for key, value in section.items() if key != name}
+                return _for_dialect(dialect, rest, fields, path)
+        raise
 
 
 def _check(sampling: Sampling) -> None:

@@ -1,6 +1,5 @@
 """A model, as hooks see it."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +35,6 @@ class Model:
         self.backend = settings.backend
         """It may be "auto" until the model has been loaded."""
         self.state: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
-        self.created = int(time.time())
         self._loaded: Loaded | None = None
         self._open: Counter[str] = Counter()
 
@@ -68,13 +66,25 @@ class Model:
     def require_tokenizer(self, param: str | None) -> Tokenizer:
         if not self.tokenizer:
             error = UnsupportedError(param, "it has no tokenizer, unless `options` names one")
-            error.locate(self.name, self.backend)
+            error._locate(self.name, self.backend)
             raise error
         return self.tokenizer
 
+    def _require_loaded(self) -> Loaded:
+        if not (loaded := self._loaded):
+            raise shutting_down()
+        return loaded
+
+    def _encoder(self) -> PromptEncoder:
+        self.require_tokenizer(None)
+        return self._require_loaded().encoder
+
+
+class HostedModel(Model):
+    """With what only the core may do to it."""
+
     @contextmanager
     def running_on(self, backend: str, generator: Generator) -> Iterator[None]:
-        """Not for plugins."""
         self.backend, self._loaded = backend, Loaded(generator, self.settings.chat_template)
         try:
             yield
@@ -83,7 +93,6 @@ class Model:
 
     @contextmanager
     def admitting(self, request_id: str) -> Iterator[None]:
-        """Not for plugins."""
         if request_id not in self._open and len(self._open) >= self.settings.max_requests:
             raise GatewayError(
                 f"The model's queue is full, at its max_requests of {len(self._open)}. Try again "
@@ -98,12 +107,3 @@ class Model:
             self._open[request_id] -= 1
             if not self._open[request_id]:
                 del self._open[request_id]
-
-    def _require_loaded(self) -> Loaded:
-        if not (loaded := self._loaded):
-            raise shutting_down()
-        return loaded
-
-    def _encoder(self) -> PromptEncoder:
-        self.require_tokenizer(None)
-        return self._require_loaded().encoder

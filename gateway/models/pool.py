@@ -12,7 +12,7 @@ from contextvars import Context
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.models.lease import Lease
 from gateway.models.memory import forget_locals, return_memory
-from gateway.models.model import Model
+from gateway.models.model import HostedModel
 from gateway.together import on_a_thread
 
 logger = logging.getLogger("gateway")
@@ -23,7 +23,7 @@ RETRY_SECONDS = 5
 class LoadError(GatewayError):
     """The cause may hold paths, so only the log and an admin are told it."""
 
-    def __init__(self, model: Model, cause: BaseException) -> None:
+    def __init__(self, model: HostedModel, cause: BaseException) -> None:
         message = f"The model '{model.name}' failed to load. See the server's log."
         super().__init__(message, code="model_unavailable", status=503, retry_after=RETRY_SECONDS)
         self.cause = cause
@@ -68,11 +68,11 @@ class Stay:
 
 class Pool:
     def __init__(
-        self, open: Callable[[Model], AbstractContextManager[object]], max_lazy: int | None
+        self, open: Callable[[HostedModel], AbstractContextManager[object]], max_lazy: int | None
     ) -> None:
         self._open = open
         self._max_lazy = max_lazy or math.inf
-        self._stays: dict[Model, Stay] = {}
+        self._stays: dict[HostedModel, Stay] = {}
         # transformers changes global state while it loads.
         self._one_at_a_time = asyncio.Lock()
         self._queue_for_room = asyncio.Lock()
@@ -80,14 +80,14 @@ class Pool:
         self.is_quiet = False
         """Set where a failure to load will end the program, with its message."""
 
-    def is_second(self, model: Model, user: str) -> bool:
+    def is_second(self, model: HostedModel, user: str) -> bool:
         """Whether it may need room that this user holds: a batch would then wait for itself."""
         held = (each for each, stay in self._stays.items() if user in stay.users)
         others = (each.settings.lazy and each is not model for each in held)
         return self._max_lazy < math.inf and model.settings.lazy and any(others)
 
     @asynccontextmanager
-    async def using(self, model: Model, user: str) -> AsyncIterator[Lease]:
+    async def using(self, model: HostedModel, user: str) -> AsyncIterator[Lease]:
         # A batch's later prompts must not wait for a stay that its earlier ones are keeping.
         while (stay := self._stays.get(model)) and stay.leave_by and user not in stay.users:
             await asyncio.wait([stay.task])
@@ -110,7 +110,7 @@ class Pool:
             stay.used_at = time.monotonic()
             stay.changed.set()
 
-    async def unload(self, model: Model, seconds: float) -> None:
+    async def unload(self, model: HostedModel, seconds: float) -> None:
         if stay := self._stays.get(model):
             stay.leave(seconds)
             await asyncio.wait([stay.task])
@@ -124,7 +124,7 @@ class Pool:
         for stay in list(self._stays.values()):
             await asyncio.wait([stay.task])
 
-    def _begin(self, model: Model) -> Stay:
+    def _begin(self, model: HostedModel) -> Stay:
         if self._closed:
             raise shutting_down()
         stay = self._stays[model] = Stay()
@@ -133,7 +133,7 @@ class Pool:
         stay.task = asyncio.create_task(self._keep(model, stay), context=Context())
         return stay
 
-    async def _keep(self, model: Model, stay: Stay) -> None:
+    async def _keep(self, model: HostedModel, stay: Stay) -> None:
         try:
             async with AsyncExitStack() as stack:
                 stack.push_async_exit(self._tidy)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 from gateway.errors import RequestError
 from gateway.models.model import Model
@@ -73,13 +73,13 @@ class ModelConfig:
     end_token_ids: frozenset[int]
     """Every token that ends a reply. `eos_token_id` is one of them."""
 
-    @classmethod
-    def read(cls, architecture: Mapping[str, Any], tokenizer: Tokenizer) -> Self:
-        ids = {piece: id for id, piece in enumerate(tokenizer.pieces)}
-        named = tokenizer.template_variables.items()
-        known = {f"{name}_id": ids.get(text.encode()) for name, text in named if text}
-        if known.get("eos_token_id") not in tokenizer.end_tokens:
-            known["eos_token_id"] = min(tokenizer.end_tokens, default=None)
-        values: dict[str, Any] = {**architecture, **known, "vocab_size": len(tokenizer.pieces)}
-        values["end_token_ids"] = tokenizer.end_tokens
-        return cls(**{field.name: values.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]
+
+def read_model_config(architecture: Mapping[str, Any], tokenizer: Tokenizer) -> ModelConfig:
+    ids = {piece: id for id, piece in enumerate(tokenizer.pieces)}
+    named = tokenizer.template_variables.items()
+    known = {f"{name}_id": ids.get(text.encode()) for name, text in named if text}
+    if known.get("eos_token_id") not in tokenizer.end_tokens:
+        known["eos_token_id"] = min(tokenizer.end_tokens, default=None)
+    values: dict[str, Any] = {**architecture, **known, "vocab_size": len(tokenizer.pieces)}
+    values["end_token_ids"] = tokenizer.end_tokens
+    return ModelConfig(**{field.name: values.get(field.name) for field in fields(ModelConfig)})  # type: ignore[arg-type]

@@ -3,13 +3,15 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gateway.blame import to_gateway_error
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import GatewayError
 from gateway.events import Delta
 from gateway.generation import Generation
@@ -18,7 +20,7 @@ T = TypeVar("T")
 
 
 class Host:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Core) -> None:
         self._gateway = gateway
         self._running: set[asyncio.Task[None]] = set()
         self._serving = AsyncExitStack()
@@ -42,13 +44,8 @@ class Host:
 
     def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
         """Closing the iterator, or an exception such as Ctrl-C within it, cancels the work."""
-        if os.getpid() != self._process:
-            raise GatewayError("A pipeline does not survive a fork. Make one in each process.")
         news: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
-        with self._lock:
-            if self._closed:
-                raise _closed()
-            work = asyncio.run_coroutine_threadsafe(self._pump(generation, news), self._loop)
+        work = self._submit(partial(self._pump, generation, news))
         try:
             while isinstance(item := news.get(), Delta):
                 yield item
@@ -61,6 +58,17 @@ class Host:
                 raise item
             finally:
                 del item  # Or its traceback would keep the pipeline loaded.
+
+    def prepare(self, generation: Generation) -> Generation:
+        async def prepared() -> Generation:
+            self._track()
+            async with self._gateway.prepare(generation) as (result, _):
+                return result
+
+        try:
+            return self._submit(prepared).result()
+        except CancelledError:
+            raise _closed() from None
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child has none of the threads.
@@ -75,15 +83,27 @@ class Host:
         else:
             threading.Thread(target=self.close).start()
 
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+        if os.getpid() != self._process:
+            raise GatewayError("A pipeline does not survive a fork. Make one in each process.")
+        with self._lock:
+            if self._closed:
+                raise _closed()
+            return asyncio.run_coroutine_threadsafe(work(), self._loop)
+
+    def _track(self) -> None:
+        """So that closing cancels the current task."""
+        if task := asyncio.current_task():
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _pump(
         self, generation: Generation, news: "SimpleQueue[Delta | GatewayError | None]"
     ) -> None:
-        if task := asyncio.current_task():
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+        self._track()
         ending: GatewayError | None = _closed()
         try:
             async with self._gateway.generate(generation) as reply:

@@ -1,7 +1,7 @@
 """What a pipeline returns: text that also knows how it was generated."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from gateway.events import Delta
 
@@ -18,16 +18,16 @@ class Output(str):
     choices: tuple["Output", ...] = ()
     """In a whole reply, all `n`. The reply itself is the first."""
 
-    @classmethod
-    def of(cls, delta: Delta) -> Self:
-        output = cls(delta.text)
-        output.choice, output.token_ids = delta.index, [token.id for token in delta.tokens]
-        output.finish_reason, output.extra = delta.finish_reason, delta.extra
-        return output
 
-    @classmethod
-    def whole(cls, deltas: Iterable[Delta]) -> Self:
-        choices = Delta.join(deltas)
-        output = cls.of(choices[0])
-        output.choices = tuple(map(cls.of, choices))
-        return output
+def piece_of(delta: Delta) -> Output:
+    output = Output(delta.text)
+    output.choice, output.token_ids = delta.index, [token.id for token in delta.tokens]
+    output.finish_reason, output.extra = delta.finish_reason, delta.extra
+    return output
+
+
+def whole_of(deltas: Iterable[Delta]) -> Output:
+    choices = Delta.join(deltas)
+    output = piece_of(choices[0])
+    output.choices = tuple(map(piece_of, choices))
+    return output

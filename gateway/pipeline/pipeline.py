@@ -13,12 +13,12 @@ from gateway.api.body import BodyReader, without_nulls
 from gateway.api.chat import ChatDialect
 from gateway.api.completions import CompletionDialect
 from gateway.api.dialect import Dialect
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.errors import RequestError, SettingError
-from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
+from gateway.generation import Chat, Embeddings, Generation, Texts
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
 from gateway.pipeline.host import Host
-from gateway.pipeline.output import Output
+from gateway.pipeline.output import Output, piece_of, whole_of
 from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
@@ -47,7 +47,7 @@ class Pipeline:
         config = {"models": {name_of(source): {"source": source, **settings}}}
         for name in settings.keys() & {"lazy", "idle_seconds", "replicas"}:
             raise SettingError((name,), "a pipeline holds its model until it is closed.")
-        self._gateway = Gateway(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
+        self._gateway = Core(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
         self._host = Host(self._gateway)
         [self._model] = self._gateway.models
         self.model = TokenModel(self._host, self._model)
@@ -109,37 +109,41 @@ class Pipeline:
     ) -> Output | Iterator[Output]:
         if config is not None:
             given = sampling_fields(config, self._model) | without_nulls(given)
-        reader = BodyReader(dialect.body, self._gateway.fields[dialect.route], ignore_unknown=False)
+        reader = BodyReader(dialect.body, self._gateway.fields[dialect.name], ignore_unknown=False)
         body, fields = reader.validate(given)
         prompt, *others = dialect.prompts(body)
         if others:
             raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
         sampling = body.sampling(max_tokens=None)
-        if config is not None:
-            prompt, length = self._fitted(prompt, config)
-            limits = [room_after(length, config), sampling.max_tokens]
-            limit = min(each for each in limits if each is not None)
-            sampling = sampling.model_copy(update={"max_tokens": limit})
-        generation = Generation(prompt, body.model, sampling, dialect.route, fields, stream=stream)
+        generation = Generation(prompt, body.model, sampling, dialect.name, fields, stream=stream)
         generation = replace(generation, cache_scope=body.cache_salt)
-        return self._stream(generation) if stream else Output.whole(self._host.deltas(generation))
+        if config is not None:
+            generation = self._fitted(generation, config)
+        return self._stream(generation) if stream else whole_of(self._host.deltas(generation))
 
     def _stream(self, generation: Generation) -> Iterator[Output]:
         with closing(self._host.deltas(generation)) as deltas:
-            yield from map(Output.of, deltas)
+            yield from map(piece_of, deltas)
 
-    def _fitted(self, prompt: AnyPrompt, config: GenerationConfig) -> tuple[AnyPrompt, int]:
-        """The prompt within `max_context_length`, and its length."""
-        assert not isinstance(prompt, Texts)
-        while True:
-            if not isinstance(prompt, Embeddings):
-                self._model.require_tokenizer("max_length")
-            tokens = prompt.rows if isinstance(prompt, Embeddings) else self._model.encode(prompt)
-            if len(tokens) <= config.max_context_length:
-                return prompt, len(tokens)
+    def _fitted(self, generation: Generation, config: GenerationConfig) -> Generation:
+        """With its prompt within `max_context_length`, and its reply within `max_length`."""
+        while (length := self._length(generation)) > config.max_context_length:
+            prompt = generation.prompt
             if not isinstance(prompt, Chat) or not (shorter := _without_oldest_turn(prompt)):
-                raise too_long(len(tokens), config, "max_context_length")
-            prompt = shorter
+                raise too_long(length, config, "max_context_length")
+            generation = replace(generation, prompt=shorter)
+        limits = (room_after(length, config), generation.sampling.max_tokens)
+        update = {"max_tokens": min(each for each in limits if each is not None)}
+        return replace(generation, sampling=generation.sampling.model_copy(update=update))
+
+    def _length(self, generation: Generation) -> int:
+        """Of the prompt, with what the plugins add to it."""
+        if isinstance(generation.prompt, Embeddings):
+            return len(generation.prompt.rows)
+        self._model.require_tokenizer("max_length")
+        prompt = self._host.prepare(generation).prompt
+        assert not isinstance(prompt, Embeddings | Texts)
+        return len(self._model.encode(prompt))
 
 
 def _without_oldest_turn(chat: Chat) -> Chat | None:

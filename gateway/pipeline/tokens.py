@@ -7,7 +7,13 @@ from functools import cached_property
 from gateway.errors import RequestError
 from gateway.generation import Generation, Sampling
 from gateway.models.model import Model
-from gateway.pipeline.config import GenerationConfig, ModelConfig, room_after, sampling_fields
+from gateway.pipeline.config import (
+    GenerationConfig,
+    ModelConfig,
+    read_model_config,
+    room_after,
+    sampling_fields,
+)
 from gateway.pipeline.host import Host
 from gateway.text.tokenizer import Tokenizer
 from gateway.validation import validate_request
@@ -40,7 +46,7 @@ class TokenModel:
     @cached_property
     def config(self) -> ModelConfig:
         tokenizer = self._model.require_tokenizer("config")
-        return ModelConfig.read(self._model.generator.architecture, tokenizer)
+        return read_model_config(self._model.generator.architecture, tokenizer)
 
     def generate_next_token(
         self, ids: Iterable[int], config: GenerationConfig | None = None
@@ -53,8 +59,8 @@ class TokenModel:
             fields = fields | sampling_fields(config, self._model)
             room_after(len(tokens), config)
         sampling = validate_request(Sampling, fields)
-        # A route of its own, since plugins' defaults would begin afresh at each token.
-        generation = Generation(tokens, sampling=sampling, route="token", report_ids=True)
+        # A dialect of its own, since plugins' defaults would begin afresh at each token.
+        generation = Generation(tokens, sampling=sampling, dialect="token", report_ids=True)
         [token] = [token for delta in self._host.deltas(generation) for token in delta.tokens]
         self._past = tokens
         return token.id

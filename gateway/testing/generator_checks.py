@@ -59,7 +59,7 @@ class Caller:
 
     async def embed(self, *texts: str) -> Floats:
         """Vectors of length 1."""
-        generation = Generation(Texts(texts), route="embeddings")
+        generation = Generation(Texts(texts), dialect="embeddings")
         async with self.generator.generate(generation, Decoding()) as events:
             found = [event.rows async for event in events if isinstance(event, Vectors)]
         require(list(map(len, found)) == [len(texts)], "there is not one vector for each text")

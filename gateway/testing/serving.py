@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gateway.backend import Runner
-from gateway.core import Gateway
+from gateway.core import Core
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
@@ -31,13 +31,13 @@ def serve(
         yield f"{url}/v1"
 
 
-def make_gateway(config: Mapping[str, Any], plugins: Mapping[str, object] | None) -> Gateway:
+def make_gateway(config: Mapping[str, Any], plugins: Mapping[str, object] | None) -> Core:
     config = {**config, "server": {"port": 0, "drain_seconds": 5, **config.get("server", {})}}
-    return Gateway(validate_section(Settings, config, ()), plugins)
+    return Core(validate_section(Settings, config, ()), plugins)
 
 
 @contextmanager
-def listening(gateway: Gateway) -> Iterator[tuple[str, Any]]:
+def listening(gateway: Core) -> Iterator[tuple[str, Any]]:
     """Loads the models and serves them. Yields the address, and uvicorn's server."""
     # FastAPI is slow to import, and `gateway check` has no use for it.
     from gateway.api.server import Server, bind

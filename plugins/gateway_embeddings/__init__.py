@@ -36,7 +36,7 @@ def gateway_endpoints() -> list[Endpoint[Any]]:
 async def _respond(exchange: Exchange[EmbeddingRequest]) -> None:
     body = exchange.body
     texts = Texts(tuple(each if isinstance(each, str) else tuple(each) for each in body.input))
-    generation = Generation(texts, body.model, route="embeddings", stream=False)
+    generation = Generation(texts, body.model, dialect="embeddings", stream=False)
     async with exchange.generate(generation) as [reply]:
         events = [event async for event in reply.events]
     [rows] = (

@@ -17,12 +17,13 @@ class Body(Sampling):
     model: str = "default"
     max_length: int | None = Field(None, ge=0, description="Another name for `max_tokens`.")
     stream: bool = Field(False, description="JSON frames, each with a NUL byte after it.")
+    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
     trace_id: str | None = Field(
         None, max_length=256, description="A name to give to `/abort_request`."
     )
 
     def _generation(
-        self, usual: Mapping[str, Any], route: str, fields: Mapping[str, Any]
+        self, usual: Mapping[str, Any], dialect: str, fields: Mapping[str, Any]
     ) -> Generation:
         sampling, limit = self.extract(**usual), self.max_length
         if limit is not None:
@@ -32,7 +33,15 @@ class Body(Sampling):
             sampling = sampling.model_copy(update={"max_tokens": limit})
         if usual is PLAIN_DEFAULTS and self.top_p == 0:  # As rwkv.cpp reads it.
             sampling = sampling.model_copy(update={"top_p": 1.0})
-        return Generation("", self.model, sampling, route, fields, stream=self.stream)
+        return Generation(
+            "",
+            self.model,
+            sampling,
+            dialect,
+            fields,
+            stream=self.stream,
+            cache_scope=self.cache_salt,
+        )
 
 
 def _read_rows(value: object) -> Embeddings | None:

@@ -40,9 +40,9 @@ class CompletionFields(BaseModel, strict=True):
 
 
 @hookimpl
-def gateway_request_fields(route: str) -> type[BaseModel] | None:
+def gateway_request_fields(dialect: str) -> type[BaseModel] | None:
     models: dict[str, type[BaseModel]] = {"chat": ChatFields, "completions": CompletionFields}
-    return models.get(route)
+    return models.get(dialect)
 
 
 @hookimpl
@@ -57,13 +57,13 @@ def gateway_prepare(generation: Generation) -> Generation | None:
 @hookimpl(trylast=True)
 def gateway_transform(generation: Generation) -> Transform | None:
     alternatives = _alternatives(generation)
-    return None if alternatives is None else partial(_lay_out, generation.route, alternatives)
+    return None if alternatives is None else partial(_lay_out, generation.dialect, alternatives)
 
 
 def _alternatives(generation: Generation) -> int | None:
     """How many alternatives to report with each token, or None for no logprobs at all."""
     fields = generation.fields
-    if generation.route != "chat":
+    if generation.dialect != "chat":
         return fields.get("logprobs")
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise RequestError("top_logprobs needs `logprobs: true`.", param="top_logprobs")
@@ -71,12 +71,12 @@ def _alternatives(generation: Generation) -> int | None:
 
 
 async def _lay_out(
-    route: str, alternatives: int, events: AsyncIterator[Event]
+    dialect: str, alternatives: int, events: AsyncIterator[Event]
 ) -> AsyncGenerator[Event, None]:
     lengths: dict[int, int] = defaultdict(int)
     async for event in events:
         if isinstance(event, Delta):
-            if route == "chat":
+            if dialect == "chat":
                 layout = chat_layout(event, alternatives)
             else:
                 layout = completion_layout(event, alternatives, lengths[event.index])

@@ -19,7 +19,7 @@ from gateway import (
     Usage,
     hookimpl,
 )
-from gateway_reasoning.efforts import reads, switches
+from gateway_reasoning.efforts import reads, stands, switches
 from gateway_reasoning.markers import BYPASSES, Markers, find_markers, thinking_after
 
 PART = "reasoning"
@@ -48,8 +48,8 @@ class Reasoning:
         self._budgets: dict[str, int] = dict((BUDGETS | settings.budgets).items())
 
     @hookimpl
-    def gateway_request_fields(self, route: str) -> type[BaseModel] | None:
-        return Fields if route == "chat" else None
+    def gateway_request_fields(self, dialect: str) -> type[BaseModel] | None:
+        return Fields if dialect == "chat" else None
 
     # Last, since it renders the chat that the other plugins have made.
     @hookimpl(trylast=True)
@@ -64,7 +64,7 @@ class Reasoning:
             return None
         markers = Markers(*given) if given else find_markers(model.chat_template)
         limit = None
-        if effort:
+        if effort and stands(effort, chat, model):
             chat = replace(
                 chat, template_kwargs={**chat.template_kwargs, **switches(effort, model)}
             )

@@ -22,6 +22,18 @@ def switches(effort: str, model: Model) -> dict[str, Any]:
     return found
 
 
+def stands(effort: str, chat: Chat, model: Model) -> bool:
+    """Where it contradicts `enable_thinking`, the one that is the model's default gives way."""
+    switch, defaults = chat.template_kwargs.get("enable_thinking"), model.settings.defaults
+    usual = defaults.get("chat_template_kwargs", {}).get("enable_thinking")
+    if switch in (None, effort != "none", usual):
+        return True
+    if effort == defaults.get("reasoning_effort"):
+        return False
+    message = f"reasoning_effort: '{effort}' contradicts chat_template_kwargs.enable_thinking."
+    raise RequestError(message, param="reasoning_effort")
+
+
 def reads(effort: str, model: Model, *, can_close: bool) -> bool:
     """Whether the template sees to the effort. Refuses one that nothing would see to."""
 

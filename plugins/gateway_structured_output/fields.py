@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from gateway import Constraint
+from gateway import Constraint, RequestObject
 
 
 def _parse(schema: object) -> object:
@@ -19,23 +19,14 @@ Schema = Annotated[
 Choices = Annotated[list[str], Field(min_length=1)]
 
 
-class Part(BaseModel, strict=True, extra="forbid"):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None}
-
-
-class NamedSchema(Part):
+class NamedSchema(RequestObject):
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = Field(True, description="The schema is enforced either way.")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -46,7 +37,7 @@ class ResponseFormat(Part):
         return self
 
 
-class StructuredOutputs(Part):
+class StructuredOutputs(RequestObject):
     """Give one of these."""
 
     json_: Schema | None = Field(None, alias="json")

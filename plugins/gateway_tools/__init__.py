@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
@@ -34,11 +33,15 @@ PART = "tool_calls"
 
 class Tools:
     def __init__(self) -> None:
-        self._templates: WeakKeyDictionary[Model, Template] = WeakKeyDictionary()
+        self._templates: dict[Model, Template] = {}
 
     @hookimpl
-    def gateway_request_fields(self, route: str) -> type[BaseModel] | None:
-        return Fields if route == "chat" else None
+    def gateway_request_fields(self, dialect: str) -> type[BaseModel] | None:
+        return Fields if dialect == "chat" else None
+
+    @hookimpl
+    def gateway_model_lifespan(self, model: Model) -> None:
+        self._templates.pop(model, None)  # Its files may have changed since it was last loaded.
 
     @hookimpl
     async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:

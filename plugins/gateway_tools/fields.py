@@ -4,22 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, Discriminator, Field, Tag
 
-from gateway import RequestError
+from gateway import RequestError, RequestObject
 from gateway_tools.formats import ToolFormat
 
 
-class Part(BaseModel, strict=True, extra="forbid"):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None}
-
-
-class Name(Part):
+class Name(RequestObject):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
 
 
@@ -29,22 +20,22 @@ class Function(Name):
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
 
 
-class Tool(Part):
+class Tool(RequestObject):
     type: Literal["function"]
     function: Function
 
 
-class Named(Part):
+class Named(RequestObject):
     type: Literal["function"]
     function: Name
 
 
-class Subset(Part):
+class Subset(RequestObject):
     mode: Literal["auto", "required"]
     tools: list[Named] = Field(min_length=1)
 
 
-class Allowed(Part):
+class Allowed(RequestObject):
     type: Literal["allowed_tools"]
     allowed_tools: Subset
 
@@ -53,7 +44,7 @@ def _kind_of(choice: object) -> str:
     """So that an error is about the form that was meant."""
     if isinstance(choice, dict):
         return "Allowed" if choice.get("type") == "allowed_tools" else "Named"
-    return type(choice).__name__ if isinstance(choice, Part) else "Mode"
+    return type(choice).__name__ if isinstance(choice, RequestObject) else "Mode"
 
 
 Choice: TypeAlias = (

@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
+
+from gateway import RequestObject
 
 ID_LENGTH = 9  # As Mistral's templates insist.
 PLACEHOLDER = re.compile(r"\{(name|arguments|id|key|value)\}")
@@ -17,7 +19,7 @@ class Call(NamedTuple):
     id: str
 
 
-class ToolFormat(BaseModel, frozen=True, extra="forbid"):
+class ToolFormat(RequestObject, frozen=True):
     call: str = Field(description="With {name}, then {arguments}, and perhaps {id}.")
     trigger: str | None = Field(
         None, min_length=1, description="Begins the calls. Without one, they begin the reply."

@@ -39,7 +39,7 @@ class Spans:
         return follow
 
     def record(self, generation: Generation, model: Model, outcome: Outcome) -> None:
-        operation = OPERATIONS.get(generation.route, generation.route)
+        operation = OPERATIONS.get(generation.dialect, generation.dialect)
         facts = {"operation.name": operation, **_facts(generation, model, outcome)}
         attributes = {f"gen_ai.{name}": value for name, value in facts.items() if value is not None}
         began = time.time_ns() - int(outcome.seconds * 1e9)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gateway import StartupError
 from gateway.testing.scripted import END, ScriptedRunner, babble, saying
 from tests.support.server import user
 
@@ -75,3 +76,14 @@ def test_with_the_plugin_off_only_a_real_request_for_logprobs_is_refused(serve):
     assert client.error(messages=user("Go"), logprobs=True)["param"] == "logprobs"
     assert client.choice(messages=user("Go"), logprobs=False, max_tokens=1)["logprobs"] is None
     assert client.text(prompt="Go", echo=True).startswith("Go")
+
+
+def test_a_default_applies_where_it_has_a_meaning(serve):
+    for default, expected in [(True, [True, False]), (3, [False, True])]:
+        client = serve(model={"defaults": {"logprobs": default}})
+        choices = (
+            client.choice(**it, max_tokens=1) for it in ({"messages": user("Hi")}, {"prompt": "Hi"})
+        )
+        assert [bool(choice["logprobs"]) for choice in choices] == expected
+    with pytest.raises(StartupError, match=r"defaults\.logprobs"):
+        serve(model={"defaults": {"logprobs": 99}})

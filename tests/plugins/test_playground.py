@@ -49,7 +49,8 @@ def send(page, prompt, **settings):
 
 
 def test_a_chat_by_keyboard_stays_text_and_shows_true_alternatives(serve, visit):
-    client = serve(ScriptedRunner(saying(MARKUP)))
+    # With no drafts, the runner is fed only what the page sent and the reply.
+    client = serve(ScriptedRunner(saying(MARKUP)), plugins={"speculation": False})
     page = visit(client)
     page.keyboard.type(AWKWARD + "\n")
     expect(page.locator(".speed")).to_contain_text("tokens/s")

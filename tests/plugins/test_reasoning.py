@@ -159,3 +159,16 @@ def test_a_token_that_runs_past_a_marker_must_fit_what_follows(agent, overshoot)
     assert both_ways(client, **SUM)[:2] == ("Hm", '{"sum": 43}')
     client.say("<tool_call", token)
     assert [name for name, _ in both_ways(client, tools=[NOTE])[2]] == ["note"]
+
+
+def test_of_an_effort_and_a_switch_the_requests_beats_the_models(agent):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    for defaults, asked, is_off in [
+        ({"reasoning_effort": "high"}, off, True),
+        (off, {"reasoning_effort": "high"}, False),
+    ]:
+        client = agent(THINKER, defaults=defaults)
+        client.reply(messages=user("Go"), max_tokens=0, **asked)
+        assert bytes(id for id in client.runner.fed if id < 256).endswith(b"\n\n") == is_off
+    error = agent(THINKER).error(messages=user("Go"), reasoning_effort="high", **off)
+    assert "contradicts" in error["message"]

@@ -175,3 +175,8 @@ def test_with_a_replica_killed_under_load_only_streams_that_had_begun_fail(tmp_p
         for worker in workers:
             worker.result()
     assert set(outcomes) == {("a", expected), ("b", expected)}
+
+
+def test_a_route_cannot_take_a_models_alias(serve):
+    with pytest.raises(StartupError, match="'routing' answers to 'all' already"):
+        serve(model={"aliases": ["all"]}, plugins={"routing": {"routes": {"all": ["fake"]}}})

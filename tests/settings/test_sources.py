@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway import Gateway
 from gateway.cli import main
+from gateway.core import Core
 from gateway.settings.sources import Sources
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL
@@ -190,4 +190,4 @@ def test_the_file_alone_starts_a_server_and_a_cached_model_needs_no_network(writ
 def test_the_example_files_are_valid(path, monkeypatch):
     for name in ("ADMIN_KEY", "TEAM_KEY", "GPU_A", "GPU_B", "GPU_KEY"):
         monkeypatch.setenv(name, name.lower())
-    assert Gateway(load(config=str(path))).settings.models
+    assert Core(load(config=str(path))).settings.models

@@ -64,15 +64,10 @@ class DropsWhatLeavesAWindow(ScriptedRunner):
 
 
 class LeaksOnRelease(ScriptedRunner):
-    leaked = 0
-
     def release(self, sequence):
-        self.leaked = self.leaked or len(self._cells[sequence]) > 0
+        if self._cells[sequence] and len(self._cells) == self.capacity.sequences:
+            self._cells.append([[0]])  # One cell, which no sequence owns.
         super().release(sequence)
-
-    @property
-    def cells_used(self):
-        return super().cells_used + self.leaked
 
 
 class ScalesEmbeddings(ScriptedRunner):

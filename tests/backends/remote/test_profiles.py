@@ -122,3 +122,30 @@ def test_a_wrong_setting_stops_start_up(model, words):
     ):
         pass
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("owner", ["someone", "openai", "llamacpp"])
+def test_a_format_is_refused_in_completions_where_only_chats_have_it(owner):
+    request = {"prompt": "Go", "response_format": {"type": "json_object"}}
+    with mock_upstream(owner=owner) as mock, in_front_of(mock.url) as client:
+        assert client.error(**request)["param"] == "response_format"
+    assert "response_format" in sent(owner, request, native=["response_format"])
+
+
+def test_ids_that_the_last_server_of_a_chain_lacks_are_refused():
+    with (
+        mock_upstream() as mock,
+        in_front_of(mock.url) as middle,
+        in_front_of(f"{middle.url}/v1") as client,
+    ):
+        response = client.http.post("/generate", json={"prompt_token_ids": [1, 2]})
+    assert response.status_code == 400
+    assert "does not report the ids" in response.text
+
+
+def test_embeddings_follow_a_server_to_its_new_model():
+    with mock_upstream(usual=answering(404, {})) as mock, in_front_of(mock.url) as client:
+        mock.listing = listing("new")
+        for _ in range(2):
+            client.http.post("/v1/embeddings", json={"input": "Go"})
+    assert [each.body["model"] for each in mock.seen] == ["theirs", "new"]

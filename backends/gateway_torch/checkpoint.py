@@ -1,0 +1,70 @@
+"""A checkpoint's files, fetched if need be and read by transformers."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from gateway import ModelSettings, SettingError, StartupError
+from gateway_local import hub
+from gateway_local.sources import CONFIG, checkpoint_folder, local_path
+from gateway_torch.options import Options
+
+TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
+SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: ModelSettings
+    options: Options
+    device: torch.device
+    folder: Path
+    is_cached: bool
+
+    def fetch(self, kind: Any, **arguments: Any) -> Any:
+        arguments["trust_remote_code"] = self.options.trust_remote_code
+        if local_path(self.settings).is_dir():
+            return kind.from_pretrained(self.folder, **arguments)
+        if self.is_cached:
+            with suppress(OSError):  # The snapshot may lack a part of its weights.
+                return kind.from_pretrained(self.folder, **arguments)
+        return kind.from_pretrained(self.settings.source, revision=self.folder.name, **arguments)
+
+    def tokenizer(self) -> Any:
+        source = self.fetch(AutoTokenizer)
+        if not source.encode("a", add_special_tokens=False):
+            raise StartupError(f"{self.folder} has no tokenizer.")
+        return source
+
+    def model(self, kind: Any, config: Any) -> Any:
+        # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
+        dtype = self.options.dtype
+        dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
+        model, report = self.fetch(kind, config=config, dtype=dtype, output_loading_info=True)
+        if missing := sorted(
+            key for key in report["missing_keys"] if not key.startswith("pooler.")
+        ):
+            raise StartupError(
+                f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
+                f"{missing[0]}. It may not be a language model."
+            )
+        return model.to(self.device).requires_grad_(False)
+
+
+def find_checkpoint(settings: ModelSettings, options: Options, device: torch.device) -> Checkpoint:
+    folder = checkpoint_folder(settings)
+    if not (folder / CONFIG).exists():
+        raise SettingError(("source",), f"{folder} has no {CONFIG}.")
+    # transformers does without most small files in silence. They come before the weights, so that
+    # a snapshot which has weights lacks none of them.
+    is_cached = all(
+        any(any(folder.glob(each)) for each in kind) for kind in (WEIGHTS, TOKENIZER_FILES)
+    )
+    if not is_cached and not local_path(settings).is_dir():
+        hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
+    return Checkpoint(settings, options, device, folder, is_cached)
