@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +43,8 @@ class InputRows:
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Slow: the C API does not give the table out, so it is read from the file."""
+        import gguf  # Serving has no use for it.
+
         files = (gguf.GGUFReader(self._path.with_name(name)) for name in parts_of(self._path.name))
         tensors = (tensor for file in files for tensor in file.tensors)
         table = next(tensor for tensor in tensors if tensor.name == "token_embd.weight")

@@ -32,6 +32,8 @@ class Job:
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self.tokens_fed = 0
+        self.is_replying = False
+        """True once its prompt has been read."""
         self.lookahead = lookahead
         self.root = root
         self._search = search
@@ -43,6 +45,7 @@ class Job:
         """Yields the lanes of each step, and expects them to be done when it is resumed."""
         [lane] = self.lookahead.lanes_for([self.root])
         yield from self._read_prompt(lane)
+        self.is_replying = True
         cached = max(len(lane.tokens) - self.tokens_fed, 0)
         if self._search:
             yield from self._run(self._search, lane.rows[0])

@@ -84,6 +84,11 @@ class Lanes:
         return all(lane.done for lane in self._lanes)
 
     @property
+    def length(self) -> int:
+        """Of the longest sequence."""
+        return max(len(lane.tokens) for lane in self._lanes)
+
+    @property
     def pending(self) -> int:
         """How many tokens are still to be fed."""
         followers = sum(len(lane.tokens) - self._stem for lane in self._strays[1:])

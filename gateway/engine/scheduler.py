@@ -13,6 +13,8 @@ from gateway.engine.job import Job
 from gateway.engine.lanes import Chunk, Lane, Lanes
 from gateway.errors import GatewayError, RequestError
 
+BITES_IN_A_BATCH = 4
+
 
 @dataclass(eq=False)
 class _Task:
@@ -95,12 +97,17 @@ class Scheduler:
 
     def _plan(self) -> dict[_Task, list[tuple[Chunk, Feed]]]:
         tokens, rows = self._capacity.batch_tokens, self._capacity.batch_logits
+        # A reply gets one token from each pass, so beside one, long prompts take smaller bites.
+        is_replying = any(task.job.is_replying for task in self._running)
+        bite = max(tokens // BITES_IN_A_BATCH, 1) if is_replying else tokens
         batch: dict[_Task, list[tuple[Chunk, Feed]]] = {}
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # job's last turn, so that long prompts are never starved.
         for task in sorted(self._running, key=lambda task: task.served_at + task.lanes.pending):
-            for chunk in task.lanes.plan(tokens, rows):
+            is_long = not task.job.is_replying and task.lanes.length > self._capacity.batch_tokens
+            for chunk in task.lanes.plan(min(tokens, bite) if is_long else tokens, rows):
                 feed = chunk.feed()
+                bite -= len(feed.tokens) if is_long else 0
                 tokens -= len(feed.tokens)
                 rows -= feed.logits
                 batch.setdefault(task, []).append((chunk, feed))

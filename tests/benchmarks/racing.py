@@ -4,6 +4,7 @@ import asyncio
 import json
 import statistics
 import time
+from itertools import pairwise
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ class Answer(NamedTuple):
     """Of the first choice."""
     tokens: int
     first_token: float | None
+    longest_gap: float | None = None
 
 
 def complete(url, prompts, tokens, **fields):
@@ -38,7 +40,7 @@ async def stream(url, request):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     body, address = json.dumps(request | options).encode(), urlsplit(url)
     path = b"/v1/chat/completions" if "messages" in request else b"/v1/completions"
-    began, first, lines = time.perf_counter(), None, []
+    began, times, lines = time.perf_counter(), [], []
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     writer.write(
         b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
@@ -46,7 +48,7 @@ async def stream(url, request):
     )
     async for line in reader:
         if line.startswith(b"data: {"):
-            first = first or time.perf_counter() - began
+            times.append(time.perf_counter() - began)
             lines.append(line[6:])
     writer.close()
     chunks = list(map(json.loads, lines))
@@ -54,7 +56,8 @@ async def stream(url, request):
     texts = (each.get("text") or each.get("delta", {}).get("content") or "" for each in choices)
     # llama-server reports each choice's usage by itself.
     tokens = sum(chunk["usage"]["completion_tokens"] for chunk in chunks if chunk.get("usage"))
-    return Answer("".join(texts), tokens, first)
+    gap = max((later - earlier for earlier, later in pairwise(times)), default=None)
+    return Answer("".join(texts), tokens, times[0], gap)
 
 
 def race(workloads, rounds, after_each=lambda: None):

@@ -259,3 +259,14 @@ def test_deterministic_mode_gives_a_request_the_same_batches_whatever_else_happe
     batches = [[(feed.position, feed.tokens) for feed in batch] for batch in runner.batches]
     assert batches == batches[: len(batches) // 3] * 3
     assert runner.cells_used == 0
+
+
+def test_long_prompts_share_a_quarter_of_each_pass_while_a_reply_is_waiting():
+    runner = ScriptedRunner(batch_tokens=32)
+    scheduler = Scheduler(runner)
+    scheduler.add(reply := make_job(runner, list(b"Go"), max_tokens=11))
+    scheduler.step()
+    run(scheduler, *(make_job(runner, [letter] * 200, max_tokens=1) for letter in b"xy"))
+    sizes = [sum(len(feed.tokens) for feed in batch) for batch in runner.batches[1:]]
+    assert ended(reply)
+    assert sizes == [1 + 8] * 10 + [32] * 10

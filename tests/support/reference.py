@@ -27,7 +27,8 @@ class Reference:
     @torch.no_grad()
     def logprobs(self, ids):
         """Row i is the distribution that follows token i."""
-        return self.model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+        logits = self.model(torch.tensor([ids], device=self.model.device)).logits[0]
+        return logits.float().log_softmax(-1).cpu().numpy()
 
     def scores(self, ids):
         rows = self.logprobs(ids)

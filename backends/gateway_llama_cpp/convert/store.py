@@ -8,7 +8,6 @@ from filelock import FileLock
 
 from gateway import StartupError
 from gateway_llama_cpp.convert.checkpoint import Architecture
-from gateway_llama_cpp.convert.weights import quantize, write_gguf
 from gateway_llama_cpp.native import logger
 from gateway_llama_cpp.options import Quantization
 
@@ -43,6 +42,9 @@ def convert_once(
 def _convert(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> None:
+    # Its libraries would add a second to every start.
+    from gateway_llama_cpp.convert.weights import quantize, write_gguf
+
     # Fixed names, so that what a killed conversion left is overwritten by the next.
     partial, unquantized = path.with_suffix(".partial"), path.with_suffix(".unquantized")
     try:

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import time
 from contextlib import suppress
 from functools import cached_property
+from itertools import starmap
+from pathlib import Path
 
 import httpx
 import psutil
@@ -25,6 +28,7 @@ CONTEXT = 8192
 # It is fastest with just the slots that a workload needs, and with no copies of them in RAM.
 LLAMA_SERVERS = {
     "llama-server": ["-np", "1"],
+    "llama-server, 2 slots": ["-np", "2"],
     "llama-server, 8 slots": ["-np", "8"],
     "llama-server, speculating": ["-np", "1", "--spec-type", "ngram-simple"],
 }
@@ -36,9 +40,13 @@ class Server:
         self._http = httpx.Client(base_url=url, timeout=600)
         self._process = pid and psutil.Process(pid)
 
-    def ask(self, bodies):
+    def ask(self, bodies, stagger=0):
+        async def one(place, body):
+            await asyncio.sleep(place * stagger)
+            return await stream(self.url, self._usual | self._spelt(body))
+
         async def together():
-            return await asyncio.gather(*(stream(self.url, self._usual | it) for it in bodies))
+            return await asyncio.gather(*starmap(one, enumerate(bodies)))
 
         return asyncio.run(together())
 
@@ -47,12 +55,31 @@ class Server:
         fields = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
         replies = (self._http.post("/v1/completions", json=fields | {"prompt": it}) for it in texts)
         scores = (each.json()["choices"][0]["logprobs"]["token_logprobs"] for each in replies)
-        return [
-            sum(each[len(ids) - 3 : len(ids)]) for each, ids in zip(scores, prompts, strict=True)
-        ]
+        return [sum(each[-4:-1]) for each in scores]
 
     def memory(self):
-        return self._process.memory_info().rss if self._process else 0
+        if not self._process:
+            return 0
+        with suppress(OSError):  # Linux keeps the true peak.
+            status = Path(f"/proc/{self._process.pid}/status").read_text()
+            return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+        return self._process.memory_info().rss
+
+    def seconds_in_passes(self):
+        """Since it was last asked."""
+        return self._http.post("/stopwatch").json()
+
+    def _spelt(self, body):
+        return body
+
+
+class LlamaServer(Server):
+    def __init__(self, url, pid=None):
+        super().__init__(url, pid, top_k=0, min_p=0)
+
+    def _spelt(self, body):
+        """Its `ignore_eos` forbids the end token, as `min_tokens` does."""
+        return body | {"ignore_eos": "min_tokens" in body}
 
 
 class Transformers:
@@ -65,9 +92,10 @@ class Transformers:
         ids = torch.tensor([[0] * (longest - len(it)) + it for it in prompts], device=model.device)
         options = {
             "max_new_tokens": bodies[0]["max_tokens"],
+            "min_new_tokens": bodies[0].get("min_tokens"),
             "num_beams": bodies[0].get("best_of", 1),
         }
-        options |= {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        options |= {"do_sample": False, "pad_token_id": 0}
         rows = model.generate(ids, attention_mask=(ids != 0).long(), **options)[:, longest:]
         return [Answer(self._reference.decode(row), len(row), None) for row in rows]
 
@@ -126,18 +154,20 @@ class Contestants:
         if name in LLAMA_SERVERS:
             return self._start_llama_server(LLAMA_SERVERS[name])
         model = {"source": str(self._gguf), "context_length": CONTEXT}
+        plugins = {"stopwatch": {"path": str(Path(__file__).with_name("stopwatch.py"))}}
         if name == "gateway on torch":
+            plugins = {}
             options = {"device": flags.device, "dtype": flags.dtype}
             model = {"source": flags.source, "backend": "torch", "options": options}
         env = os.environ | {"GATEWAY_MODELS": json.dumps({"m": model})}
+        env |= {"GATEWAY_PLUGINS": json.dumps(plugins)}
         process = self._stack.enter_context(gateway_process(env=env))
         # A small model repeats itself, and speculation would gain from that alone.
         return Server(process.url, process.popen.pid, prompt_lookup=False)
 
     def _start_llama_server(self, options):
-        unfiltered = {"top_k": 0, "min_p": 0}
         if "://" in (given := self._flags.llama_server):
-            return Server(given, **unfiltered)
+            return LlamaServer(given)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         command = [given, "-m", self._gguf, "--port", port, "-t", usable_cores(), "-c", CONTEXT]
@@ -150,6 +180,6 @@ class Contestants:
             while process.poll() is None:
                 with suppress(httpx.TransportError):
                     if http.get(f"{url}/health").is_success:
-                        return Server(url, process.pid, **unfiltered)
+                        return LlamaServer(url, process.pid)
                 time.sleep(0.02)
         raise SystemExit(f"llama-server did not start: {command}")

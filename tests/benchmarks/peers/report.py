@@ -7,12 +7,14 @@ from matplotlib.figure import Figure
 
 def table(races, contestants):
     lines = [
-        "| workload | peer | tokens/s: ours, its | first token, ms | speed | target |",
-        "|---|---|---|---|---|---|",
+        "| workload | peer | tokens/s: ours, its | wait, ms | in passes | speed | target |",
+        "|---|---|---|---|---|---|---|",
     ]
     for race in races:
         rates = (np.median(np.divide(race.tokens[side], race.seconds[side])) for side in (0, 1))
         firsts = (f"{1000 * np.median(each):.0f}" if each else "-" for each in race.first_tokens)
+        if race.by_gap:
+            firsts = (f"{1000 * np.median(each):.0f}" for each in race.gaps)
         ratio, ratios = np.median(race.ratios), race.ratios
         target = (
             f"{race.target:g}{', missed' if ratio < race.target else ''}" if race.target else ""
@@ -20,7 +22,8 @@ def table(races, contestants):
         speed = f"{ratio:.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
         speed += f", {race.disputed} failed the check" if race.disputed else ""
         pairs = ", ".join(f"{each:.0f}" for each in rates), ", ".join(firsts)
-        lines.append(f"| {' | '.join((race.name, race.peer, *pairs, speed, target))} |")
+        share = f"{np.median(race.in_passes):.0%}" if race.in_passes else "-"
+        lines.append(f"| {' | '.join((race.name, race.peer, *pairs, share, speed, target))} |")
     lines += ["", "| server | from its start to a first token | peak memory |", "|---|---|---|"]
     for name, memory in contestants.peak_memory.items():
         if memory and name != "transformers":

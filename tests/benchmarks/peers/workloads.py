@@ -12,12 +12,12 @@ from typing import Any
 import jsonschema
 import numpy as np
 
+from tests.benchmarks.peers.checks import Referee
 from tests.benchmarks.racing import Answer
 from tests.support.schemas import record, response_format
 from tests.support.server import user
 
 ONE, EIGHT = "llama-server", "llama-server, 8 slots"
-GREEDY = {"temperature": 0, "ignore_eos": True}
 INVOICE = record(
     customer_name={"type": "string", "maxLength": 20},
     total_amount={"type": "integer", "minimum": 1, "maximum": 999},
@@ -26,6 +26,10 @@ INVOICE = record(
     is_recurring={"type": "boolean"},
 )
 ENDINGS = (" and that is all.", " but not in this case.", " as it was before.", " or so they say.")
+
+
+def exactly(count):
+    return {"temperature": 0, "min_tokens": count, "max_tokens": count}
 
 
 @dataclass
@@ -37,7 +41,11 @@ class Race:
     make: Any
     target: float | None = None
     ours: str = "gateway"
+    by_gap: bool = False
+    """Compares the longest wait of the first stream for a token, and not the whole time."""
     disputed: int = 0
+    in_passes: list = field(default_factory=list)
+    gaps: tuple = field(default_factory=lambda: ([], []))
     seconds: tuple = field(default_factory=lambda: ([], []))
     tokens: tuple = field(default_factory=lambda: ([], []))
     first_tokens: tuple = field(default_factory=lambda: ([], []))
@@ -45,11 +53,17 @@ class Race:
     def run(self, contestants, *, ours_first):
         (task, check), answers = self.make(), [None, None]
         for side in (0, 1) if ours_first else (1, 0):
-            contestant, began = contestants[(self.ours, self.peer)[side]], time.perf_counter()
+            contestant = contestants[name := (self.ours, self.peer)[side]]
+            if name == "gateway":
+                contestant.seconds_in_passes()
+            began = time.perf_counter()
             answers[side] = task(contestant, side)
             self.seconds[side].append(time.perf_counter() - began)
+            if name == "gateway":
+                self.in_passes.append(contestant.seconds_in_passes() / self.seconds[side][-1])
             self.tokens[side].append(sum(each.tokens for each in answers[side]))
             self.first_tokens[side].extend(filter(None, (it.first_token for it in answers[side])))
+            self.gaps[side].append(answers[side][0].longest_gap)
             contestants.note_memory()
         if not check(*answers):
             self.disputed += 1
@@ -58,12 +72,14 @@ class Race:
     @property
     def ratios(self):
         """Of the times for the same task."""
-        return np.divide(self.seconds[1], self.seconds[0])
+        ours, theirs = self.gaps if self.by_gap else self.seconds
+        return np.divide(theirs, ours)
 
 
 class Workloads:
     def __init__(self, contestants):
         self._tokenizer = contestants.reference.tokenizer
+        self._referee = Referee(contestants.reference)
         # English that every Python has.
         paragraphs = (" ".join(it.split()) for text in topics.values() for it in text.split("\n\n"))
         prose = dict.fromkeys(it for it in paragraphs if re.fullmatch(r"[A-Za-z ,.;()-]{150,}", it))
@@ -100,6 +116,12 @@ class Workloads:
             ),
             Race("a prompt of 2,000 tokens", ONE, streams([2000], 32)),
             Race("eighty streams", EIGHT, streams([8] * 80, 8)),
+            Race(
+                "a stream's longest pause beside 2,000 tokens",
+                "llama-server, 2 slots",
+                streams([32, 2000], 64, stagger=0.3),
+                by_gap=True,
+            ),
         ]
 
     def _fresh(self, length):
@@ -107,21 +129,28 @@ class Workloads:
         start = self._tokenizer.encode(f"{next(self._numbers)}"[::-1])
         return start + list(islice(self._ids, length - len(start)))
 
-    def _streams(self, lengths, count, **fields):
-        def check(ours, theirs):
-            # Greedy texts may part at a near-tie, since batches round differently.
-            alike = [a.text[:6] == b.text[:6] for a, b in zip(ours, theirs, strict=True)]
-            is_whole = all(each.tokens == count * fields.get("n", 1) for each in ours + theirs)
-            return is_whole and (
-                "temperature" in fields or "best_of" in fields or np.mean(alike) >= 0.8
-            )
-
+    def _streams(self, lengths, count, stagger=None, **fields):
         def make():
-            usual = GREEDY | {"max_tokens": count} | fields
-            bodies = [usual | {"prompt": self._fresh(length)} for length in lengths]
-            return (lambda contestant, _: contestant.ask(bodies)), check
+            prompts = list(map(self._fresh, lengths))
+            bodies = [exactly(count) | fields | {"prompt": each} for each in prompts]
+            timing = {"stagger": stagger} if stagger else {}
+
+            def check(ours, theirs):
+                is_whole = all(each.tokens == count * fields.get("n", 1) for each in ours + theirs)
+                return is_whole and self._are_right(prompts, ours, theirs, fields)
+
+            return (lambda contestant, _: contestant.ask(bodies, **timing)), check
 
         return make
+
+    def _are_right(self, prompts, ours, theirs, fields):
+        referee, texts = self._referee, [each.text for each in ours + theirs]
+        if "best_of" in fields:
+            return referee.is_as_likely(*prompts, *texts)
+        if "top_p" in fields:
+            return referee.is_in_nucleus(prompts * 2, texts, fields["top_p"])
+        sides = (texts[: len(ours)], texts[len(ours) :])
+        return "temperature" in fields or all(referee.is_greedy(prompts, it) for it in sides)
 
     def _record(self):
         body = {"messages": user(f"Write invoice {next(self._numbers)} as JSON."), "temperature": 0}
@@ -135,11 +164,7 @@ class Workloads:
     def _quotation(self):
         encode, ids = self._tokenizer.encode, self._fresh(300)
         prompt = encode("The text:\n") + ids + encode("\n\nThe same text again, word for word:\n")
-        body = GREEDY | {
-            "prompt": prompt + ids[:12],
-            "max_tokens": len(ids) - 12,
-            "prompt_lookup": True,
-        }
+        body = exactly(len(ids) - 12) | {"prompt": prompt + ids[:12], "prompt_lookup": True}
         wanted = self._tokenizer.decode(ids[12:])
         return (
             lambda contestant, _: contestant.ask([body]),
@@ -150,7 +175,7 @@ class Workloads:
         )
 
     def _misses(self):
-        body = {"prompt": self._fresh(32), "max_tokens": 96, "ignore_eos": True, "seed": 1}
+        body = {"prompt": self._fresh(32), **exactly(96), "temperature": 1, "seed": 1}
 
         def task(contestant, side):
             return contestant.ask([body | {"prompt_lookup": not side, "cache_salt": str(side)}])
@@ -158,7 +183,8 @@ class Workloads:
         return task, lambda ours, theirs: ours[0].tokens == theirs[0].tokens
 
     def _endings(self):
-        context = self._tokenizer.decode(self._fresh(300))
+        # Without a BOS token, llama-cpp-python's server gives each token the next one's row.
+        context = self._tokenizer.bos_token + self._tokenizer.decode(self._fresh(299))
         texts = [context + ending for ending in ENDINGS]
         prompts = list(map(self._tokenizer.encode, texts))
 
