@@ -1,6 +1,7 @@
 """`/tokenize` and `/detokenize`, in vLLM's shape."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -41,9 +42,7 @@ async def _tokenize(exchange: Exchange[TokenizeRequest]) -> None:
     if body.prompt is None:
         asked = exchange.read_chat({"model": body.model, "messages": body.messages, **further})
     else:
-        for name in further:
-            message = f"Unknown field '{name}'. A chat's fields need `messages`."
-            raise RequestError(message, param=name, code="unknown_parameter")
+        _refuse_chat_fields(exchange, further)
         asked = Generation(body.prompt, body.model)
     async with exchange.prepare(asked) as (generation, model):
         pieces = model.require_tokenizer("model").pieces
@@ -59,6 +58,15 @@ async def _tokenize(exchange: Exchange[TokenizeRequest]) -> None:
             "token_strs": list(spelt) if body.return_token_strs else None,
         }
     )
+
+
+def _refuse_chat_fields(exchange: Exchange[TokenizeRequest], further: dict[str, Any]) -> None:
+    """What every route drops, such as `user`, passes here too."""
+    chat = {"messages": [{"role": "user", "content": ""}]}
+    plain, given = exchange.read_chat(chat), exchange.read_chat(chat | further)
+    if replace(given, request_id=plain.request_id) != plain:
+        message = f"A chat's fields need `messages`. Beside `prompt` there is {', '.join(further)}."
+        raise RequestError(message, param=next(iter(further)), code="unsupported_parameter")
 
 
 def _encode(prompt: Chat | str, add_special_tokens: bool | None, model: Model) -> list[int]:

@@ -44,9 +44,16 @@ def test_a_chat_is_counted_as_it_would_be_read_and_nothing_runs(serve):
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": user("a")}, "prompt"),
         ("/tokenize", {"prompt": "a", "tools": [LAMP]}, "tools"),
+        ("/tokenize", {"prompt": "a", "colour": "red"}, "colour"),
         ("/tokenize", {"messages": [{"role": "nobody", "content": ""}]}, "messages[0].role"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )
 def test_bad_input_is_refused_by_name(fake, path, body, param):
     assert error_in(fake.http.post(path, json=body), 400)["param"] == param
+
+
+def test_what_every_route_drops_is_dropped_beside_a_prompt(serve):
+    client = serve(server={"unknown_fields": "ignore"})
+    plain = post(client, "/tokenize", prompt="a")
+    assert post(client, "/tokenize", prompt="a", user="me", colour="red") == plain
