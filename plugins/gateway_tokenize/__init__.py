@@ -42,7 +42,8 @@ async def _tokenize(exchange: Exchange[TokenizeRequest]) -> None:
     if body.prompt is None:
         asked = exchange.read_chat({"model": body.model, "messages": body.messages, **further})
     else:
-        _refuse_chat_fields(exchange, further)
+        if further:
+            _refuse_chat_fields(exchange, further)
         asked = Generation(body.prompt, body.model)
     async with exchange.prepare(asked) as (generation, model):
         pieces = model.require_tokenizer("model").pieces
