@@ -4,7 +4,7 @@ import asyncio
 import json
 import statistics
 import time
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -26,13 +26,22 @@ def complete(url, prompts, tokens, **fields):
         "prompt_lookup": False,
         **fields,
     }
-
-    async def together():
-        return await asyncio.gather(*(stream(url, request | {"prompt": each}) for each in prompts))
-
-    replies = asyncio.run(together())
+    replies = stream_all(url, [request | {"prompt": each} for each in prompts])
     assert all(each.tokens == tokens * fields.get("n", 1) for each in replies)
     return [each.text for each in replies]
+
+
+def stream_all(url, requests, stagger=0):
+    """Together, each `stagger` seconds after the one before."""
+
+    async def one(place, request):
+        await asyncio.sleep(place * stagger)
+        return await stream(url, request)
+
+    async def together():
+        return await asyncio.gather(*starmap(one, enumerate(requests)))
+
+    return asyncio.run(together())
 
 
 async def stream(url, request):

@@ -1,6 +1,5 @@
 """The gateway and its peers. Each starts when it is first needed, and answers as `Answer`s."""
 
-import asyncio
 import json
 import os
 import re
@@ -9,7 +8,6 @@ import subprocess
 import time
 from contextlib import suppress
 from functools import cached_property
-from itertools import starmap
 from pathlib import Path
 
 import httpx
@@ -20,7 +18,7 @@ from gateway import ModelSettings
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.source import find_gguf
 from gateway_local.cores import usable_cores
-from tests.benchmarks.racing import Answer, stream
+from tests.benchmarks.racing import Answer, stream_all
 from tests.support.process import gateway_process
 from tests.support.reference import Reference
 
@@ -41,14 +39,7 @@ class Server:
         self._process = pid and psutil.Process(pid)
 
     def ask(self, bodies, stagger=0):
-        async def one(place, body):
-            await asyncio.sleep(place * stagger)
-            return await stream(self.url, self._usual | self._spelt(body))
-
-        async def together():
-            return await asyncio.gather(*starmap(one, enumerate(bodies)))
-
-        return asyncio.run(together())
+        return stream_all(self.url, [self._usual | self._spelt(it) for it in bodies], stagger)
 
     def score(self, prompts, texts):
         """One request for each, as llama-cpp-python's server needs, and that takes only text."""
@@ -108,7 +99,7 @@ class Transformers:
         return scores
 
     def memory(self):
-        return psutil.Process().memory_info().rss
+        return 0  # It has no process of its own.
 
 
 class Contestants:

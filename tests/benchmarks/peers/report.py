@@ -26,7 +26,7 @@ def table(races, contestants):
         lines.append(f"| {' | '.join((race.name, race.peer, *pairs, share, speed, target))} |")
     lines += ["", "| server | from its start to a first token | peak memory |", "|---|---|---|"]
     for name, memory in contestants.peak_memory.items():
-        if memory and name != "transformers":
+        if memory:
             seconds = contestants.first_token_seconds[name]
             lines.append(f"| {name} | {seconds:.1f} s | {memory / 1e6:.0f} MB |")
     return "\n".join(lines) + "\n"
