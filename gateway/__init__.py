@@ -6,7 +6,6 @@ These names are the public API. Every module beneath is private.
 from gateway.api.body import RequestObject
 from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
-from gateway.attempt import Outcome, Reply
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch, LogitsProcessor
@@ -23,6 +22,7 @@ from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
 from gateway.pipeline.pipeline import Pipeline
+from gateway.request.attempt import Outcome, Reply
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 

@@ -16,18 +16,18 @@ from dataclasses import replace
 from typing import Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
-from gateway.attempt import Attempt, Reply
 from gateway.backend import Backend, Generator
-from gateway.caller import current_caller
-from gateway.consulting import Consultation
 from gateway.errors import GatewayError, StartupError, shutting_down
-from gateway.fields import DIALECTS, PluginFields
 from gateway.generation import Generation
-from gateway.models.directory import Directory
 from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
-from gateway.plugins import Plugins, starting
+from gateway.models.registry import Directory
+from gateway.plugins.fields import DIALECTS, PluginFields
+from gateway.plugins.manager import Plugins, starting
+from gateway.request.attempt import Attempt, Reply
+from gateway.request.context import current_caller
+from gateway.request.hooks import Consultation
 from gateway.settings.schema import Settings
 
 SECONDS_BETWEEN_TRIES = 30

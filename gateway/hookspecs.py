@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from gateway.api.exchange import Endpoint
-    from gateway.attempt import Outcome
     from gateway.backend import Backend
     from gateway.core import Gateway
     from gateway.decoding.branch import LogitsProcessor
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from gateway.generation import Generation
     from gateway.models.model import Model
     from gateway.outline import Constraint
+    from gateway.request.attempt import Outcome
 
 hookspec = pluggy.HookspecMarker("gateway")
 hookimpl = pluggy.HookimplMarker("gateway")

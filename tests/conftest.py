@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
-from gateway_local.cores import usable_cores
+from gateway_common.cores import usable_cores
 from tests.support.agents import Speaker
 from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
 from tests.support.reference import SMOL, Reference

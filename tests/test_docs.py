@@ -19,8 +19,8 @@ import gateway_tensorrt_llm
 import gateway_tools
 import gateway_torch
 from gateway import ModelSettings, hookspecs
-from gateway.api.chat import ChatRequest
-from gateway.api.completions import CompletionRequest
+from gateway.api.openai.chat import ChatRequest
+from gateway.api.openai.completions import CompletionRequest
 from gateway.cli import main, parse_arguments
 from gateway.settings.schema import ApiKey, Limits, ServerSettings
 from gateway.settings.sources import Sources

@@ -16,10 +16,10 @@ import gateway.testing
 from gateway import hookspecs
 from gateway.api.app import create_app
 from gateway.cli import parse_arguments
-from gateway.discovery import discover
 from gateway.pipeline.config import ModelConfig
 from gateway.pipeline.tokens import TextCodec, TokenModel
-from gateway.plugins import HOOKS
+from gateway.plugins.discovery import discover
+from gateway.plugins.manager import HOOKS
 from gateway.settings.schema import Settings
 from gateway.settings.section import _subsections
 from gateway.testing.serving import make_gateway

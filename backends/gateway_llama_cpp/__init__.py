@@ -3,11 +3,11 @@
 from functools import partial
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, hookimpl
+from gateway_common.extras import missing_extra
+from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.sources import checkpoint_folder, is_gguf, is_url
 from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError
 from gateway_llama_cpp.options import Options
-from gateway_local.extras import missing_extra
-from gateway_local.recipe import Recipe, find_recipe
-from gateway_local.sources import checkpoint_folder, is_gguf, is_url
 
 
 @hookimpl

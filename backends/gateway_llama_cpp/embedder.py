@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import ModelSettings, SettingError
+from gateway_common.embedder import Embedder
+from gateway_common.recipe import Recipe
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import metadata, take_errors
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.vocabulary import read_suffix
-from gateway_local.embedder import Embedder
-from gateway_local.recipe import Recipe
 
 POOLINGS = {
     "mean": llama.LLAMA_POOLING_TYPE_MEAN,

@@ -7,10 +7,10 @@ from typing import Any
 
 import llama_cpp as llama
 
+from gateway_common.cores import usable_cores
 from gateway_llama_cpp.native import owned
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
-from gateway_local.cores import usable_cores
 
 # Quantised kernels round the activations too, and a change of batch moves those roundings.
 TOLERANCES = {llama.LLAMA_FTYPE_ALL_F32: 0.01, llama.LLAMA_FTYPE_MOSTLY_F16: 0.25}

@@ -11,7 +11,7 @@ from typing import Any
 import llama_cpp as llama
 
 from gateway import StartupError
-from gateway_local.cores import usable_cores
+from gateway_common.cores import usable_cores
 
 logger = logging.getLogger("gateway.llama_cpp")
 

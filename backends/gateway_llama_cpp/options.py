@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field
 
-from gateway_local.sizing import Sizes
+from gateway_common.sizing import Sizes
 
 Quantization: TypeAlias = Literal["f32", "f16", "q8_0", "q4"]
 

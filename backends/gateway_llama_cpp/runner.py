@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import Capacity, Feed, Logits, Runner, StartupError
+from gateway_common.sizing import plan_capacity
 from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.input_rows import InputRows
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_llama_cpp.options import Options
-from gateway_local.sizing import plan_capacity
 
 
 class LlamaRunner(Runner):

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError
+from gateway_common import hub
+from gateway_common.sources import checkpoint_folder, is_gguf, local_path
 from gateway_llama_cpp.convert import store
 from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, WEIGHTS, Architecture
 from gateway_llama_cpp.options import Options, Quantization
-from gateway_local import hub
-from gateway_local.sources import checkpoint_folder, is_gguf, local_path
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 

@@ -10,10 +10,10 @@ import llama_cpp as llama
 import tokenizers
 
 from gateway import Tokenizer
+from gateway_common.encoders import LONG_TEXT, TwoLanes
+from gateway_common.templates import joined
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.native import metadata
-from gateway_local.encoders import LONG_TEXT, TwoLanes
-from gateway_local.templates import joined
 
 CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 

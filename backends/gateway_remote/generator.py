@@ -22,7 +22,7 @@ from gateway import (
     Tokenizer,
     UnsupportedError,
 )
-from gateway_local.architecture import read_architecture
+from gateway_common.architecture import read_architecture
 from gateway_remote import token_events
 from gateway_remote.bodies import write_body
 from gateway_remote.detection import Peer, detect
@@ -147,6 +147,6 @@ class Remote(Generator):
 def _load_tokenizer(source: str) -> tuple[Tokenizer, Any]:
     if not find_spec("transformers"):
         raise SettingError(("options", "tokenizer"), "this needs `pip install transformers`.")
-    from gateway_local.vocabulary import load_tokenizer
+    from gateway_common.vocabulary import load_tokenizer
 
     return load_tokenizer(expanduser(source), trust_remote_code=False)

@@ -4,8 +4,8 @@ import shutil
 import subprocess
 
 from gateway import Backend, Generator, ModelSettings, SettingError, hookimpl
-from gateway_local.extras import missing_extra
-from gateway_local.sources import is_gguf, is_url
+from gateway_common.extras import missing_extra
+from gateway_common.sources import is_gguf, is_url
 from gateway_tensorrt_llm.options import Options
 
 

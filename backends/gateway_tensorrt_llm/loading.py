@@ -3,10 +3,10 @@
 from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
-from gateway_local.architecture import read_architecture
-from gateway_local.sizing import DEFAULT_CONTEXT_LIMIT
-from gateway_local.sources import local_path
-from gateway_local.vocabulary import load_tokenizer
+from gateway_common.architecture import read_architecture
+from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT
+from gateway_common.sources import local_path
+from gateway_common.vocabulary import load_tokenizer
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.generator import TensorRT
 from gateway_tensorrt_llm.library import Library

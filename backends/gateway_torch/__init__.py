@@ -4,9 +4,9 @@ import shutil
 from functools import partial
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, SettingError, hookimpl
-from gateway_local.cores import usable_cores
-from gateway_local.extras import missing_extra
-from gateway_local.sources import is_gguf, is_url
+from gateway_common.cores import usable_cores
+from gateway_common.extras import missing_extra
+from gateway_common.sources import is_gguf, is_url
 from gateway_torch.options import Options
 
 _missing = partial(missing_extra, "torch", "torch", "transformers")

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
-from gateway_local import hub
-from gateway_local.sources import CONFIG, checkpoint_folder, local_path
+from gateway_common import hub
+from gateway_common.sources import CONFIG, checkpoint_folder, local_path
 from gateway_torch.options import Options
 
 TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")

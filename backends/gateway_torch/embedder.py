@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from gateway import ModelSettings, Tokenizer
-from gateway_local.cores import usable_cores
-from gateway_local.embedder import Embedder
-from gateway_local.recipe import Recipe
+from gateway_common.cores import usable_cores
+from gateway_common.embedder import Embedder
+from gateway_common.recipe import Recipe
 from gateway_torch.options import Options
 from gateway_torch.runner import TOLERANCES
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gateway_torch.cells import Indexes
+from gateway_torch.block_table import Indexes
 
 # A shorter run of cells is quicker to copy than to multiply on its own.
 SHORTEST_RUN = 128

@@ -12,11 +12,11 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from gateway import ModelSettings, SettingError, StartupError
-from gateway_local.architecture import read_architecture, rope_of
-from gateway_local.cores import usable_cores
-from gateway_local.recipe import Recipe, find_recipe
-from gateway_local.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
-from gateway_local.vocabulary import affixes, read_tokenizer
+from gateway_common.architecture import read_architecture, rope_of
+from gateway_common.cores import usable_cores
+from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
+from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.kernels import speed_up_products

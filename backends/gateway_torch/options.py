@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from gateway_local.sizing import Sizes
+from gateway_common.sizing import Sizes
 
 
 class Options(Sizes):

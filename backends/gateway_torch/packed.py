@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gateway import Capacity, Feed, Tokenizer
 from gateway_torch.attention import Pass, current_pass
-from gateway_torch.cells import Cells
+from gateway_torch.block_table import Cells
 from gateway_torch.groups import Span
 from gateway_torch.runner import TorchRunner
 

@@ -6,18 +6,19 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from gateway.api import models, operations
-from gateway.api.auth import RequireKey
-from gateway.api.chat import ChatDialect
-from gateway.api.completions import CompletionDialect
+from gateway.api import operations
 from gateway.api.endpoints import add_endpoint
 from gateway.api.errors import handle_errors
-from gateway.api.generating import endpoint_for
-from gateway.api.journal import Journal
-from gateway.api.origins import RequireOwnOrigin
-from gateway.api.size import LimitBodySize
+from gateway.api.middleware.access_log import Journal
+from gateway.api.middleware.auth import RequireKey
+from gateway.api.middleware.origins import RequireOwnOrigin
+from gateway.api.middleware.size import LimitBodySize
+from gateway.api.openai import models
+from gateway.api.openai.chat import ChatDialect
+from gateway.api.openai.completions import CompletionDialect
+from gateway.api.openai.routes import endpoint_for
 from gateway.core import Core
-from gateway.plugins import culprit
+from gateway.plugins.manager import culprit
 
 
 def create_app(gateway: Core) -> FastAPI:

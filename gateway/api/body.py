@@ -4,11 +4,11 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from gateway.api.vocabulary import BOOKKEEPING, FEATURES, asks_for_nothing
+from gateway.api.known_fields import BOOKKEEPING, FEATURES, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
-from gateway.fields import PluginFields
 from gateway.generation import Sampling
-from gateway.validation import ModelT, validate_request
+from gateway.plugins.fields import PluginFields
+from gateway.utils.validation import ModelT, validate_request
 
 
 class RequestObject(BaseModel):

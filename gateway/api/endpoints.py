@@ -14,10 +14,10 @@ from gateway.api.connection import WhileConnected
 from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.parsing import parse_body
 from gateway.api.writer import Writer
-from gateway.blame import blame
-from gateway.caller import current_caller
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
+from gateway.plugins.attribution import blame
+from gateway.request.context import current_caller
 from gateway.settings.schema import Limits
 
 JSON = "application/json"

@@ -7,14 +7,14 @@ from typing import Any, Generic, Literal
 from urllib.parse import quote
 
 from gateway.api.body import BodyReader
-from gateway.api.chat import ChatDialect
+from gateway.api.openai.chat import ChatDialect
 from gateway.api.writer import FRAMINGS, Writer
-from gateway.attempt import Reply
 from gateway.core import Core
 from gateway.generation import Generation
 from gateway.models.model import Model
-from gateway.together import together
-from gateway.validation import ModelT
+from gateway.request.attempt import Reply
+from gateway.utils.concurrency import together
+from gateway.utils.validation import ModelT
 
 
 @dataclass(frozen=True)

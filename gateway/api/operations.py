@@ -7,11 +7,11 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 
-from gateway.caller import current_caller
 from gateway.core import Core
 from gateway.errors import GatewayError, RequestError
 from gateway.models.model import Model
 from gateway.models.pool import LoadError
+from gateway.request.context import current_caller
 
 logger = logging.getLogger("gateway")
 

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from gateway.api.tensors import to_floats
 from gateway.decoding.sampler import Floats
 from gateway.errors import RequestError
-from gateway.limits import require_within
+from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 
 FIELD = "prompt_embeds"

@@ -13,8 +13,8 @@ from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
+from gateway.structure.parser import Splitter
 from gateway.text.detokenizer import Detokenizer
-from gateway.text.splitter import Splitter
 from gateway.text.tokenizer import Tokenizer
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from gateway.backend import Capacity
 from gateway.decoding.branch import Branch
 from gateway.decoding.search import Drafter
-from gateway.engine.lanes import Lane, Trail
-from gateway.engine.reading import Reading, common_prefix
+from gateway.engine.prompt import Reading, common_prefix
+from gateway.engine.sequence import Lane, Trail
 from gateway.engine.speculation import Speculation
 
 

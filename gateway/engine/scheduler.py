@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from gateway.backend import Feed, Runner
-from gateway.blame import to_gateway_error
 from gateway.decoding.logits import Logits
-from gateway.engine.cache import PrefixCache
-from gateway.engine.job import Job
-from gateway.engine.lanes import Chunk, Lane, Lanes
+from gateway.engine.prefix_cache import PrefixCache
+from gateway.engine.request import Job
+from gateway.engine.sequence import Chunk, Lane, Lanes
 from gateway.errors import GatewayError, RequestError
+from gateway.plugins.attribution import to_gateway_error
 
 BITES_IN_A_BATCH = 4
 

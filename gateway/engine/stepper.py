@@ -10,14 +10,14 @@ from gateway.backend import Capacity, Generator
 from gateway.decoding.branch import Branch
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
-from gateway.engine.intake import Intake
-from gateway.engine.job import Job
-from gateway.engine.lanes import Lane
+from gateway.engine.inputs import Intake
+from gateway.engine.request import Job
+from gateway.engine.sequence import Lane
 from gateway.events import Event
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
-from gateway.together import together
+from gateway.utils.concurrency import together
 
 Reader: TypeAlias = Callable[[list[int], int, str], Coroutine[Any, Any, Sequence[Logits]]]
 MOST_BRANCHES = 256

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from gateway.backend import Runner
-from gateway.blame import to_gateway_error
-from gateway.engine.job import Job
+from gateway.engine.request import Job
 from gateway.engine.scheduler import Scheduler
 from gateway.errors import GatewayError, shutting_down
 from gateway.events import Event, Usage
+from gateway.plugins.attribution import to_gateway_error
 
 # Unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
 Mailbox: TypeAlias = asyncio.Queue[Event | GatewayError]

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from gateway.errors import KeyPath, RequestError, SettingError, suggest
-from gateway.fields import PluginFields
 from gateway.generation import Chat, Generation, Sampling
+from gateway.plugins.fields import PluginFields
 from gateway.settings.section import validate_section
 from gateway.text.tokenizer import Tokenizer
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
 from gateway.backend import Backend, Generator, Runner
-from gateway.engine.generator import Engine
+from gateway.engine.engine import Engine
 from gateway.errors import SettingError, StartupError
-from gateway.fields import PluginFields
 from gateway.models.candidates import Candidates
 from gateway.models.defaults import Defaults
+from gateway.plugins.fields import PluginFields
 from gateway.settings.schema import ModelSettings
 
 logger = logging.getLogger("gateway")

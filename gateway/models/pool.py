@@ -13,7 +13,7 @@ from gateway.errors import GatewayError, RequestError, StartupError, shutting_do
 from gateway.models.lease import Lease
 from gateway.models.memory import forget_locals, return_memory
 from gateway.models.model import HostedModel
-from gateway.together import on_a_thread
+from gateway.utils.concurrency import on_a_thread
 
 logger = logging.getLogger("gateway")
 

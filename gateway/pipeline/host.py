@@ -10,11 +10,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from gateway.blame import to_gateway_error
 from gateway.core import Core
 from gateway.errors import GatewayError
 from gateway.events import Delta
 from gateway.generation import Generation
+from gateway.plugins.attribution import to_gateway_error
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from itertools import cycle
 from typing import Any, Literal, Self, TypeAlias, overload
 
 from gateway.api.body import BodyReader, without_nulls
-from gateway.api.chat import ChatDialect
-from gateway.api.completions import CompletionDialect
-from gateway.api.dialect import Dialect
+from gateway.api.openai.chat import ChatDialect
+from gateway.api.openai.completions import CompletionDialect
+from gateway.api.openai.dialect import Dialect
 from gateway.core import Core
 from gateway.errors import RequestError, SettingError
 from gateway.generation import Chat, Embeddings, Generation, Texts

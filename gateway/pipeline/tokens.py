@@ -16,7 +16,7 @@ from gateway.pipeline.config import (
 )
 from gateway.pipeline.host import Host
 from gateway.text.tokenizer import Tokenizer
-from gateway.validation import validate_request
+from gateway.utils.validation import validate_request
 
 ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "n": 1, "best_of": 1, "seed": None}
 

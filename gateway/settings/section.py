@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from gateway.errors import KeyPath, SettingError, nearest, suggest
-from gateway.validation import UNKNOWN_KEY, ModelT, first_problem
+from gateway.utils.validation import UNKNOWN_KEY, ModelT, first_problem
 
 
 class Section(BaseModel):

@@ -1,6 +1,6 @@
 """That a runner has the room it declares. These fill it, so they take the longest."""
 
-from gateway.testing.bench import Bench
+from gateway.testing.driver import Bench
 from gateway.testing.judging import require
 
 TAIL = 2

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, Literal
 
 from gateway.backend import Generator, Runner
-from gateway.engine.generator import Engine
+from gateway.engine.engine import Engine
 from gateway.models.plan import ModelPlan
 from gateway.settings.schema import ModelSettings
 from gateway.testing import capacity_checks, generator_checks, runner_checks
-from gateway.testing.bench import Bench
+from gateway.testing.driver import Bench
 from gateway.testing.generator_checks import Caller, cancelling_frees_everything
 from gateway.testing.judging import BreachError, Judge, NotApplicableError
 from gateway.testing.serving import make_gateway

@@ -6,7 +6,7 @@ import numpy as np
 
 from gateway.decoding.logits import Logits
 from gateway.generation import Sampling
-from gateway.testing.bench import Bench
+from gateway.testing.driver import Bench
 from gateway.testing.judging import TEXT, NotApplicableError, require
 
 

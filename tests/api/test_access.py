@@ -77,7 +77,7 @@ def test_requests_a_minute_are_counted_for_each_key(serve, monkeypatch):
     assert "requests_per_minute" in error_in(refused, 429)["message"]
     assert 50 < int(refused.headers["retry-after"]) <= 60
     client.with_key("b").reply(**GO)
-    monkeypatch.setattr("gateway.api.auth.MINUTE", 0)
+    monkeypatch.setattr("gateway.api.middleware.auth.MINUTE", 0)
     client.with_key("a").reply(**GO)
 
 

@@ -7,7 +7,7 @@ import pytest
 from fastapi import Body
 
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, encode
-from gateway_local.encoders import LONG_TEXT, TwoLanes
+from gateway_common.encoders import LONG_TEXT, TwoLanes
 from tests.support.agents import tool
 from tests.support.plugins import plugin
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user, wait_until

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway_local.cores import linux_cores
+from gateway_common.cores import linux_cores
 
 TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 import pytest
 
 from gateway import StartupError
-from gateway_local import hub
+from gateway_common import hub
 from tests.support.server import BACKENDS
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from gateway import ModelSettings
 from gateway.settings.schema import DEFAULT_SOURCE
+from gateway_common.cores import usable_cores
 from gateway_llama_cpp.native import metadata
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.source import find_gguf
-from gateway_local.cores import usable_cores
 from tests.benchmarks.racing import complete, print_ratios, race
 from tests.support.process import gateway_process, peak_memory
 

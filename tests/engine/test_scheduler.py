@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from gateway import Branch, Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
-from gateway.decoding.sampling import SamplingSearch
-from gateway.engine.job import Job
+from gateway.decoding.default_search import SamplingSearch
 from gateway.engine.lookahead import Lookahead
-from gateway.engine.reading import Reading
+from gateway.engine.prompt import Reading
+from gateway.engine.request import Job
 from gateway.engine.scheduler import Scheduler
 from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
 from gateway_beam_search.search import Beams

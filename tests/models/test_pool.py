@@ -18,7 +18,7 @@ from gateway.api.operations import _any_can_serve
 from gateway.api.server import Server
 from gateway.testing.scripted import ScriptedRunner
 from gateway.testing.serving import make_gateway
-from gateway.together import together
+from gateway.utils.concurrency import together
 from tests.support.plugins import SLOW_BACKEND, plugin
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL

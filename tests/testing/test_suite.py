@@ -9,7 +9,7 @@ import pytest
 
 from gateway import Delta, Generator, Logits, ModelSettings, RequestError
 from gateway.cli import main
-from gateway.engine.generator import Engine
+from gateway.engine.engine import Engine
 from gateway.testing import ScriptedRunner, babble, check, saying, serve
 from gateway.testing.scripted import PIECES, TOKENIZER, ScriptedBackend
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic.dataclasses import dataclass
 
 from gateway import StartupError
-from gateway_local.sources import CONFIG
+from gateway_common.sources import CONFIG
 
 ACTIVATIONS = {"llama": "silu", "mistral": "silu", "bert": "gelu"}
 WEIGHTS = "model*.safetensors"

@@ -8,9 +8,9 @@ from typing import Any
 import gguf
 import tokenizers
 
+from gateway_common.sources import CONFIG
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
-from gateway_local.sources import CONFIG
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

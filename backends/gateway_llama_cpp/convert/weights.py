@@ -19,12 +19,12 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from gateway import SettingError, StartupError
+from gateway_common.cores import usable_cores
+from gateway_common.recipe import read_recipe
+from gateway_common.sources import CONFIG
 from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
 from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.native import logger, take_errors
-from gateway_local.cores import usable_cores
-from gateway_local.recipe import read_recipe
-from gateway_local.sources import CONFIG
 
 UNUSED = re.compile(r"inv_freq$|position_ids$|^(bert\.)?pooler\.|^cls\.")
 # llama.cpp adds these to activations, which it can do only in float32.

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from gateway import Feed, StartupError
+from gateway_common import hub
 from gateway_llama_cpp.convert import weights
 from gateway_llama_cpp.convert.checkpoint import Architecture
-from gateway_local import hub
 from tests.support.checkpoints import edit_json, save_checkpoint
 from tests.support.gguf_files import convert
 from tests.support.reference import Reference

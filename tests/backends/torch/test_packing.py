@@ -8,7 +8,7 @@ import torch
 
 from gateway import Feed
 from gateway_torch import attention
-from gateway_torch.cells import Cells
+from gateway_torch.block_table import Cells
 from gateway_torch.kernels import speed_up_products
 from tests.support.reference import Reference
 

@@ -15,9 +15,9 @@ import psutil
 import torch
 
 from gateway import ModelSettings
+from gateway_common.cores import usable_cores
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.source import find_gguf
-from gateway_local.cores import usable_cores
 from tests.benchmarks.racing import Answer, stream_all
 from tests.support.process import gateway_process
 from tests.support.reference import Reference

@@ -1,0 +1,103 @@
+"""What the local embedding models share: a thread, and the way from texts to batches."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway import (
+    Decoding,
+    Event,
+    GatewayError,
+    Generation,
+    Generator,
+    ModelSettings,
+    RequestError,
+    SettingError,
+    Texts,
+    Tokenizer,
+    Usage,
+    Vectors,
+)
+from gateway_common.recipe import Recipe
+from gateway_common.sizing import Sizes
+
+BATCH_TOKENS = 2048
+# Attention's memory grows with the square of this, so more is left for the asking.
+DEFAULT_CONTEXT_LIMIT = 8192
+
+
+class Embedder(Generator):
+    """Requests take turns, a batch each. None shares a batch, so other traffic changes no bit."""
+
+    generates, embeds = False, True
+    tokenizer: Tokenizer
+
+    def __init__(self, settings: ModelSettings, sizes: Sizes, recipe: Recipe, trained: int) -> None:
+        if sizes.cache_tokens:
+            raise SettingError(("options", "cache_tokens"), "an embedding model has no cache.")
+        if settings.context_length and settings.context_length > trained:
+            raise SettingError(("context_length",), f"the model reads at most {trained} tokens.")
+        usual = min(recipe.longest or DEFAULT_CONTEXT_LIMIT, trained)
+        self._context_length = settings.context_length or usual
+        self._batch_tokens = sizes.batch_tokens or BATCH_TOKENS
+        self._batch_texts = sizes.max_sequences
+        self._lowercases = recipe.lowercases
+        self.architecture = {"max_length": self._context_length}
+        self._thread = ThreadPoolExecutor(1, "gateway-embedder")
+
+    @abstractmethod
+    def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """A row for each. The first is the longest."""
+
+    @asynccontextmanager
+    async def generate(
+        self, generation: Generation, decoding: Decoding
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        assert isinstance(generation.prompt, Texts)
+        inputs = await asyncio.to_thread(self._encode, generation.prompt)
+        async with aclosing(self._events(inputs)) as events:
+            yield events
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _events(self, inputs: list[Sequence[int]]) -> AsyncGenerator[Event, None]:
+        run, found = asyncio.get_running_loop().run_in_executor, dict[int, NDArray[np.float32]]()
+        for places in self._batches(inputs):
+            rows = await run(self._thread, self.embed, [inputs[at] for at in places])
+            if not np.isfinite(rows).all():
+                raise GatewayError("The model's vectors are not numbers. Try a wider precision.")
+            found.update(zip(places, rows, strict=True))
+        yield Vectors(np.stack([found[at] for at in range(len(inputs))]))
+        yield Usage(sum(map(len, inputs)))
+
+    def _batches(self, inputs: list[Sequence[int]]) -> Iterator[list[int]]:
+        """Texts of like length go together, so that little is spent on padding."""
+        order, start = sorted(range(len(inputs)), key=lambda at: -len(inputs[at])), 0
+        while start < len(order):
+            fitting = self._batch_tokens // len(inputs[order[start]])
+            yield order[start : (start := start + min(max(fitting, 1), self._batch_texts))]
+
+    def _encode(self, texts: Texts) -> list[Sequence[int]]:
+        inputs: list[Sequence[int]] = []
+        for at, given in enumerate(texts.inputs):
+            param = f"input[{at}]" if len(texts.inputs) > 1 else "input"
+            if isinstance(given, str):
+                inputs.append(self.tokenizer.read(given.lower() if self._lowercases else given))
+            elif problem := self.tokenizer.unknown_id(given):
+                raise RequestError(f"{param}: {problem}", param=param)
+            else:
+                inputs.append(given)
+            if not 0 < len(inputs[-1]) <= self._context_length:
+                raise RequestError(
+                    f"{param} has {len(inputs[-1])} tokens, and this model reads 1 to "
+                    f"{self._context_length}.",
+                    param=param,
+                    code="context_length_exceeded",
+                )
+        return inputs

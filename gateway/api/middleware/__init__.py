@@ -1,0 +1,1 @@
+"""ASGI middleware around every route, a plugin's included."""

@@ -1,0 +1,80 @@
+"""Asks for one of `server.api_keys` on all but the public routes, and holds it to its limits."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from hmac import compare_digest
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.api.errors import refuse
+from gateway.core import Core
+from gateway.errors import RequestError
+from gateway.request.context import current_caller
+from gateway.settings.schema import ApiKey
+
+MINUTE = 60
+
+
+class Account:
+    def __init__(self, key: ApiKey) -> None:
+        self.key = key
+        # Digests are all of one length, so comparing them shows nothing of a key's.
+        self.digest = sha256(key.key.get_secret_value().encode()).digest()
+        self._began: deque[float] = deque(maxlen=key.requests_per_minute or 0)
+        self._open = 0
+
+    def check(self) -> None:
+        key, began = self.key, self._began
+        if self._open == key.concurrent_requests:
+            raise _too_many("concurrent_requests", self._open, 1)
+        if (
+            len(began) == key.requests_per_minute
+            and (wait := began[0] + MINUTE - time.monotonic()) > 0
+        ):
+            raise _too_many("requests_per_minute", len(began), wait)
+
+    @contextmanager
+    def charged(self) -> Iterator[None]:
+        self._began.append(time.monotonic())
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, gateway: Core) -> None:
+        self._app = app
+        self._public_paths = gateway.public_paths
+        self._accounts = list(map(Account, gateway.settings.server.api_keys))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_reading = scope.get("method") in ("GET", "HEAD")
+        if scope["type"] == "lifespan" or (is_reading and scope["path"] in self._public_paths):
+            return await self._app(scope, receive, send)
+        try:
+            account = self._identify(scope)
+            current_caller().key = account.key
+            account.check()
+        except RequestError as error:
+            return await refuse(error, scope, receive, send)
+        with account.charged():
+            await self._app(scope, receive, send)
+
+    def _identify(self, scope: Scope) -> Account:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        digest = sha256(given.strip()).digest()
+        found = [each for each in self._accounts if compare_digest(digest, each.digest)]
+        if not found or scheme.lower() != b"bearer":
+            message = "A valid API key is needed, as 'Authorization: Bearer KEY'."
+            raise RequestError(message, code="invalid_api_key", status=401)
+        return found[0]
+
+
+def _too_many(name: str, limit: int, seconds: float) -> RequestError:
+    message = f"This key is at its {name}, which is {limit}."
+    return RequestError(message, code="rate_limit_exceeded", status=429, retry_after=seconds)

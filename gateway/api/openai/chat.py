@@ -1,0 +1,98 @@
+"""/v1/chat/completions"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from gateway.api.body import Body, RequestObject
+from gateway.api.openai.dialect import Dialect, Json
+from gateway.errors import RequestError
+from gateway.events import Delta
+from gateway.generation import Chat
+
+TEXT_PARTS = ("text", "refusal")
+
+
+def _join_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for index, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in TEXT_PARTS:
+            raise ValueError(f"part {index} has the type {kind!r}, and only text is supported")
+        if not isinstance(part.get(kind), str):
+            raise ValueError(f"part {index} needs a string as its '{kind}'")
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
+class Message(RequestObject):
+    """Other keys, such as `name` and `tool_calls`, go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[
+        str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
+    ] = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = self.model_fields_set
+        if "audio" in given:
+            raise ValueError("audio is not supported")
+        if "content" not in given:
+            if self.role != "assistant" or not given & {"tool_calls", "function_call", "refusal"}:
+                raise ValueError("content is required")
+            self.content = str(getattr(self, "refusal", ""))
+        return self
+
+
+class ChatRequest(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+
+    messages: list[Message] = Field(min_length=1)
+    add_generation_prompt: bool | None = Field(
+        None, description="Open the assistant's turn. On unless `continue_final_message` is."
+    )
+    continue_final_message: bool = Field(
+        False, description="Leave the last message open, for the model to carry on."
+    )
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+
+
+class ChatDialect(Dialect[ChatRequest]):
+    name = "chat"
+    path = "/v1/chat/completions"
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    body = ChatRequest
+
+    def prompts(self, body: ChatRequest) -> list[Chat]:
+        continues = body.continue_final_message
+        if continues and body.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                param="continue_final_message",
+            )
+        opens = not continues and body.add_generation_prompt is not False
+        messages = tuple(message.model_dump() for message in body.messages)
+        return [Chat(messages, opens, continues, body.chat_template_kwargs)]
+
+    def opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def content(self, delta: Delta) -> Json:
+        return {"delta": {"content": delta.text} if delta.text else {}}
+
+    def whole(self, choice: Json) -> Json:
+        message = {"refusal": None, **choice.pop("delta")}
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or None
+            for call in calls:
+                call.pop("index", None)
+        return {**choice, "message": message}

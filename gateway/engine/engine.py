@@ -1,0 +1,54 @@
+"""The engine as the layers above see it: a `Generator` that queues requests for its thread."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from gateway.backend import Generator, Runner
+from gateway.decoding.search import Decoding
+from gateway.engine.inputs import Intake
+from gateway.engine.worker import Mailbox, Worker
+from gateway.errors import GatewayError
+from gateway.events import Event, Usage
+from gateway.generation import Generation
+from gateway.settings.schema import ModelSettings
+from gateway.text.tokenizer import Tokenizer
+
+
+class Engine(Generator):
+    """It has the runner to itself until it is closed, and leaves it open."""
+
+    tokenizer: Tokenizer
+
+    def __init__(self, runner: Runner, settings: ModelSettings) -> None:
+        self.tokenizer = runner.tokenizer
+        self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
+        self._intake = Intake(runner.tokenizer, runner.capacity, settings)
+        self._worker = Worker(runner, deterministic=settings.deterministic)
+
+    @asynccontextmanager
+    async def generate(
+        self, generation: Generation, decoding: Decoding
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        job = await self._intake.make_job(generation, decoding)
+        mailbox = self._worker.submit(job)
+        try:
+            async with aclosing(_read(mailbox)) as events:
+                yield events
+        finally:
+            self._worker.withdraw(job)
+
+    def gauges(self) -> dict[str, int]:
+        return self._worker.gauges()
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+async def _read(mailbox: Mailbox) -> AsyncGenerator[Event, None]:
+    while True:
+        event = await mailbox.get()
+        if isinstance(event, GatewayError):
+            raise event
+        yield event
+        if isinstance(event, Usage):
+            return

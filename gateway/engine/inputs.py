@@ -1,0 +1,140 @@
+"""Checks a generation against a model, and makes a job of it."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from gateway.backend import Capacity
+from gateway.decoding.branch import Branch
+from gateway.decoding.default_search import SamplingSearch
+from gateway.decoding.search import Decoding, Search
+from gateway.engine.lookahead import Lookahead
+from gateway.engine.prompt import Reading, common_prefix
+from gateway.engine.request import Job
+from gateway.errors import RequestError, SettingError
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling, Texts
+from gateway.settings.schema import ModelSettings
+from gateway.text.prompt import PromptEncoder
+from gateway.text.template import PLAIN_TEMPLATE
+from gateway.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("gateway")
+
+
+class Intake:
+    def __init__(self, tokenizer: Tokenizer, capacity: Capacity, settings: ModelSettings) -> None:
+        self._tokenizer = tokenizer
+        self._capacity = capacity
+        self._jump_forward = settings.jump_forward
+        self._encoder = PromptEncoder(tokenizer, settings.chat_template)
+        if self._encoder.source is PLAIN_TEMPLATE:
+            logger.warning("The model has no chat template, so chats get a plain one.")
+        # No longer text can fit, so none is tokenised.
+        self._longest_text = capacity.context_length * max(map(len, tokenizer.pieces))
+        self._placeholder = _token_id(settings.placeholder_token, tokenizer)
+
+    async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
+        try:
+            encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, generation)
+        except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
+            return self._job_for(self._encode(generation), generation, decoding)
+        return self._job_for(await encoding, generation, decoding)
+
+    def _encode(self, generation: Generation) -> Reading:
+        prompt = generation.prompt
+        assert not isinstance(prompt, Texts)
+        if isinstance(prompt, Embeddings):
+            if generation.report_prompt:
+                raise RequestError("prompt_embeds: they have no tokens.", param="prompt_embeds")
+            width = self._capacity.embedding_width
+            if prompt.ids and prompt.rows.size != len(prompt.ids) * (width or 0):
+                read = (id for id in prompt.ids if id != self._placeholder)
+                self._check_ids(read, "prompt_token_ids")
+            reading = Reading.of_rows(prompt, width, self._placeholder)
+        else:
+            try:
+                ids = self._encoder.encode(prompt, longest=self._longest_text)
+            except OverflowError as error:
+                raise self._too_long(f"{error} characters", _param(prompt)) from None
+            self._check_ids(ids, _param(prompt))
+            reading = Reading.of_tokens(ids)
+        if self._capacity.can_trim:
+            return reading
+        # A repeat reads the last token again. A chat's next turn may not even keep the opening of
+        # this reply, since templates write past turns differently.
+        lasting = len(reading.keys) - 1
+        if isinstance(prompt, Chat) and prompt.add_generation_prompt:
+            with suppress(RequestError):
+                history = self._encoder.encode(replace(prompt, add_generation_prompt=False))
+                lasting = common_prefix(reading.keys[:lasting], np.array(history))
+        return replace(reading, checkpoint=lasting or None)
+
+    def _job_for(self, prompt: Reading, generation: Generation, decoding: Decoding) -> Job:
+        sampling = generation.sampling
+        if isinstance(generation.prompt, Chat) and self._encoder.chat_stops:
+            stop = [*sampling.stop, *self._encoder.chat_stops]
+            generation = replace(generation, sampling=sampling.model_copy(update={"stop": stop}))
+        max_tokens = self._token_limit(len(prompt.keys), sampling, _param(generation.prompt))
+        self._check_ids(sampling.logit_bias, "logit_bias")
+        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        ending = self._tokenizer.ending(sampling)
+        if sampling.min_tokens and len(ending) == len(self._tokenizer.pieces):
+            raise RequestError("min_tokens cannot be met: every token stops.", param="min_tokens")
+
+        root = Branch(prompt.ids, generation, self._tokenizer, decoding.processors, max_tokens)
+        search = self._search(decoding, sampling, len(prompt.keys)) if max_tokens else None
+        drafter = None if decoding.search else decoding.drafter
+        lookahead = Lookahead(prompt, self._capacity, jump=self._jump_forward, drafter=drafter)
+        return Job(generation, lookahead, root, search, self._tokenizer)
+
+    def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:
+        if not prompt_length:
+            raise RequestError(f"{param}: the prompt has no tokens.", param=param)
+        room = self._capacity.context_length - prompt_length
+        if room < (sampling.max_tokens != 0):
+            raise self._too_long(f"{prompt_length} tokens", param)
+        return room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+
+    def _too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {size}, which leaves no room for a reply in this model's context of "
+            f"{self._capacity.context_length} tokens.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+    def _check_ids(self, ids: Iterable[int], param: str) -> None:
+        if problem := self._tokenizer.unknown_id(ids):
+            raise RequestError(f"{param}: {problem}", param=param)
+
+    def _search(self, decoding: Decoding, sampling: Sampling, prompt_length: int) -> Search:
+        sequences = self._capacity.sequences
+        # Samples can take turns, so they leave some sequences for other requests.
+        search = decoding.search or SamplingSearch(
+            sampling,
+            max_width=sequences - sequences // 4,
+            room=self._capacity.tokens - prompt_length,
+        )
+        if search.width > sequences:
+            raise RequestError(
+                f"The search has a width of {search.width}, and this model runs at most "
+                f"{sequences} sequences at once.",
+                param="best_of" if sampling.best_of else "n",
+            )
+        return search
+
+
+def _token_id(token: int | str | None, tokenizer: Tokenizer) -> int | None:
+    if not isinstance(token, str):
+        return token
+    if not token or token.encode() not in tokenizer.pieces:
+        raise SettingError(("placeholder_token",), f"the model has no token {token!r}.")
+    return tokenizer.pieces.index(token.encode())
+
+
+def _param(prompt: AnyPrompt) -> str:
+    return {Chat: "messages", Embeddings: "prompt_embeds"}.get(type(prompt), "prompt")

@@ -1,0 +1,1 @@
+"""Finding, loading and calling plugins, and attributing their errors."""

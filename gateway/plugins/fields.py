@@ -1,0 +1,69 @@
+"""The request fields that plugins declare."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.errors import KeyPath, SettingError, StartupError
+from gateway.generation import Sampling
+from gateway.plugins.attribution import blame
+from gateway.plugins.manager import Plugins, culprit
+from gateway.settings.section import validate_section
+from gateway.utils.validation import validate_request
+
+DIALECTS = ("chat", "completions")
+
+
+class PluginFields:
+    """Those of one dialect."""
+
+    def __init__(self, plugins: Plugins, dialect: str) -> None:
+        self.models: list[type[BaseModel]] = []
+        self.owners: dict[str, str] = {}
+        for plugin, model in plugins.gather("gateway_request_fields", dialect=dialect):
+            if not (isinstance(model, type) and issubclass(model, BaseModel)):
+                raise StartupError(
+                    f"The plugin '{plugin}' must give its fields as a pydantic class."
+                )
+            self.models.append(model)
+            for name, field in model.model_fields.items():
+                if field.validation_alias or field.is_required():
+                    raise StartupError(
+                        f"The plugin '{plugin}' must give '{name}' a default, and no alias."
+                    )
+                if name in self.owners or name in Sampling.model_fields:
+                    other = f"'{self.owners[name]}'" if name in self.owners else "the core"
+                    raise StartupError(f"The plugin '{plugin}' and {other} both claim '{name}'.")
+                self.owners[name] = plugin
+
+    def from_request(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The validated values of the fields that `body` has."""
+        return _given([validate_request(model, _part(model, body)) for model in self.models])
+
+    def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
+        return _given([validate_section(each, _part(each, section), path) for each in self.models])
+
+    def takes(self, name: str, value: object) -> bool:
+        try:
+            return name in self.from_settings({name: value}, ())
+        except SettingError:
+            return False
+
+    def filled(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, and the defaults that each plugin's `defaults_for` lets stand beside it."""
+        kept: dict[str, Any] = {}
+        for model in self.models:
+            if own := _part(model, defaults):
+                choose = getattr(model, "defaults_for", lambda given, defaults: defaults)
+                with blame(culprit(self.owners[next(iter(own))])):
+                    kept.update(choose(_part(model, given), own))
+        return {**kept, **given}
+
+
+def _part(model: type[BaseModel], data: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: data[name] for name in model.model_fields if name in data}
+
+
+def _given(parts: list[BaseModel]) -> dict[str, Any]:
+    return {name: getattr(part, name) for part in parts for name in part.model_fields_set}

@@ -1,0 +1,153 @@
+"""Loads one app's plugins, and calls their hooks so that each result and error has an owner."""
+
+import inspect
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pluggy
+from pydantic import BaseModel
+
+from gateway import hookspecs
+from gateway.errors import SettingError, StartupError, suggest
+from gateway.plugins.attribution import blame
+from gateway.plugins.discovery import Found, discover
+from gateway.settings.section import Section, validate_section
+
+HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
+
+
+class Plugins:
+    """A plugin is a module, an object, or a class, which is instantiated once for each app.
+
+    A class with a pydantic model as its `Settings` is passed its YAML section, validated.
+    """
+
+    def __init__(
+        self, sections: Mapping[str, bool | dict[str, Any]], extra: Mapping[str, object]
+    ) -> None:
+        self._manager = pluggy.PluginManager("gateway")
+        self._manager.add_hookspecs(hookspecs)
+        self.settings: dict[str, BaseModel] = {}
+        self.found = discover(sections, extra)
+        # pluggy calls the last registered first, so this makes the order alphabetical.
+        for name, found in reversed(self.found.items()):
+            if found.section is not None:
+                with starting(name):
+                    self._register(name, _import(found), found.section)
+
+    def gather(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
+        """Call a start-up hook: each plugin's name, with its result if it has one."""
+        for implementation in self.implementations(hook):
+            with starting(implementation.plugin_name):
+                result = _call(implementation, arguments)
+            if result is not None:
+                yield implementation.plugin_name, result
+
+    async def ask(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
+        """Call a request hook: who to blame for each result, and the result."""
+        answers = []
+        for implementation in self.implementations(hook):
+            result = await ask_one(implementation, **arguments)
+            if result is not None:
+                answers.append((culprit(implementation.plugin_name), result))
+                if getattr(self._manager.hook, hook).spec.opts["firstresult"]:
+                    break
+        return answers
+
+    def implementations(self, hook: str) -> list[pluggy.HookImpl]:
+        return list(reversed(getattr(self._manager.hook, hook).get_hookimpls()))
+
+    def hooks_of(self, name: str) -> list[str]:
+        callers = self._manager.get_hookcallers(self._manager.get_plugin(name))
+        return [caller.name for caller in callers or ()]
+
+    def _register(self, name: str, plugin: Any, section: Mapping[str, Any]) -> None:
+        is_class: bool = inspect.isclass(plugin)
+        declared = getattr(plugin, "Settings", None) if is_class else None
+        if declared:
+            self.settings[name] = _validated(declared, section, name)
+        if is_class:
+            plugin = plugin(self.settings[name]) if declared else plugin()
+        self._manager.register(plugin, name)
+        self._check_hooks(name, plugin)
+        if not declared:
+            _validated(Section, section, name)
+
+    def _check_hooks(self, name: str, plugin: object) -> None:
+        """Finds the slips that would leave a plugin loaded and doing nothing."""
+        hooks = self.hooks_of(name)
+        for hook in hooks:
+            if hook not in HOOKS:
+                raise StartupError(f"no hook is called {hook}. {suggest(hook, HOOKS)}")
+            for implementation in self.implementations(hook):
+                if implementation.plugin is plugin:
+                    _check_signature(hook, implementation)
+        for hook in HOOKS:
+            if hasattr(plugin, hook) and hook not in hooks:
+                raise StartupError(f"{hook} lacks its @hookimpl.")
+        if not hooks:
+            raise StartupError(
+                "it has no hooks. If a class has them, add `:ClassName` to its path."
+            )
+
+
+def _import(found: Found) -> object:
+    try:
+        return found.load()
+    except SystemExit as exit:
+        raise StartupError(f"it exits when imported, with {exit.code!r}.") from None
+
+
+def _check_signature(hook: str, implementation: pluggy.HookImpl) -> None:
+    offered = inspect.signature(getattr(hookspecs, hook)).parameters
+    if implementation.wrapper or implementation.hookwrapper:
+        raise StartupError(f"{hook} cannot be a hook wrapper.")
+    if inspect.iscoroutinefunction(implementation.function) and "generation" not in offered:
+        raise StartupError(f"{hook} cannot be async.")
+    for name, parameter in inspect.signature(implementation.function).parameters.items():
+        needs_a_value = name in offered or parameter.default is parameter.empty
+        if needs_a_value and name not in implementation.argnames:  # pluggy would not pass it.
+            raise StartupError(f"{hook} must take '{name}' plainly, with no default and no `*`.")
+
+
+def _validated(model: type[BaseModel], section: Mapping[str, Any], name: str) -> BaseModel:
+    return validate_section(model, section, ("plugins", name))
+
+
+async def ask_one(implementation: pluggy.HookImpl, **arguments: object) -> Any:
+    with blame(culprit(implementation.plugin_name)):
+        result = _call(implementation, arguments)
+        return await result if inspect.isawaitable(result) else result
+
+
+def culprit(name: str) -> str:
+    return f"The plugin '{name}'"
+
+
+@contextmanager
+def starting(name: str) -> Iterator[None]:
+    """Makes whatever a plugin raises at start-up an error that names it."""
+    try:
+        yield
+    except SettingError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, StartupError) else f"{error!r}{_place(error)}"
+        raise StartupError(f"The plugin '{name}' cannot start: {cause}") from error
+
+
+def _place(error: Exception) -> str:
+    """The last line to run outside Python and the core, since start-up errors show no traceback."""
+    libraries = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _call(implementation: pluggy.HookImpl, arguments: Mapping[str, object]) -> Any:
+    return implementation.function(*(arguments[name] for name in implementation.argnames))

@@ -1,0 +1,212 @@
+"""One generation on one model: through the hooks and the backend, to events."""
+
+import time
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    suppress,
+)
+from dataclasses import dataclass, field, replace
+from typing import Literal, NoReturn, TypeAlias
+
+from gateway.backend import Generator
+from gateway.decoding.search import Decoding
+from gateway.errors import GatewayError, RequestError, UnsupportedError
+from gateway.events import Delta, Event, Usage
+from gateway.generation import Chat, Generation, Texts
+from gateway.models.defaults import Defaults
+from gateway.models.lease import Lease
+from gateway.models.model import Model
+from gateway.models.pool import Pool
+from gateway.plugins.attribution import blame, blamed_events
+from gateway.plugins.manager import ask_one
+from gateway.request.context import current_caller
+from gateway.request.hooks import Consultation
+from gateway.request.limits import check_generation
+
+Way: TypeAlias = Literal["native", "stepped"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    generation: Generation
+    """With the model's defaults and the plugins' changes."""
+    model: Model
+    way: Way
+    events: AsyncIterator[Event]
+
+
+@dataclass
+class Outcome:
+    """How a generation ended. With no usage and no error, its reader left."""
+
+    usage: Usage | None = None
+    error: GatewayError | None = None
+    seconds: float = 0.0
+    """These two count the wait for the model."""
+    first_token_seconds: float | None = None
+    finish_reasons: list[str] = field(default_factory=list)
+
+
+class Delegate(Generator):
+    """Hands generations to another process of this gateway, where the plugins then act."""
+
+    @abstractmethod
+    def delegate(
+        self, generation: Generation
+    ) -> AbstractAsyncContextManager[tuple[Way, AsyncIterator[Event]]]: ...
+
+    def generate(self, generation: Generation, decoding: Decoding) -> NoReturn:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Attempt:
+    def __init__(
+        self, generation: Generation, consultation: Consultation, pool: Pool, defaults: Defaults
+    ) -> None:
+        self._generation = generation
+        self._consultation = consultation
+        self._model = consultation.model
+        self._pool = pool
+        self._defaults = defaults
+        self._outcome = Outcome()
+        self._began = time.monotonic()
+
+    @asynccontextmanager
+    async def run(self, *, hold: bool = False, observed: bool = True) -> AsyncIterator[Reply]:
+        """With `hold`, entering waits until the client would be sent something."""
+        async with AsyncExitStack() as stack:
+            if observed:
+                stack.push_async_callback(self._report)
+            try:
+                with (lease := await self._admit(stack)):
+                    reply = await self._start(stack)
+            except GatewayError as error:
+                self._note_failure(error)
+                raise
+            current_caller().facts["path"] = f"{self._model.backend}/{reply.way}"
+            events = await stack.enter_async_context(aclosing(self._watch(reply.events, lease)))
+            if hold:
+                held = await _hold(events, whole=not self._generation.stream)
+                events = await stack.enter_async_context(aclosing(_after(held, events)))
+            yield replace(reply, events=events)
+
+    @asynccontextmanager
+    async def prepare(self) -> AsyncIterator[Generation]:
+        """The generation as the model would be given it, with no part left to the backend."""
+        async with AsyncExitStack() as stack:
+            await self._admit(stack)
+            self._model.require_tokenizer("model")
+            yield await self._consultation.prepare(self._generation)
+
+    async def _admit(self, stack: AsyncExitStack) -> Lease:
+        current_caller().facts["model"] = self._model.name
+        self._generation = self._defaults.apply(self._generation)
+        check_generation(self._generation, self._consultation.limits)
+        stack.enter_context(self._model.admitting(self._generation.request_id))
+        using = self._pool.using(self._model, self._generation.request_id)
+        return await stack.enter_async_context(using)
+
+    async def _start(self, stack: AsyncExitStack) -> Reply:
+        asked, consultation = self._generation, self._consultation
+        generator, backend = self._model.generator, f"The backend '{self._model.backend}'"
+        self._check_kind()
+        if isinstance(generator, Delegate):
+            way, events = await stack.enter_async_context(generator.delegate(asked))
+            return Reply(asked, self._model, way, events)
+
+        with blame(backend):
+            claimed = await generator.claims(asked)
+        here = not (generator.renders_chats and isinstance(asked.prompt, Chat))
+        generation = await consultation.prepare(replace(asked, renders_here=here), claimed)
+        decoding = await consultation.decoding(generation)
+        has_native_part = claimed or not here
+        if has_native_part and generator.tokenizer and (decoding.processors or decoding.search):
+            # A request that is stepped has no native part, so every plugin must act.
+            generation = await consultation.prepare(asked)
+            decoding = await consultation.decoding(generation)
+        self._generation = generation
+        transforms = await consultation.ask("gateway_transform", generation)
+
+        with blame(backend):
+            stepped = generator.steps(generation, decoding)
+            events = await stack.enter_async_context(generator.generate(generation, decoding))
+        for name, transform in [(backend, None), *transforms]:
+            events = await stack.enter_async_context(
+                aclosing(blamed_events(name, events, transform))
+            )
+        return Reply(generation, self._model, "stepped" if stepped else "native", events)
+
+    def _check_kind(self) -> None:
+        generator, embedding = self._model.generator, isinstance(self._generation.prompt, Texts)
+        if embedding and not generator.embeds:
+            problem = "generates text, and has no embeddings. Ask an embedding model"
+        elif not embedding and not generator.generates:
+            problem = "is an embedding model, and generates no text. Use /v1/embeddings"
+        else:
+            return
+        raise RequestError(f"The model '{self._model.name}' {problem}.", param="model")
+
+    async def _watch(
+        self, events: AsyncIterator[Event], lease: Lease
+    ) -> AsyncGenerator[Event, None]:
+        outcome = self._outcome
+        try:
+            while True:
+                with lease:
+                    if (event := await anext(events, None)) is None:
+                        return
+                if isinstance(event, Delta):
+                    if outcome.first_token_seconds is None:
+                        outcome.first_token_seconds = time.monotonic() - self._began
+                    if event.finish_reason:
+                        outcome.finish_reasons.append(event.finish_reason)
+                elif isinstance(event, Usage):
+                    outcome.usage, outcome.seconds = event, time.monotonic() - self._began
+                yield event
+        except GatewayError as error:
+            self._note_failure(error)
+            raise
+
+    def _note_failure(self, error: GatewayError) -> None:
+        if isinstance(error, UnsupportedError):
+            error._locate(self._model.name, self._model.backend)
+        self._outcome.error = error
+
+    async def _report(self) -> None:
+        outcome = self._outcome
+        if usage := outcome.usage:
+            current_caller().count(
+                prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
+            )
+        else:
+            outcome.seconds = time.monotonic() - self._began
+        for observer in self._consultation.plugins.implementations("gateway_finished"):
+            # The failure is in the log, and the reply is complete without this plugin.
+            with suppress(GatewayError):
+                await ask_one(
+                    observer, generation=self._generation, model=self._model, outcome=outcome
+                )
+
+
+async def _hold(events: AsyncIterator[Event], *, whole: bool) -> list[Event]:
+    held = []
+    async for event in events:
+        held.append(event)
+        if isinstance(event, Delta) and not whole:
+            break
+    return held
+
+
+async def _after(held: list[Event], rest: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+    for event in held:
+        yield event
+    async for event in rest:
+        yield event

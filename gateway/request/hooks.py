@@ -1,0 +1,89 @@
+"""Asks the plugins what they make of one generation on one model."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from gateway.decoding.branch import LogitsProcessor
+from gateway.decoding.search import Decoding
+from gateway.errors import RequestError
+from gateway.generation import Generation, Texts
+from gateway.models.model import HostedModel
+from gateway.plugins.attribution import BlamedDrafter, BlamedProcessor, BlamedSearch
+from gateway.plugins.fields import PluginFields
+from gateway.plugins.manager import Plugins, ask_one, culprit
+from gateway.request.limits import check_constraint
+from gateway.settings.schema import Limits
+from gateway.structure.mask import Steering
+
+ANY: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+@dataclass(frozen=True)
+class Consultation:
+    model: HostedModel
+    plugins: Plugins
+    fields: PluginFields | None
+    limits: Limits
+
+    async def prepare(self, generation: Generation, claimed: Set[str] = frozenset()) -> Generation:
+        """A plugin does not see the fields that the backend has claimed, and so stands down."""
+        if claimed:
+            fields = {name: it for name, it in generation.fields.items() if name not in claimed}
+            native = {name: it for name, it in generation.fields.items() if name in claimed}
+            native = ANY.dump_python(native, mode="json", by_alias=True, exclude_unset=True)
+            generation = replace(generation, fields=fields, native=native)
+        for plugin in self.plugins.implementations("gateway_prepare"):
+            generation = (
+                await ask_one(plugin, generation=generation, model=self.model) or generation
+            )
+        return generation
+
+    async def decoding(self, generation: Generation) -> Decoding:
+        if isinstance(generation.prompt, Texts):
+            return Decoding()
+        processors = await self.ask("gateway_logits_processor", generation)
+        steering = await self._steering(generation)
+        searches = await self.ask("gateway_search", generation)
+        asking = [self._field_of(name, generation) for name, _ in searches]
+        if len(searches) > 1:
+            first, second = (asking[at] or searches[at][0] for at in (0, 1))
+            message = f"{first} and {second} each replace the search. Ask for one of them."
+            raise RequestError(message, param=asking[1])
+        params = [self._field_of(name, generation) for name, _ in processors]
+        params += [each.param.partition(".")[0] for each in generation.outline.constraints]
+        tokenizer = self.model.tokenizer
+        drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
+        return Decoding(
+            [*(BlamedProcessor(*answer) for answer in processors), *steering],
+            BlamedSearch(*searches[0]) if searches else None,
+            next(iter(params + asking), None),
+            BlamedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
+        )
+
+    async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:
+        return await self.plugins.ask(hook, generation=generation, model=self.model, **more)
+
+    async def _steering(self, generation: Generation) -> list[LogitsProcessor]:
+        """The processor that enforces the outline, if it needs one."""
+        outline, guides = generation.outline, list[LogitsProcessor]()
+        for constraint in outline.constraints:
+            check_constraint(constraint, self.limits)
+            if not (
+                answers := await self.ask("gateway_compile", generation, constraint=constraint)
+            ):
+                field = constraint.param.partition(".")[0]
+                message = f"{field} needs a plugin that enforces formats, and none is on."
+                raise RequestError(message, param=field, code="unsupported_parameter")
+            guides.append(BlamedProcessor(*answers[0]))
+        has_limit = outline.aside is not None and outline.aside.limit is not None
+        if outline.has_parts and (guides or has_limit):
+            return [Steering(generation, self.model.require_tokenizer(None), guides)]
+        return guides
+
+    def _field_of(self, plugin: str, generation: Generation) -> str | None:
+        owners = self.fields.owners.items() if self.fields else ()
+        own = (name for name, owner in owners if culprit(owner) == plugin)
+        return next((name for name in own if name in generation.fields), None)

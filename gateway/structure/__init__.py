@@ -1,0 +1,1 @@
+"""A reply's parts (thinking, tool calls, answer): their state machine, parser and mask."""

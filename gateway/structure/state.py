@@ -1,0 +1,158 @@
+"""Where a reply is in its outline. The masks and the splitting of the text both go by this."""
+
+from collections.abc import Generator, Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.outline import Alternative, Outline
+from gateway.structure.symbols import to_symbols
+from gateway.text.detokenizer import overlap
+from gateway.text.tokenizer import Tokenizer
+
+# Templates set their markers apart with up to this many line breaks, which belong to no text.
+MOST_BREAKS = 2
+
+
+class Stage(Enum):
+    OPENING = auto()
+    """The aside may yet begin."""
+    ASIDE = auto()
+    GAP = auto()
+    """The line breaks after the aside."""
+    START = auto()
+    """An alternative may yet take the whole answer's place."""
+    ANSWER = auto()
+    ALTERNATIVE = auto()
+
+
+class Span(NamedTuple):
+    size: int
+    part: str | None = None
+    """The name of the aside or the alternative."""
+    is_text: bool = True
+    """False for the aside's markers, and for padding."""
+
+
+class Position:
+    """Its state is immutable, so a shallow copy is a fork."""
+
+    def __init__(self, outline: Outline, tokenizer: Tokenizer) -> None:
+        self._outline = outline
+        aside = outline.aside
+        self._aside = aside.name if aside else None
+        self._opening = to_symbols(aside.opening, tokenizer) if aside else ""
+        self._closing = to_symbols(aside.closing, tokenizer) if aside else ""
+        self._bypass = to_symbols(aside.bypass, tokenizer) if aside and aside.bypass else None
+        self._triggers = {
+            to_symbols(trigger, tokenizer): each
+            for each in outline.alternatives
+            for trigger in each.triggers
+        }
+        self._later = [
+            trigger
+            for trigger, each in self._triggers.items()
+            if outline.allows_any_text and not each.at_start
+        ]
+        self.stage = Stage.START if not aside else Stage.ASIDE if aside.is_open else Stage.OPENING
+        self.alternative: Alternative | None = None
+        self.begun: str | None = None
+        """If the last symbols ended the aside, its gap or a trigger: the text of what follows."""
+        self.held = ""
+        """The symbols that may yet prove to be part of a marker."""
+        self._breaks = MOST_BREAKS  # How many may still be dropped, at this stage's start.
+
+    def read(self, symbols: str) -> list[Span]:
+        """What the symbols that are now settled belong to, in order."""
+        self.held, self.begun = self.held + symbols, None
+        spans: list[Span] = []
+        stage = None
+        while stage is not self.stage:
+            stage = self.stage
+            spans += self._settle()
+        return spans
+
+    def flush(self) -> list[Span]:
+        """At the reply's end, half a marker is text."""
+        if self.stage is Stage.ASIDE:
+            return [self._take(len(self.held), self._aside)]
+        return [self._take(len(self.held), is_text=self._outline.may_answer)]
+
+    def sought(self) -> list[str]:
+        """The markers that count wherever they appear."""
+        if self.stage is Stage.ASIDE:
+            return [self._closing]
+        return [] if self.stage is Stage.ALTERNATIVE else self._later
+
+    def awaited(self) -> list[str]:
+        """For each marker that the held symbols may be the start of, the rest of it."""
+        rests = [each[size:] for each in self.sought() if (size := overlap(self.held, each))]
+        if self.stage in (Stage.OPENING, Stage.GAP, Stage.START):
+            rests += _rests(self.held, self._triggers)
+        return rests
+
+    def rest_of_aside_marker(self) -> str:
+        """What would open the aside at once, or close it."""
+        if self.stage is Stage.OPENING:
+            return next(iter(_rests(self.held, [self._opening])), "")
+        return self._closing[overlap(self.held, self._closing) :]
+
+    def _settle(self) -> Iterator[Span]:
+        match self.stage:
+            case Stage.OPENING:
+                blank = min(len(self.held) - len(self.held.lstrip(" \n")), MOST_BREAKS)
+                if self.held.startswith(self._opening, blank):
+                    yield self._take(blank + len(self._opening), self._aside, is_text=False)
+                    self.stage = Stage.ASIDE
+                elif self._bypass and self.held.startswith(self._bypass, blank):
+                    yield self._take(blank + len(self._bypass), is_text=False)
+                    self.stage = Stage.GAP
+                elif not _rests(self.held[blank:], [self._opening, self._bypass or ""]):
+                    self.stage = Stage.START
+            case Stage.ASIDE:
+                yield self._take_breaks(self._aside)
+                if (yield from self._seek(self._aside)):
+                    yield self._take(len(self._closing), self._aside, is_text=False)
+                    self.stage, self._breaks = Stage.GAP, MOST_BREAKS
+            case Stage.GAP:
+                yield self._take_breaks(None)
+                self.begun = self.held
+                self.stage = Stage.GAP if self._breaks else Stage.START
+            case Stage.START:
+                if trigger := next(filter(self.held.startswith, self._triggers), None):
+                    self._commit(trigger)
+                elif not _rests(self.held, self._triggers):
+                    self.stage = Stage.ANSWER
+            case Stage.ANSWER:
+                if trigger := (yield from self._seek(None)):
+                    self._commit(trigger)
+            case Stage.ALTERNATIVE if self.alternative:
+                yield self._take(len(self.held), self.alternative.name)
+
+    def _seek(self, part: str | None) -> Generator[Span, None, str | None]:
+        """Settles the text before the first marker, and returns that marker if it is whole."""
+        held, markers = self.held, self.sought()
+        found = [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]
+        partial = max((overlap(held, marker) for marker in markers), default=0)
+        start, marker = min(found, default=(len(held) - partial, None))
+        breaks = min(start - len(held[:start].rstrip("\n")), MOST_BREAKS) if markers else 0
+        yield self._take(start - breaks, part)
+        if marker:
+            yield self._take(breaks, part, is_text=False)
+        return marker
+
+    def _commit(self, trigger: str) -> None:
+        self.stage, self.alternative = Stage.ALTERNATIVE, self._triggers[trigger]
+        self.begun = self.held
+
+    def _take_breaks(self, part: str | None) -> Span:
+        count = min(len(self.held) - len(self.held.lstrip("\n")), self._breaks)
+        self._breaks = 0 if count < len(self.held) else self._breaks - count
+        return self._take(count, part, is_text=False)
+
+    def _take(self, size: int, part: str | None = None, *, is_text: bool = True) -> Span:
+        self.held = self.held[size:]
+        return Span(size, part, is_text)
+
+
+def _rests(start: str, markers: Iterable[str]) -> list[str]:
+    return [marker[len(start) :] for marker in markers if marker.startswith(start)]

@@ -1,0 +1,43 @@
+"""Joins a cluster, and has a gateway load its models there."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+
+from gateway.core import Core
+from gateway.errors import SettingError
+
+
+@contextmanager
+def on_ray(gateway: Core, address: str) -> Iterator[None]:
+    if not find_spec("ray"):
+        raise SettingError(("server", "ray"), "it needs the `ray` extra: pip install '.[ray]'.")
+    # Ray reads these when it is imported. The second keeps a cluster of our own on loopback.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    import ray
+    from ray import serve
+
+    from gateway.workers.deployment import deployed
+
+    own_cluster = {"include_dashboard": False} if address == "local" else {}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.WARNING, **own_cluster)  # type: ignore[arg-type]
+    except (OSError, ValueError) as error:
+        raise SettingError(("server", "ray"), f"cannot join the cluster: {error}") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would make a clean stop look like a crash.
+    try:
+        # With no proxy, the only way to a replica is through this gateway and its keys.
+        serve.start(proxy_location="Disabled")
+        for name, model in gateway.settings.models.items():
+            if "://" not in model.source:
+                gateway.loaders[name] = partial(deployed, gateway.settings, name)
+        yield
+    finally:
+        ray.shutdown()
