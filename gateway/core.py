@@ -22,12 +22,12 @@ from gateway.generation import Generation
 from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
-from gateway.models.registry import Directory
+from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import DIALECTS, PluginFields
 from gateway.plugins.manager import Plugins, starting
 from gateway.request.attempt import Attempt, Reply
-from gateway.request.context import current_caller
-from gateway.request.hooks import Consultation
+from gateway.request.context import current_request
+from gateway.request.hooks import HookCaller
 from gateway.settings.schema import Settings
 
 SECONDS_BETWEEN_TRIES = 30
@@ -68,7 +68,7 @@ class Core(Gateway):
         }
         self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
         self.models = [HostedModel(name, model) for name, model in settings.models.items()]
-        self.directory = Directory(self.models, self.plugins, settings.server.api_keys)
+        self.registry = ModelRegistry(self.models, self.plugins, settings.server.api_keys)
         self._pool = Pool(self._open, settings.server.max_lazy_models)
 
     @asynccontextmanager
@@ -111,11 +111,11 @@ class Core(Gateway):
 
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
-        server, caller = self.settings.server, current_caller()
+        server, context = self.settings.server, current_request()
         if server.log_prompts:
             prompt = getattr(generation.prompt, "messages", generation.prompt)
-            caller.facts.setdefault("prompts", []).append(str(prompt))
-        scope = caller.cache_scope(generation.cache_scope, shared=server.share_cache)
+            context.log_fields.setdefault("prompts", []).append(str(prompt))
+        scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
         generation = replace(generation, cache_scope=scope)
         models = await self._choose(generation)
         errors: list[GatewayError] = []
@@ -141,19 +141,19 @@ class Core(Gateway):
 
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
         fields = self.fields.get(generation.dialect)
-        consultation = Consultation(model, self.plugins, fields, self.settings.limits)
-        return Attempt(generation, consultation, self._pool, self.plans[model.name].defaults)
+        hooks = HookCaller(model, self.plugins, fields, self.settings.limits)
+        return Attempt(generation, hooks, self._pool, self.plans[model.name].defaults)
 
     async def _choose(self, generation: Generation) -> Sequence[HostedModel]:
         if self.state == "draining":
             raise shutting_down()
-        return await self.directory.choose(generation)
+        return await self.registry.choose(generation, current_request().key)
 
-    def _in_turn(self, models: Sequence[HostedModel], user: str) -> Iterator[HostedModel]:
+    def _in_turn(self, models: Sequence[HostedModel], request_id: str) -> Iterator[HostedModel]:
         """A batch's prompts keep to the lazy model that one of them has."""
         left = list(models)
         while left:
-            left.remove(model := min(left, key=lambda it: self._pool.is_second(it, user)))
+            left.remove(model := min(left, key=lambda it: self._pool.is_second(it, request_id)))
             yield model
 
     @contextmanager

@@ -32,7 +32,7 @@ def plan_capacity(
     if tokens < context_length:
         problem = f"should be at least the context_length, {context_length}."
         raise SettingError(("options", "cache_tokens"), problem)
-    # Streams wait while a batch runs, so a CPU takes prompts in smaller bites.
+    # Streams wait while a batch runs, so a CPU prefills in smaller chunks.
     batch_tokens = min(sizes.batch_tokens or (2048 if on_gpu else 256), tokens)
     return Capacity(
         context_length=context_length,

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gateway import StartupError, Tokenizer
-from gateway_common.encoders import TwoLanes
+from gateway_common.encoder_pool import EncoderPool
 from gateway_common.templates import joined
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -49,7 +49,9 @@ def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
     templates = templates if isinstance(templates, dict) else {"default": templates}
     named = source.special_tokens_map.items()
     return Tokenizer(
-        encode=TwoLanes(partial(_encode, source), lambda: partial(_encode, copy.deepcopy(source))),
+        encode=EncoderPool(
+            partial(_encode, source), lambda: partial(_encode, copy.deepcopy(source))
+        ),
         pieces=pieces,
         end_tokens=frozenset(token for token in end_tokens if token in range(size)),
         control_tokens=frozenset(control),

@@ -10,7 +10,7 @@ import llama_cpp as llama
 import tokenizers
 
 from gateway import Tokenizer
-from gateway_common.encoders import LONG_TEXT, TwoLanes
+from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
 from gateway_common.templates import joined
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.native import metadata
@@ -80,7 +80,7 @@ def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokeniz
     definition = metadata(model, keys.TOKENIZER_JSON)
     embedded = partial(EmbeddedEncoder, definition or "")
     return Tokenizer(
-        encode=TwoLanes(embedded(), embedded) if definition else native,
+        encode=EncoderPool(embedded(), embedded) if definition else native,
         pieces=pieces,
         end_tokens=frozenset(end_tokens),
         control_tokens=having(CONTROL),

@@ -25,15 +25,15 @@ current_pass: ContextVar["Pass"] = ContextVar("current_pass")
 
 
 class Pass:
-    """One forward pass. `layers` is the cache: (cells, heads, key and value) for each layer."""
+    """One forward pass. `layers` is the KV cache: (blocks, heads, key and value) for each layer."""
 
     def __init__(
-        self, layers: list[Tensor], cells: int, spans: Sequence[Span], device: torch.device
+        self, layers: list[Tensor], blocks: int, spans: Sequence[Span], device: torch.device
     ) -> None:
         self._layers = layers
-        self._cells = cells
+        self._blocks = blocks
         self._spans = spans
-        written = np.concatenate([span.cells[-span.count :] for span in spans])
+        written = np.concatenate([span.blocks[-span.count :] for span in spans])
         self._written = torch.as_tensor(written, device=device)
         self._groups: dict[Visibility, list[Group]] = {}
         self._depth = 0
@@ -42,7 +42,7 @@ class Pass:
         """Writes the new entries, and returns the layer's cache. Layers are known by their turn."""
         entries = torch.cat((key, value), -1)[0].transpose(0, 1)
         if self._depth == len(self._layers):
-            self._layers.append(entries.new_empty((self._cells, *entries.shape[1:])))
+            self._layers.append(entries.new_empty((self._blocks, *entries.shape[1:])))
         self._depth += 1
         return self._layers[self._depth - 1].index_copy_(0, self._written, entries)
 
@@ -79,11 +79,11 @@ def attend(
         count = group.sequences * group.queries
         queries = query.narrow(2, start, count).view(heads, group.sequences, group.queries, width)
         start += count
-        blocks = [cache[None, run] for run in group.runs]
+        pieces = [cache[None, run] for run in group.runs]
         if len(group.gathered):
             copied = cache.index_select(0, group.gathered)
-            blocks.append(copied.view(group.sequences, -1, *cache.shape[1:]))
-        pairs = [block.transpose(1, 2).tensor_split([width], -1) for block in blocks]
+            pieces.append(copied.view(group.sequences, -1, *cache.shape[1:]))
+        pairs = [piece.transpose(1, 2).tensor_split([width], -1) for piece in pieces]
         if len(pairs) == 1 and softcap is None and s_aux is None:
             [(keys, values)] = pairs
             output = _fused(queries.transpose(0, 1), keys, values, group.mask, scale)
@@ -114,7 +114,7 @@ def _by_hand(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For keys that lie in several blocks, and for the terms that the fused kernel lacks."""
+    """For keys that lie in several pieces, and for the terms that the fused kernel lacks."""
     sequences, heads, count, width = query.shape
     folded = (query * scale).reshape(sequences, pairs[0][0].shape[1], -1, width)
     scores = torch.cat([folded @ key.mT for key, _ in pairs], -1).view(sequences, heads, count, -1)

@@ -1,4 +1,4 @@
-"""Which cells of the key-value cache each sequence holds. A fork shares them."""
+"""Which blocks of the KV cache each sequence holds. A block is one token, and forks share it."""
 
 from typing import TypeAlias
 
@@ -8,38 +8,38 @@ from numpy.typing import NDArray
 Indexes: TypeAlias = NDArray[np.int64]
 
 
-class Cells:
-    def __init__(self, cells: int, sequences: int) -> None:
-        self.held: list[Indexes] = [np.empty(0, np.int64)] * sequences
-        """For each sequence, the cell of each position."""
-        self._holders = np.zeros(cells, np.int16)
+class BlockTable:
+    def __init__(self, blocks: int, sequences: int) -> None:
+        self.tables: list[Indexes] = [np.empty(0, np.int64)] * sequences
+        """For each sequence, the block of each position."""
+        self._references = np.zeros(blocks, np.int16)
 
     def extend(self, sequence: int, count: int) -> None:
-        """Adds cells, next to the last where they are free: a run can be read where it lies."""
+        """Adds blocks, next to the last where they are free: a run can be read where it lies."""
         while count:
-            held = self.held[sequence]
-            start = int(held[-1]) + 1 if len(held) else len(self._holders)
-            if start == len(self._holders) or self._holders[start]:
+            table = self.tables[sequence]
+            start = int(table[-1]) + 1 if len(table) else len(self._references)
+            if start == len(self._references) or self._references[start]:
                 start = self._roomy_start(count)
-            taken = np.flatnonzero(self._holders[start : start + count])
-            end = start + int(taken[0]) if len(taken) else min(start + count, len(self._holders))
-            self._holders[start:end] = 1
-            self.held[sequence] = np.concatenate((held, np.arange(start, end)))
+            taken = np.flatnonzero(self._references[start : start + count])
+            end = start + int(taken[0]) if len(taken) else min(start + count, len(self._references))
+            self._references[start:end] = 1
+            self.tables[sequence] = np.concatenate((table, np.arange(start, end)))
             count -= end - start
 
     def fork(self, source: int, target: int) -> None:
-        self.held[target] = self.held[source]
-        self._holders[self.held[source]] += 1
+        self.tables[target] = self.tables[source]
+        self._references[self.tables[source]] += 1
 
     def trim(self, sequence: int, length: int) -> None:
-        self._holders[self.held[sequence][length:]] -= 1
-        self.held[sequence] = self.held[sequence][:length]
+        self._references[self.tables[sequence][length:]] -= 1
+        self.tables[sequence] = self.tables[sequence][:length]
 
     def _roomy_start(self, count: int) -> int:
         """In the widest gap, with as much room left to grow as its neighbour has."""
-        edges = np.flatnonzero(np.diff(self._holders == 0, prepend=False, append=False))
+        edges = np.flatnonzero(np.diff(self._references == 0, prepend=False, append=False))
         if not len(edges):
-            raise MemoryError("The key-value cache is full.")
+            raise MemoryError("The KV cache is full.")
         starts, ends = edges[::2], edges[1::2]
         widest = (ends - starts).argmax()
         start, spare = int(starts[widest]), int(ends[widest] - starts[widest]) - count

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from gateway_torch.block_table import Indexes
 
-# A shorter run of cells is quicker to copy than to multiply on its own.
+# A shorter run of blocks is quicker to copy than to multiply on its own.
 SHORTEST_RUN = 128
 
 
 @dataclass(frozen=True)
 class Span:
-    """One feed: its sequence's cells, of which the last `count` are for the new tokens."""
+    """One feed: its sequence's blocks, of which the last `count` are for the new tokens."""
 
-    cells: Indexes
+    blocks: Indexes
     count: int
 
 
@@ -36,9 +36,9 @@ class Group:
     queries: int
     """In each sequence."""
     runs: list[slice]
-    """Cells to read in place. Only a group of one sequence has any."""
+    """Blocks to read in place. Only a group of one sequence has any."""
     gathered: Tensor
-    """The other cells, padded to the same number for each sequence."""
+    """The other blocks, padded to the same number for each sequence."""
     mask: Tensor | None
     """(sequences, 1, queries, keys), with the keys of `runs` first. None if all are seen."""
 
@@ -46,10 +46,10 @@ class Group:
 def plan_groups(
     spans: Sequence[Span], visibility: Visibility, long: int, device: torch.device
 ) -> Iterator[Group]:
-    """Neighbours that are alike share a group. From `long` cells on, a sequence has its own."""
+    """Neighbours that are alike share a group. From `long` blocks on, a sequence has its own."""
     members: list[tuple[Span, Indexes]] = []
     for span in spans:
-        length = len(span.cells)
+        length = len(span.blocks)
         oldest = length - span.count - (visibility.window or length) + 1
         positions = np.arange(max(oldest, 0), length)
         if members and not _alike(*members[0], span, positions, long):
@@ -73,31 +73,31 @@ def _group(
         runs, positions = _find_runs(span, positions, long)
         members = [(span, positions)]
 
-    # Padding repeats a sequence's own newest cell, since another's might hold a NaN.
+    # Padding repeats a sequence's own newest block, since another's might hold a NaN.
     keys = np.full((len(members), max(len(positions) for _, positions in members)), -1)
     for row, (_, positions) in zip(keys, members, strict=True):
         row[: len(positions)] = positions
     in_place = sum(run.stop - run.start for run in runs)
-    cells = [span.cells[row[in_place:]] for row, (span, _) in zip(keys, members, strict=True)]
-    queries = np.array([len(span.cells) for span, _ in members])[:, None] + np.arange(-count, 0)
+    blocks = [span.blocks[row[in_place:]] for row, (span, _) in zip(keys, members, strict=True)]
+    queries = np.array([len(span.blocks) for span, _ in members])[:, None] + np.arange(-count, 0)
 
     key_positions = torch.as_tensor(keys[:, None, None, :], device=device)
     query_positions = torch.as_tensor(queries[:, None, :, None], device=device)
     zero = key_positions.new_zeros(())
     mask = visibility.rule(zero, zero, query_positions, key_positions) & (key_positions >= 0)
-    gathered = torch.as_tensor(np.concatenate(cells), device=device)
+    gathered = torch.as_tensor(np.concatenate(blocks), device=device)
     return Group(len(members), count, runs, gathered, None if mask.all() else mask)
 
 
 def _find_runs(span: Span, positions: Indexes, long: int) -> tuple[list[slice], Indexes]:
     """The runs that are worth reading in place, and the positions with theirs first."""
-    cells = span.cells[positions]
-    edges = np.concatenate(([0], np.flatnonzero(np.diff(cells) != 1) + 1, [len(cells)]))
+    blocks = span.blocks[positions]
+    edges = np.concatenate(([0], np.flatnonzero(np.diff(blocks) != 1) + 1, [len(blocks)]))
     lengths = np.diff(edges)
-    # Many queries need the fused kernel, which takes one block, and they dwarf the cost of a copy.
-    in_pieces = span.count == 1 and len(cells) >= long
-    worthwhile = lengths >= (max(SHORTEST_RUN, long // 4) if in_pieces else len(cells))
-    starts = cells[edges[:-1][worthwhile]].tolist()
+    # Many queries need the fused kernel, which takes one piece, and they dwarf the cost of a copy.
+    in_pieces = span.count == 1 and len(blocks) >= long
+    worthwhile = lengths >= (max(SHORTEST_RUN, long // 4) if in_pieces else len(blocks))
+    starts = blocks[edges[:-1][worthwhile]].tolist()
     runs = [slice(a, a + n) for a, n in zip(starts, lengths[worthwhile].tolist(), strict=True)]
     in_run = np.repeat(worthwhile, lengths)
     return runs, np.concatenate((positions[in_run], positions[~in_run]))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gateway import Capacity, Feed, Tokenizer
 from gateway_torch.attention import Pass, current_pass
-from gateway_torch.block_table import Cells
+from gateway_torch.block_table import BlockTable
 from gateway_torch.groups import Span
 from gateway_torch.runner import TorchRunner
 
@@ -23,17 +23,17 @@ class PackedRunner(TorchRunner):
 
     def __init__(self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int) -> None:
         super().__init__(model, tokenizer, replace(capacity, can_trim=True), threads)
-        self._cells = Cells(capacity.tokens, capacity.sequences)
+        self._blocks = BlockTable(capacity.tokens, capacity.sequences)
         self._layers: list[Tensor] = []
 
     def fork(self, source: int, target: int) -> None:
-        self._cells.fork(source, target)
+        self._blocks.fork(source, target)
 
     def trim(self, sequence: int, length: int) -> None:
-        self._cells.trim(sequence, length)
+        self._blocks.trim(sequence, length)
 
     def release(self, sequence: int) -> None:
-        self._cells.trim(sequence, 0)
+        self._blocks.trim(sequence, 0)
 
     def close(self) -> None:
         self._layers.clear()
@@ -43,8 +43,8 @@ class PackedRunner(TorchRunner):
         # Feeds that are alike become neighbours, and so share their calls of attention.
         row = sorted(feeds, key=lambda feed: (len(feed.tokens), feed.position))
         for feed in row:
-            self._cells.extend(feed.sequence, len(feed.tokens))
-        spans = [Span(self._cells.held[feed.sequence], len(feed.tokens)) for feed in row]
+            self._blocks.extend(feed.sequence, len(feed.tokens))
+        spans = [Span(self._blocks.tables[feed.sequence], len(feed.tokens)) for feed in row]
         positions = [feed.position + step for feed in row for step in range(len(feed.tokens))]
         ends = accumulate(len(feed.tokens) for feed in row)
         end_of = {feed.sequence: end for feed, end in zip(row, ends, strict=True)}

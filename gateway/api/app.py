@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 from gateway.api import operations
 from gateway.api.endpoints import add_endpoint
 from gateway.api.errors import handle_errors
-from gateway.api.middleware.access_log import Journal
+from gateway.api.middleware.access_log import AccessLog
 from gateway.api.middleware.auth import RequireKey
 from gateway.api.middleware.origins import RequireOwnOrigin
 from gateway.api.middleware.size import LimitBodySize
@@ -18,7 +18,7 @@ from gateway.api.openai.chat import ChatDialect
 from gateway.api.openai.completions import CompletionDialect
 from gateway.api.openai.routes import endpoint_for
 from gateway.core import Core
-from gateway.plugins.manager import culprit
+from gateway.plugins.manager import plugin_label
 
 
 def create_app(gateway: Core) -> FastAPI:
@@ -36,12 +36,12 @@ def create_app(gateway: Core) -> FastAPI:
     operations.add_routes(app, gateway)
     for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):
         for endpoint in endpoints:
-            add_endpoint(app, gateway, endpoint, culprit(plugin))
+            add_endpoint(app, gateway, endpoint, plugin_label(plugin))
     list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
     return app
 
 
-def guarded(app: ASGIApp, gateway: Core) -> ASGIApp:
+def with_middleware(app: ASGIApp, gateway: Core) -> ASGIApp:
     """Around the whole app, so that no route or middleware of a plugin's can come before them."""
     server = gateway.settings.server
     app = LimitBodySize(app, gateway.settings.limits)
@@ -49,4 +49,4 @@ def guarded(app: ASGIApp, gateway: Core) -> ASGIApp:
     if server.cors_origins:
         shown = ["x-request-id", "x-gateway-path", "retry-after"]
         app = CORSMiddleware(app, server.cors_origins, ["*"], ["*"], expose_headers=shown)
-    return Journal(app, gateway.plugins)
+    return AccessLog(app, gateway.plugins)

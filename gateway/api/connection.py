@@ -11,7 +11,7 @@ from gateway.api.errors import error_body
 from gateway.api.writer import Writer
 from gateway.errors import shutting_down
 from gateway.plugins.attribution import to_gateway_error
-from gateway.request.context import current_caller
+from gateway.request.context import current_request
 
 LAST_FRAME_SECONDS = 5
 
@@ -44,7 +44,7 @@ class WhileConnected(Response):
                 except TimeoutError:  # It has stopped reading, and must not keep its place.
                     return
             elif writer.started:
-                current_caller().facts["error"] = "disconnected"
+                current_request().log_fields["error"] = "disconnected"
             else:
                 # Nobody will read it, but middleware insists on a response. 499 is nginx's code.
                 await writer.start(499, [])

@@ -16,8 +16,8 @@ from gateway.api.parsing import parse_body
 from gateway.api.writer import Writer
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
-from gateway.plugins.attribution import blame
-from gateway.request.context import current_caller
+from gateway.plugins.attribution import attribute_errors
+from gateway.request.context import current_request
 from gateway.settings.schema import Limits
 
 JSON = "application/json"
@@ -50,14 +50,14 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
             body, fields = (
                 await asyncio.to_thread(read, raw) if len(raw) > LARGE_BYTES else read(raw)
             )
-        key = current_caller().key
+        key = current_request().key
 
         async def respond(writer: Writer) -> None:
             exchange = Exchange(
                 body, fields, key.name if key else None, arrived_at, gateway, writer
             )
             async with _in_time(arrived_at, limits):
-                with blame(owner):
+                with attribute_errors(owner):
                     await endpoint.respond(exchange)
 
         return WhileConnected(respond)

@@ -11,11 +11,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from gateway.errors import GatewayError, RequestError, spell_path
-from gateway.request.context import current_caller
+from gateway.request.context import current_request
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:
-    current_caller().facts["error"] = error.code or error.status  # The message may quote a prompt.
+    # The message is not logged, since it may quote a prompt.
+    current_request().log_fields["error"] = error.code or error.status
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     if error.status == 429:
         kind = "rate_limit_error"

@@ -13,7 +13,7 @@ from gateway.core import Core
 from gateway.generation import Generation
 from gateway.models.model import Model
 from gateway.request.attempt import Reply
-from gateway.utils.concurrency import together
+from gateway.utils.concurrency import run_all
 from gateway.utils.validation import ModelT
 
 
@@ -33,7 +33,7 @@ class Exchange(Generic[ModelT]):
     async def generate(self, *generations: Generation) -> AsyncIterator[list[Reply]]:
         """Starts them all, or raises. Leaving cancels what is left of them."""
         async with AsyncExitStack() as stack:
-            replies = await together(
+            replies = await run_all(
                 stack.enter_async_context(self._gateway.generate(each)) for each in generations
             )
             ways = ",".join(dict.fromkeys(f"{each.model.backend}/{each.way}" for each in replies))

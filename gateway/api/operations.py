@@ -11,7 +11,8 @@ from gateway.core import Core
 from gateway.errors import GatewayError, RequestError
 from gateway.models.model import Model
 from gateway.models.pool import LoadError
-from gateway.request.context import current_caller
+from gateway.models.registry import may_use
+from gateway.request.context import current_request
 
 logger = logging.getLogger("gateway")
 
@@ -31,7 +32,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
         return {"status": "ready"}
 
     async def require_admin() -> None:
-        key = current_caller().key
+        key = current_request().key
         if not (key.admin if key else gateway.settings.server.is_loopback):
             message = "This needs a key with `admin: true`."
             raise RequestError(message, code="admin_key_required", status=403)
@@ -40,13 +41,14 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
 
     @app.get("/admin/models", dependencies=admin)
     async def model_states() -> dict[str, Any]:
-        allowed = (model for model in gateway.models if current_caller().may_use(model.name))
+        key = current_request().key
+        allowed = (model for model in gateway.models if may_use(key, model.name))
         return {"data": list(map(_describe, allowed))}
 
     @app.post("/admin/models/{name:path}/load", dependencies=admin)
     async def load_model(name: str) -> dict[str, Any]:
         try:
-            await gateway.load(model := gateway.directory.find(name))
+            await gateway.load(model := gateway.registry.find(name, current_request().key))
         except LoadError as error:
             error.args = (f"The model '{name}' failed to load: {error.cause}",)
             raise
@@ -54,7 +56,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
 
     @app.post("/admin/models/{name:path}/unload", dependencies=admin)
     async def unload_model(name: str) -> dict[str, Any]:
-        await gateway.unload(model := gateway.directory.find(name))
+        await gateway.unload(model := gateway.registry.find(name, current_request().key))
         return _describe(model)
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from gateway.api.app import create_app, guarded
+from gateway.api.app import create_app, with_middleware
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.settings.schema import ServerSettings
@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
     def __init__(self, gateway: Core) -> None:
         self.app = create_app(gateway)
         config = uvicorn.Config(
-            guarded(self.app, gateway),
+            with_middleware(self.app, gateway),
             log_config=None,
             access_log=False,
             lifespan="on",

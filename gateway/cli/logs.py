@@ -11,7 +11,7 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "logger": record.name,
-            **getattr(record, "facts", {"message": record.getMessage()}),
+            **getattr(record, "log_fields", {"message": record.getMessage()}),
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)

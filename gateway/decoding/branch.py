@@ -13,7 +13,7 @@ from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
-from gateway.structure.parser import Splitter
+from gateway.structure.parser import OutputParser
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.tokenizer import Tokenizer
 
@@ -75,7 +75,7 @@ class Branch:
         self.stops = generation.sampling.stop
         """The request's stop strings, and any that the chat template needs."""
         answer, outline = Detokenizer(self.stops, control_pieces), generation.outline
-        self._text = Splitter(outline, tokenizer, answer) if outline.has_parts else answer
+        self._text = OutputParser(outline, tokenizer, answer) if outline.has_parts else answer
 
     @property
     def output(self) -> Ids:

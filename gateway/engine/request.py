@@ -13,7 +13,7 @@ from gateway.engine.sequence import Lane
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Prompt, Usage
 from gateway.generation import Generation
-from gateway.plugins.attribution import blame
+from gateway.plugins.attribution import attribute_errors
 from gateway.text.tokenizer import Tokenizer
 
 
@@ -79,7 +79,7 @@ class Job:
         with suppress(StopIteration):
             branches = next(running)
             while True:
-                with blame(str(search)):
+                with attribute_errors(str(search)):
                     self._check(branches, search.width)
                     lanes = self.lookahead.lanes_for(branches)
                 # Samples take turns in a full cache. Other searches end as at the context's end.
@@ -90,7 +90,7 @@ class Job:
                 if not all(lane.done for lane in lanes):
                     yield lanes
                 branches = running.send([lane.rows[0] for lane in lanes])
-        with blame(str(search)):
+        with attribute_errors(str(search)):
             if not self._ended or not all(self._ended.values()):
                 raise ValueError("A search must emit a choice, and end each with a finish reason.")
 

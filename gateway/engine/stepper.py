@@ -17,7 +17,7 @@ from gateway.events import Event
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
-from gateway.utils.concurrency import together
+from gateway.utils.concurrency import run_all
 
 Reader: TypeAlias = Callable[[list[int], int, str], Coroutine[Any, Any, Sequence[Logits]]]
 MOST_BRANCHES = 256
@@ -86,7 +86,7 @@ class Stepper(Generator):
         run = asyncio.get_running_loop().run_in_executor
         lanes = await run(self._thread, advance, (), ())
         while lanes:
-            answers = await together(
+            answers = await run_all(
                 self._read(lane.tokens.tolist(), len(lane.tokens) - lane.next_row, scope)
                 for lane in lanes
             )

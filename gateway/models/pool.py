@@ -29,8 +29,8 @@ class LoadError(GatewayError):
         self.cause = cause
 
 
-class Stay:
-    """One model's time in memory. Requests count as its users while they wait for it to load."""
+class ModelRef:
+    """A counted reference to a model in memory. Requests count while they wait for it to load."""
 
     task: asyncio.Task[None]
 
@@ -72,7 +72,7 @@ class Pool:
     ) -> None:
         self._open = open
         self._max_lazy = max_lazy or math.inf
-        self._stays: dict[HostedModel, Stay] = {}
+        self._refs: dict[HostedModel, ModelRef] = {}
         # transformers changes global state while it loads.
         self._one_at_a_time = asyncio.Lock()
         self._queue_for_room = asyncio.Lock()
@@ -80,94 +80,94 @@ class Pool:
         self.is_quiet = False
         """Set where a failure to load will end the program, with its message."""
 
-    def is_second(self, model: HostedModel, user: str) -> bool:
-        """Whether it may need room that this user holds: a batch would then wait for itself."""
-        held = (each for each, stay in self._stays.items() if user in stay.users)
+    def is_second(self, model: HostedModel, request_id: str) -> bool:
+        """Whether it may need room that this request holds: a batch would then wait for itself."""
+        held = (each for each, ref in self._refs.items() if request_id in ref.users)
         others = (each.settings.lazy and each is not model for each in held)
         return self._max_lazy < math.inf and model.settings.lazy and any(others)
 
     @asynccontextmanager
-    async def using(self, model: HostedModel, user: str) -> AsyncIterator[Lease]:
-        # A batch's later prompts must not wait for a stay that its earlier ones are keeping.
-        while (stay := self._stays.get(model)) and stay.leave_by and user not in stay.users:
-            await asyncio.wait([stay.task])
-        if self.is_second(model, user):
+    async def using(self, model: HostedModel, request_id: str) -> AsyncIterator[Lease]:
+        # A batch's later prompts must not wait for an unload that its earlier ones are holding up.
+        while (ref := self._refs.get(model)) and ref.leave_by and request_id not in ref.users:
+            await asyncio.wait([ref.task])
+        if self.is_second(model, request_id):
             message = "A batch may use only one of the models under server.max_lazy_models."
             raise RequestError(message, param="model", code="limit_exceeded")
-        stay = stay or self._begin(model)
-        stay.users[user] += 1
-        stay.leases.add(lease := Lease())
+        ref = ref or self._begin(model)
+        ref.users[request_id] += 1
+        ref.leases.add(lease := Lease())
         try:
-            await stay.settled.wait()
-            if not stay.is_loaded:
-                raise LoadError(model, stay.failure) if stay.failure else shutting_down()
+            await ref.settled.wait()
+            if not ref.is_loaded:
+                raise LoadError(model, ref.failure) if ref.failure else shutting_down()
             yield lease
         finally:
-            stay.leases.remove(lease)
-            stay.users[user] -= 1
-            if not stay.users[user]:
-                del stay.users[user]
-            stay.used_at = time.monotonic()
-            stay.changed.set()
+            ref.leases.remove(lease)
+            ref.users[request_id] -= 1
+            if not ref.users[request_id]:
+                del ref.users[request_id]
+            ref.used_at = time.monotonic()
+            ref.changed.set()
 
     async def unload(self, model: HostedModel, seconds: float) -> None:
-        if stay := self._stays.get(model):
-            stay.leave(seconds)
-            await asyncio.wait([stay.task])
+        if ref := self._refs.get(model):
+            ref.leave(seconds)
+            await asyncio.wait([ref.task])
 
     async def close(self) -> None:
         self._closed = True
-        for stay in reversed(list(self._stays.values())):
-            stay.leave(0)
-            if not stay.settled.is_set():
-                stay.task.cancel()
-        for stay in list(self._stays.values()):
-            await asyncio.wait([stay.task])
+        for ref in reversed(list(self._refs.values())):
+            ref.leave(0)
+            if not ref.settled.is_set():
+                ref.task.cancel()
+        for ref in list(self._refs.values()):
+            await asyncio.wait([ref.task])
 
-    def _begin(self, model: HostedModel) -> Stay:
+    def _begin(self, model: HostedModel) -> ModelRef:
         if self._closed:
             raise shutting_down()
-        stay = self._stays[model] = Stay()
+        ref = self._refs[model] = ModelRef()
         model.state = "loading"
         # It outlives the request that begins it.
-        stay.task = asyncio.create_task(self._keep(model, stay), context=Context())
-        return stay
+        ref.task = asyncio.create_task(self._keep(model, ref), context=Context())
+        return ref
 
-    async def _keep(self, model: HostedModel, stay: Stay) -> None:
+    async def _keep(self, model: HostedModel, ref: ModelRef) -> None:
         try:
             async with AsyncExitStack() as stack:
                 stack.push_async_exit(self._tidy)
                 if model.settings.lazy:
-                    await self._make_room(stay)
+                    await self._make_room(ref)
                 async with self._one_at_a_time:
                     await stack.enter_async_context(on_a_thread(self._open(model)))
                 await stack.enter_async_context(model.generator.serving())
-                model.state, stay.is_loaded, stay.used_at = "loaded", True, time.monotonic()
-                stay.settled.set()
-                await stay.last(model.settings.idle_seconds)
+                model.state, ref.is_loaded, ref.used_at = "loaded", True, time.monotonic()
+                ref.settled.set()
+                await ref.last(model.settings.idle_seconds)
                 model.state = "unloaded"
                 logger.info("Unloading %s", model.name)
         except Exception as error:
-            stay.failure = error
+            ref.failure = error
             if not isinstance(error, StartupError):
                 logger.exception("The model '%s' failed", model.name)
             elif not self.is_quiet:
                 logger.error("%s", error)
         finally:
-            model.state = "failed" if stay.failure and not stay.is_loaded else "unloaded"
-            del self._stays[model]
-            stay.settled.set()
+            model.state = "failed" if ref.failure and not ref.is_loaded else "unloaded"
+            del self._refs[model]
+            ref.settled.set()
 
-    async def _make_room(self, stay: Stay) -> None:
+    async def _make_room(self, ref: ModelRef) -> None:
         """It can take as long as a request, so it must not hold up the loads that need none."""
         async with self._queue_for_room:
             while (
-                len(others := [it for it in self._stays.values() if it.has_room]) >= self._max_lazy
+                len(others := [it for it in self._refs.values() if it.has_room]) >= self._max_lazy
             ):
                 first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
                 first.leave(math.inf)
                 await asyncio.wait([it.task for it in others], return_when=asyncio.FIRST_COMPLETED)
-            stay.has_room = True
+            ref.has_room = True
 
     async def _tidy(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         forget_locals(error)

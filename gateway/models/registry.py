@@ -1,4 +1,4 @@
-"""From the name in a request to the models that its caller may use."""
+"""From the name in a request to the models that its API key may use."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,14 @@ from gateway.errors import RequestError, SettingError, suggest
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
 from gateway.plugins.manager import Plugins
-from gateway.request.context import current_caller
 from gateway.settings.schema import ApiKey
 
 
-class Directory:
+def may_use(key: ApiKey | None, name: str) -> bool:
+    return not key or key.models is None or name in key.models
+
+
+class ModelRegistry:
     def __init__(
         self, models: Sequence[HostedModel], plugins: Plugins, keys: Sequence[ApiKey]
     ) -> None:
@@ -30,39 +33,42 @@ class Directory:
                 problem = f"there is no model '{name}'. {suggest(name, self._names)}"
                 raise SettingError(("server", "api_keys", index, "models"), problem)
 
-    def names(self) -> list[str]:
-        return list(filter(current_caller().may_use, self._names))
+    def names(self, key: ApiKey | None) -> list[str]:
+        return [name for name in self._names if may_use(key, name)]
 
-    def find(self, name: str) -> HostedModel:
-        """A configured model. "default" is the first that the caller may use."""
+    def find(self, name: str, key: ApiKey | None) -> HostedModel:
+        """A configured model. "default" is the first that the key may use."""
         for wanted in (name, "*"):
             for model in self._models:
                 if wanted == model.name or wanted in model.settings.aliases:
-                    return self._allowed([model], name)[0]
+                    return self._allowed([model], name, key)[0]
             if name == "default":
-                return self._allowed(self._models, name)[0]
+                return self._allowed(self._models, name, key)[0]
         raise RequestError(
-            f"There is no model '{name}'. This server has: {', '.join(self.names())}.",
+            f"There is no model '{name}'. This server has: {', '.join(self.names(key))}.",
             param="model",
             code="model_not_found",
             status=404,
         )
 
-    async def choose(self, generation: Generation) -> Sequence[HostedModel]:
+    async def choose(self, generation: Generation, key: ApiKey | None) -> Sequence[HostedModel]:
         name = generation.model
         arguments = {"generation": generation, "models": self._models}
         answers = await self._plugins.ask("gateway_choose_model", **arguments)
         if not answers or not (chosen := list(answers[0][1])):
-            return [self.find(name)]
+            return [self.find(name, key)]
         if name in self.added:  # A key has the whole of a route, or none of it.
-            return chosen if current_caller().may_use(name) else self._allowed([], name)
-        return self._allowed(chosen, name)
+            return chosen if may_use(key, name) else self._allowed([], name, key)
+        return self._allowed(chosen, name, key)
 
-    def _allowed(self, models: Sequence[HostedModel], name: str) -> list[HostedModel]:
-        if allowed := [model for model in models if current_caller().may_use(model.name)]:
+    def _allowed(
+        self, models: Sequence[HostedModel], name: str, key: ApiKey | None
+    ) -> list[HostedModel]:
+        if allowed := [model for model in models if may_use(key, model.name)]:
             return allowed
+        offered = ", ".join(self.names(key)) or "no model"
         raise RequestError(
-            f"This key may not use '{name}'. It may use: {', '.join(self.names()) or 'no model'}.",
+            f"This key may not use '{name}'. It may use: {offered}.",
             param="model",
             code="model_not_allowed",
             status=403,

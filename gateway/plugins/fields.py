@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from gateway.errors import KeyPath, SettingError, StartupError
 from gateway.generation import Sampling
-from gateway.plugins.attribution import blame
-from gateway.plugins.manager import Plugins, culprit
+from gateway.plugins.attribution import attribute_errors
+from gateway.plugins.manager import Plugins, plugin_label
 from gateway.settings.section import validate_section
 from gateway.utils.validation import validate_request
 
@@ -56,7 +56,7 @@ class PluginFields:
         for model in self.models:
             if own := _part(model, defaults):
                 choose = getattr(model, "defaults_for", lambda given, defaults: defaults)
-                with blame(culprit(self.owners[next(iter(own))])):
+                with attribute_errors(plugin_label(self.owners[next(iter(own))])):
                     kept.update(choose(_part(model, given), own))
         return {**kept, **given}
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gateway import hookspecs
 from gateway.errors import SettingError, StartupError, suggest
-from gateway.plugins.attribution import blame
+from gateway.plugins.attribution import attribute_errors
 from gateway.plugins.discovery import Found, discover
 from gateway.settings.section import Section, validate_section
 
@@ -49,12 +49,12 @@ class Plugins:
                 yield implementation.plugin_name, result
 
     async def ask(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
-        """Call a request hook: who to blame for each result, and the result."""
+        """Call a request hook: each result, with the label of the plugin that gave it."""
         answers = []
         for implementation in self.implementations(hook):
             result = await ask_one(implementation, **arguments)
             if result is not None:
-                answers.append((culprit(implementation.plugin_name), result))
+                answers.append((plugin_label(implementation.plugin_name), result))
                 if getattr(self._manager.hook, hook).spec.opts["firstresult"]:
                     break
         return answers
@@ -120,12 +120,12 @@ def _validated(model: type[BaseModel], section: Mapping[str, Any], name: str) ->
 
 
 async def ask_one(implementation: pluggy.HookImpl, **arguments: object) -> Any:
-    with blame(culprit(implementation.plugin_name)):
+    with attribute_errors(plugin_label(implementation.plugin_name)):
         result = _call(implementation, arguments)
         return await result if inspect.isawaitable(result) else result
 
 
-def culprit(name: str) -> str:
+def plugin_label(name: str) -> str:
     return f"The plugin '{name}'"
 
 

@@ -22,10 +22,10 @@ from gateway.models.defaults import Defaults
 from gateway.models.lease import Lease
 from gateway.models.model import Model
 from gateway.models.pool import Pool
-from gateway.plugins.attribution import blame, blamed_events
+from gateway.plugins.attribution import attribute_errors, attributed_events
 from gateway.plugins.manager import ask_one
-from gateway.request.context import current_caller
-from gateway.request.hooks import Consultation
+from gateway.request.context import current_request
+from gateway.request.hooks import HookCaller
 from gateway.request.limits import check_generation
 
 Way: TypeAlias = Literal["native", "stepped"]
@@ -69,11 +69,11 @@ class Delegate(Generator):
 
 class Attempt:
     def __init__(
-        self, generation: Generation, consultation: Consultation, pool: Pool, defaults: Defaults
+        self, generation: Generation, hooks: HookCaller, pool: Pool, defaults: Defaults
     ) -> None:
         self._generation = generation
-        self._consultation = consultation
-        self._model = consultation.model
+        self._hooks = hooks
+        self._model = hooks.model
         self._pool = pool
         self._defaults = defaults
         self._outcome = Outcome()
@@ -91,7 +91,7 @@ class Attempt:
             except GatewayError as error:
                 self._note_failure(error)
                 raise
-            current_caller().facts["path"] = f"{self._model.backend}/{reply.way}"
+            current_request().log_fields["path"] = f"{self._model.backend}/{reply.way}"
             events = await stack.enter_async_context(aclosing(self._watch(reply.events, lease)))
             if hold:
                 held = await _hold(events, whole=not self._generation.stream)
@@ -104,43 +104,43 @@ class Attempt:
         async with AsyncExitStack() as stack:
             await self._admit(stack)
             self._model.require_tokenizer("model")
-            yield await self._consultation.prepare(self._generation)
+            yield await self._hooks.prepare(self._generation)
 
     async def _admit(self, stack: AsyncExitStack) -> Lease:
-        current_caller().facts["model"] = self._model.name
+        current_request().log_fields["model"] = self._model.name
         self._generation = self._defaults.apply(self._generation)
-        check_generation(self._generation, self._consultation.limits)
+        check_generation(self._generation, self._hooks.limits)
         stack.enter_context(self._model.admitting(self._generation.request_id))
         using = self._pool.using(self._model, self._generation.request_id)
         return await stack.enter_async_context(using)
 
     async def _start(self, stack: AsyncExitStack) -> Reply:
-        asked, consultation = self._generation, self._consultation
+        asked, hooks = self._generation, self._hooks
         generator, backend = self._model.generator, f"The backend '{self._model.backend}'"
         self._check_kind()
         if isinstance(generator, Delegate):
             way, events = await stack.enter_async_context(generator.delegate(asked))
             return Reply(asked, self._model, way, events)
 
-        with blame(backend):
+        with attribute_errors(backend):
             claimed = await generator.claims(asked)
         here = not (generator.renders_chats and isinstance(asked.prompt, Chat))
-        generation = await consultation.prepare(replace(asked, renders_here=here), claimed)
-        decoding = await consultation.decoding(generation)
+        generation = await hooks.prepare(replace(asked, renders_here=here), claimed)
+        decoding = await hooks.decoding(generation)
         has_native_part = claimed or not here
         if has_native_part and generator.tokenizer and (decoding.processors or decoding.search):
             # A request that is stepped has no native part, so every plugin must act.
-            generation = await consultation.prepare(asked)
-            decoding = await consultation.decoding(generation)
+            generation = await hooks.prepare(asked)
+            decoding = await hooks.decoding(generation)
         self._generation = generation
-        transforms = await consultation.ask("gateway_transform", generation)
+        transforms = await hooks.ask("gateway_transform", generation)
 
-        with blame(backend):
+        with attribute_errors(backend):
             stepped = generator.steps(generation, decoding)
             events = await stack.enter_async_context(generator.generate(generation, decoding))
         for name, transform in [(backend, None), *transforms]:
             events = await stack.enter_async_context(
-                aclosing(blamed_events(name, events, transform))
+                aclosing(attributed_events(name, events, transform))
             )
         return Reply(generation, self._model, "stepped" if stepped else "native", events)
 
@@ -183,12 +183,12 @@ class Attempt:
     async def _report(self) -> None:
         outcome = self._outcome
         if usage := outcome.usage:
-            current_caller().count(
+            current_request().count(
                 prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
             )
         else:
             outcome.seconds = time.monotonic() - self._began
-        for observer in self._consultation.plugins.implementations("gateway_finished"):
+        for observer in self._hooks.plugins.implementations("gateway_finished"):
             # The failure is in the log, and the reply is complete without this plugin.
             with suppress(GatewayError):
                 await ask_one(

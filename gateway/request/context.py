@@ -9,18 +9,15 @@ from gateway.settings.schema import ApiKey
 
 
 @dataclass
-class Caller:
+class RequestContext:
     request_id: str
     key: ApiKey | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
-
-    def may_use(self, name: str) -> bool:
-        return not self.key or self.key.models is None or name in self.key.models
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():
-            self.facts[name] = self.facts.get(name, 0) + amount
+            self.log_fields[name] = self.log_fields.get(name, 0) + amount
 
     def cache_scope(self, salt: str, *, shared: bool) -> str:
         """Engines and other servers see it, so it must tell nothing, and not be guessed."""
@@ -29,9 +26,9 @@ class Caller:
         return hashlib.sha256(both).hexdigest() if secret or salt else ""
 
 
-CALLER: ContextVar[Caller] = ContextVar("caller")
+CURRENT_REQUEST: ContextVar[RequestContext] = ContextVar("request")
 
 
-def current_caller() -> Caller:
+def current_request() -> RequestContext:
     """Outside a request, as in a `Pipeline`, one that may do anything."""
-    return CALLER.get(None) or Caller("")
+    return CURRENT_REQUEST.get(None) or RequestContext("")

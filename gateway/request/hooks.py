@@ -11,18 +11,18 @@ from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
 from gateway.generation import Generation, Texts
 from gateway.models.model import HostedModel
-from gateway.plugins.attribution import BlamedDrafter, BlamedProcessor, BlamedSearch
+from gateway.plugins.attribution import AttributedDrafter, AttributedProcessor, AttributedSearch
 from gateway.plugins.fields import PluginFields
-from gateway.plugins.manager import Plugins, ask_one, culprit
+from gateway.plugins.manager import Plugins, ask_one, plugin_label
 from gateway.request.limits import check_constraint
 from gateway.settings.schema import Limits
-from gateway.structure.mask import Steering
+from gateway.structure.mask import OutlineMask
 
 ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 @dataclass(frozen=True)
-class Consultation:
+class HookCaller:
     model: HostedModel
     plugins: Plugins
     fields: PluginFields | None
@@ -45,7 +45,7 @@ class Consultation:
         if isinstance(generation.prompt, Texts):
             return Decoding()
         processors = await self.ask("gateway_logits_processor", generation)
-        steering = await self._steering(generation)
+        formats = await self._outline_processors(generation)
         searches = await self.ask("gateway_search", generation)
         asking = [self._field_of(name, generation) for name, _ in searches]
         if len(searches) > 1:
@@ -57,18 +57,18 @@ class Consultation:
         tokenizer = self.model.tokenizer
         drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
         return Decoding(
-            [*(BlamedProcessor(*answer) for answer in processors), *steering],
-            BlamedSearch(*searches[0]) if searches else None,
+            [*(AttributedProcessor(*answer) for answer in processors), *formats],
+            AttributedSearch(*searches[0]) if searches else None,
             next(iter(params + asking), None),
-            BlamedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
+            AttributedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
         )
 
     async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:
         return await self.plugins.ask(hook, generation=generation, model=self.model, **more)
 
-    async def _steering(self, generation: Generation) -> list[LogitsProcessor]:
+    async def _outline_processors(self, generation: Generation) -> list[LogitsProcessor]:
         """The processor that enforces the outline, if it needs one."""
-        outline, guides = generation.outline, list[LogitsProcessor]()
+        outline, grammars = generation.outline, list[LogitsProcessor]()
         for constraint in outline.constraints:
             check_constraint(constraint, self.limits)
             if not (
@@ -77,13 +77,13 @@ class Consultation:
                 field = constraint.param.partition(".")[0]
                 message = f"{field} needs a plugin that enforces formats, and none is on."
                 raise RequestError(message, param=field, code="unsupported_parameter")
-            guides.append(BlamedProcessor(*answers[0]))
+            grammars.append(AttributedProcessor(*answers[0]))
         has_limit = outline.aside is not None and outline.aside.limit is not None
-        if outline.has_parts and (guides or has_limit):
-            return [Steering(generation, self.model.require_tokenizer(None), guides)]
-        return guides
+        if outline.has_parts and (grammars or has_limit):
+            return [OutlineMask(generation, self.model.require_tokenizer(None), grammars)]
+        return grammars
 
     def _field_of(self, plugin: str, generation: Generation) -> str | None:
         owners = self.fields.owners.items() if self.fields else ()
-        own = (name for name, owner in owners if culprit(owner) == plugin)
+        own = (name for name, owner in owners if plugin_label(owner) == plugin)
         return next((name for name in own if name in generation.fields), None)

@@ -9,53 +9,53 @@ from typing import NamedTuple, Self
 
 from gateway.events import Delta, Token
 from gateway.outline import Outline
-from gateway.structure.state import Position, Span, Stage
+from gateway.structure.state import ParserState, Span, Stage
 from gateway.structure.symbols import Symbols
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.tokenizer import Tokenizer
 
 
-class Dealt(NamedTuple):
+class Parsed(NamedTuple):
     token: Token
     parts: Mapping[str, bytes]
 
 
-class Splitter:
+class OutputParser:
     """It stands in for the detokenizer that it is given."""
 
     def __init__(self, outline: Outline, tokenizer: Tokenizer, answer: Detokenizer) -> None:
         self._symbols = Symbols.of(tokenizer)
         self._aside = outline.aside and outline.aside.name
-        self._position = Position(outline, tokenizer)
+        self._state = ParserState(outline, tokenizer)
         self._answer = answer
         self._unsettled: tuple[tuple[Token, int], ...] = ()  # Each with its count of symbols.
         self._spans: tuple[Span, ...] = ()  # One for each of their symbols that is settled.
-        self._dealt: tuple[Dealt, ...] = ()  # Those that the detokenizer holds.
+        self._parsed: tuple[Parsed, ...] = ()  # Those that the detokenizer holds.
         self._half_characters: Mapping[str, bytes] = {}
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin._position, twin._answer = copy.copy(self._position), self._answer.fork()
+        twin._state, twin._answer = copy.copy(self._state), self._answer.fork()
         return twin
 
     def push(self, token: Token, *, may_stop: bool, is_last: bool) -> bool:
         symbols = "" if is_last and not token.visible else self._symbols[token.id]
-        spans = self._position.read(symbols) + (self._position.flush() if is_last else [])
+        spans = self._state.read(symbols) + (self._state.flush() if is_last else [])
         self._unsettled += ((token, len(symbols)),)
         self._spans += tuple(span for span in spans for _ in range(span.size))
         stopped = False
         for each, own in self._settled(everything=False):
-            stopped |= self._deal(each, own, may_stop=may_stop, dropped=stopped)
+            stopped |= self._assign(each, own, may_stop=may_stop, dropped=stopped)
         for each, own in self._settled(everything=True) if stopped else ():
-            self._deal(each, own, may_stop=False, dropped=True)
+            self._assign(each, own, may_stop=False, dropped=True)
         return stopped
 
     def release(self, *, everything: bool) -> Delta:
-        answered = everything or self._position.stage is Stage.ALTERNATIVE
+        answered = everything or self._state.stage is Stage.ALTERNATIVE
         delta = self._answer.release(everything=answered)
-        dealt, self._dealt = self._dealt[: len(delta.tokens)], self._dealt[len(delta.tokens) :]
+        parsed, self._parsed = self._parsed[: len(delta.tokens)], self._parsed[len(delta.tokens) :]
         data = defaultdict(bytes, self._half_characters)
-        for name, more in (item for each in dealt for item in each.parts.items()):
+        for name, more in (item for each in parsed for item in each.parts.items()):
             data[name] += more
         parts, self._half_characters = {}, {}
         for name, raw in data.items():
@@ -63,7 +63,7 @@ class Splitter:
             self._half_characters |= {name: raw[size:]} if raw[size:] else {}
         tokens = tuple(
             replace(each.token, visible=shown.visible)
-            for each, shown in zip(dealt, delta.tokens, strict=True)
+            for each, shown in zip(parsed, delta.tokens, strict=True)
         )
         return replace(delta, tokens=tokens, parts=parts)
 
@@ -73,7 +73,7 @@ class Splitter:
             own, self._spans = self._spans[:size], self._spans[size:]
             yield token, own
 
-    def _deal(
+    def _assign(
         self, token: Token, spans: tuple[Span, ...], *, may_stop: bool, dropped: bool
     ) -> bool:
         """Returns whether the token completes a stop string. What follows one is `dropped`."""
@@ -87,5 +87,5 @@ class Splitter:
         share = replace(token, bytes=answer, visible=token.visible and bool(answer))
         stopped = self._answer.push(share, may_stop=may_stop and bool(answer))
         parts = {name: text for name, text in data.items() if name and not stopped}
-        self._dealt += (Dealt(replace(token, part=next(iter(parts), None)), parts),)
+        self._parsed += (Parsed(replace(token, part=next(iter(parts), None)), parts),)
         return stopped

@@ -33,7 +33,7 @@ class Span(NamedTuple):
     """False for the aside's markers, and for padding."""
 
 
-class Position:
+class ParserState:
     """Its state is immutable, so a shallow copy is a fork."""
 
     def __init__(self, outline: Outline, tokenizer: Tokenizer) -> None:

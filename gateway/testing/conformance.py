@@ -13,8 +13,8 @@ from gateway.engine.engine import Engine
 from gateway.models.plan import ModelPlan
 from gateway.settings.schema import ModelSettings
 from gateway.testing import capacity_checks, generator_checks, runner_checks
-from gateway.testing.driver import Bench
-from gateway.testing.generator_checks import Caller, cancelling_frees_everything
+from gateway.testing.driver import Driver
+from gateway.testing.generator_checks import Client, cancelling_frees_everything
 from gateway.testing.judging import BreachError, Judge, NotApplicableError
 from gateway.testing.serving import make_gateway
 
@@ -71,14 +71,14 @@ def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
         logger.info("Logprobs count as equal within %g", tolerance)
         if isinstance(loaded, Runner):
             for each in runner_checks.CHECKS:
-                yield _judged(each, partial(_on_bench, each, loaded), tolerance)
+                yield _judged(each, partial(_on_driver, each, loaded), tolerance)
         generates = isinstance(loaded, Runner) or loaded.generates
         for whole in generator_checks.CHECKS if generates else generator_checks.EMBEDDING_CHECKS:
             run = partial(_on_generator, whole, loaded, plan.settings, loop)
             yield _judged(whole, run, tolerance)
         if isinstance(loaded, Runner):
             for each in capacity_checks.CHECKS:
-                yield _judged(each, partial(_on_bench, each, loaded), tolerance)
+                yield _judged(each, partial(_on_driver, each, loaded), tolerance)
 
 
 @contextmanager
@@ -108,28 +108,28 @@ def _judged(named: Callable[..., object], run: Callable[[Judge], None], toleranc
     return Result(name, "pass", "" if judge.largest is None else f"within {judge.largest:.1g}")
 
 
-def _on_bench(run: Callable[[Bench], None], runner: Runner, judge: Judge) -> None:
-    bench = Bench(runner, judge)
-    bench.clear()
-    run(bench)
-    bench.verify()
+def _on_driver(run: Callable[[Driver], None], runner: Runner, judge: Judge) -> None:
+    driver = Driver(runner, judge)
+    driver.clear()
+    run(driver)
+    driver.verify()
 
 
 def _on_generator(
-    run: Callable[[Caller], Coroutine[None, None, None]],
+    run: Callable[[Client], Coroutine[None, None, None]],
     loaded: Runner | Generator,
     settings: ModelSettings,
     loop: asyncio.Runner,
     judge: Judge,
 ) -> None:
     def call(generator: Generator) -> None:
-        loop.run(asyncio.wait_for(run(Caller(generator, judge)), SECONDS_FOR_A_CHECK))
+        loop.run(asyncio.wait_for(run(Client(generator, judge)), SECONDS_FOR_A_CHECK))
 
     if not isinstance(loaded, Runner):
         return call(loaded)
-    Bench(loaded, judge).clear()
+    Driver(loaded, judge).clear()
     with closing(Engine(loaded, settings)) as engine:
         call(engine)
     if run is cancelling_frees_everything:
-        _on_bench(capacity_checks.fill, loaded, judge)
+        _on_driver(capacity_checks.fill, loaded, judge)
     return None

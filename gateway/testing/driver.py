@@ -10,7 +10,7 @@ from gateway.testing.judging import TEXT, Judge, NotApplicableError, require
 COMPARED_TOKENS = 10
 
 
-class Bench:
+class Driver:
     def __init__(self, runner: Runner, judge: Judge) -> None:
         self.runner = runner
         self.judge = judge

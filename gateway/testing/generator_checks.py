@@ -32,7 +32,7 @@ class Reply:
 
 
 @dataclass
-class Caller:
+class Client:
     generator: Generator
     judge: Judge
 
@@ -94,70 +94,70 @@ def _phrase(start: int, words: int) -> str:
     return " ".join(WORDS[start : start + words])
 
 
-async def cached_equals_cold(caller: Caller) -> None:
+async def cached_equals_cold(client: Client) -> None:
     """cached equals cold"""
-    cold = await caller.ask(_phrase(1, 6))
-    caller.same((await caller.ask(_phrase(1, 6))).tokens(), cold.tokens(), "a repeat")
-    longer = await caller.ask(_phrase(1, 9))
+    cold = await client.ask(_phrase(1, 6))
+    client.same((await client.ask(_phrase(1, 6))).tokens(), cold.tokens(), "a repeat")
+    longer = await client.ask(_phrase(1, 9))
     # A prompt that is scored is read in full.
-    reread = await caller.ask(_phrase(1, 9), scored=True)
-    caller.same(longer.tokens(), reread.tokens(), "a longer prompt")
+    reread = await client.ask(_phrase(1, 9), scored=True)
+    client.same(longer.tokens(), reread.tokens(), "a longer prompt")
 
 
-async def together_equals_alone(caller: Caller) -> None:
+async def together_equals_alone(client: Client) -> None:
     """requests together equal requests alone"""
     prompts = [_phrase(14, 2), _phrase(20, 9), _phrase(31, 5)]
-    together = await asyncio.gather(*map(caller.ask, prompts))
+    together = await asyncio.gather(*map(client.ask, prompts))
     for prompt, reply in zip(prompts, together, strict=True):
-        caller.same(reply.tokens(), (await caller.ask(prompt)).tokens(), "in a crowd")
+        client.same(reply.tokens(), (await client.ask(prompt)).tokens(), "in a batch")
 
 
-async def choices_have_their_own_logprobs(caller: Caller) -> None:
+async def choices_have_their_own_logprobs(client: Client) -> None:
     """each choice has the logprobs of its own tokens"""
-    reply = await caller.ask(_phrase(40, 5), scored=True, n=2, temperature=1.5, seed=1)
+    reply = await client.ask(_phrase(40, 5), scored=True, n=2, temperature=1.5, seed=1)
     for index in reply.choices:
         tokens = [*reply.prompt, *reply.tokens(index)]
-        scored = await caller.ask(tuple(token.id for token in tokens), scored=True, max_tokens=0)
-        caller.judge.same(_scores(tokens[1:]), _scores(scored.prompt[1:]), f"choice {index}")
+        scored = await client.ask(tuple(token.id for token in tokens), scored=True, max_tokens=0)
+        client.judge.same(_scores(tokens[1:]), _scores(scored.prompt[1:]), f"choice {index}")
 
 
-async def limits_and_stops_hold(caller: Caller) -> None:
+async def limits_and_stops_hold(client: Client) -> None:
     """max_tokens and stop strings end a reply"""
     # A model with random weights may write no whole character at first.
     for seed in range(10):
-        free = await caller.ask(_phrase(48, 5), temperature=2, seed=seed)
+        free = await client.ask(_phrase(48, 5), temperature=2, seed=seed)
         require(len(free.tokens()) == NEW_TOKENS, f"{len(free.tokens())} tokens, not {NEW_TOKENS}")
         require(free.choices[0][-1].finish_reason == "length", "the limit's reason is not 'length'")
         if letter := free.text().replace("\ufffd", "")[:1]:
             break
     else:
         raise NotApplicableError("the model wrote no text to stop at")
-    stopped = await caller.ask(_phrase(48, 5), temperature=2, seed=seed, stop=[letter])
+    stopped = await client.ask(_phrase(48, 5), temperature=2, seed=seed, stop=[letter])
     require(letter not in stopped.text(), f"{stopped.text()!r} goes past the stop {letter!r}")
 
 
-async def cancelling_frees_everything(caller: Caller) -> None:
+async def cancelling_frees_everything(client: Client) -> None:
     """cancelling frees everything"""
 
     async def abandon(start: int) -> None:
         generation = Generation(_phrase(start, 3), sampling=Sampling(n=2, ignore_eos=True))
-        async with caller.generator.generate(generation, Decoding()) as events:
+        async with client.generator.generate(generation, Decoding()) as events:
             for _ in range(start % 4):
                 await anext(events)
 
-    before = await caller.ask(_phrase(55, 4))
+    before = await client.ask(_phrase(55, 4))
     await asyncio.gather(*map(abandon, range(8)))
-    caller.same((await caller.ask(_phrase(55, 4))).tokens(), before.tokens(), "afterwards")
+    client.same((await client.ask(_phrase(55, 4))).tokens(), before.tokens(), "afterwards")
 
 
-async def batched_vectors_equal_single_ones(caller: Caller) -> None:
+async def batched_vectors_equal_single_ones(client: Client) -> None:
     """texts embed together as they do alone"""
     texts = [_phrase(0, 3), _phrase(5, 20), _phrase(30, 9)]
-    together = await caller.embed(*texts)
+    together = await client.embed(*texts)
     for text, vector in zip(texts, together, strict=True):
-        [alone] = await caller.embed(text)
+        [alone] = await client.embed(text)
         gap = float(np.linalg.norm(vector - alone))
-        require(gap <= caller.judge.tolerance / 10, f"a vector moves by {gap:.2g} in a batch")
+        require(gap <= client.judge.tolerance / 10, f"a vector moves by {gap:.2g} in a batch")
     require(not np.allclose(together[0], together[1]), "two texts have the same vector")
 
 

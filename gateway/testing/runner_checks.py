@@ -1,4 +1,4 @@
-"""The runner's contract. A check's docstring is its name, and `Bench.verify` follows each."""
+"""The runner's contract. A check's docstring is its name, and `Driver.verify` follows each."""
 
 import random
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from gateway.decoding.logits import Logits
 from gateway.generation import Sampling
-from gateway.testing.driver import Bench
+from gateway.testing.driver import Driver
 from gateway.testing.judging import TEXT, NotApplicableError, require
 
 
-def tokens_spell_the_text(bench: Bench) -> None:
+def tokens_spell_the_text(driver: Driver) -> None:
     """the tokens spell the text"""
-    tokenizer = bench.runner.tokenizer
+    tokenizer = driver.runner.tokenizer
     ids = tokenizer.encode(TEXT, control=False)
     special = tokenizer.end_tokens | tokenizer.control_tokens | tokenizer.added_tokens
     problem = tokenizer.unknown_id([*ids, *special, *tokenizer.prompt_prefix])
@@ -21,27 +21,27 @@ def tokens_spell_the_text(bench: Bench) -> None:
     require(spelt.strip() == TEXT.strip(), f"they spell {spelt[:40]!r}, not {TEXT[:40]!r}")
 
 
-def logits_are_sound(bench: Bench) -> None:
+def logits_are_sound(driver: Driver) -> None:
     """logits are whole, last, and follow the context"""
-    bench.needs(length=16)
-    tokens = bench.words(16)
-    [row] = bench.feed({0: tokens})
-    values, size = row.values.copy(), len(bench.runner.tokenizer.pieces)
+    driver.needs(length=16)
+    tokens = driver.words(16)
+    [row] = driver.feed({0: tokens})
+    values, size = row.values.copy(), len(driver.runner.tokenizer.pieces)
     require(values.shape == (size,), f"a row has the shape {values.shape}, for {size} tokens")
     require(values.dtype == np.float32, f"a row is {values.dtype}, not float32")
     require(np.isfinite(values.max()), "a row is not made of numbers")
-    bench.release(0)
-    [other] = bench.feed({0: tokens[-1:] * 16})
+    driver.release(0)
+    [other] = driver.feed({0: tokens[-1:] * 16})
     require(np.array_equal(row.values, values), "the next batch overwrote a row")
     # Otherwise no later check could fail.
     gaps = [abs(score - other.logprob(token)) for token, score in row.top(size)[:100]]
-    require(max(gaps) > bench.judge.tolerance, "earlier tokens change less than the tolerance")
+    require(max(gaps) > driver.judge.tolerance, "earlier tokens change less than the tolerance")
 
 
-def rows_agree_with_their_values(bench: Bench) -> None:
+def rows_agree_with_their_values(driver: Driver) -> None:
     """a row's methods agree with its values"""
-    bench.needs(length=4)
-    [row] = bench.feed({0: bench.words(4)})
+    driver.needs(length=4)
+    [row] = driver.feed({0: driver.words(4)})
     plain = Logits(row.values)
     best = np.array([token for token, _ in plain.top(3)], np.int32)
     amounts = np.array([-5, 1, 0.5], np.float32)
@@ -52,89 +52,89 @@ def rows_agree_with_their_values(bench: Bench) -> None:
     ]:
         top = theirs.top(5)
         scores = [score for _, score in top]
-        bench.judge.same([score for _, score in mine.top(5)], scores, "top")
-        bench.judge.same([mine.logprob(token) for token, _ in top], scores, "logprob")
+        driver.judge.same([score for _, score in mine.top(5)], scores, "top")
+        driver.judge.same([mine.logprob(token) for token, _ in top], scores, "logprob")
         for sampling, worst in [(Sampling(temperature=0), 0), (Sampling(top_k=5), 4)]:
             draws = [[mine.draw(sampling, (key,)) for key in range(20)] for _ in range(2)]
             require(draws[0] == draws[1], "one key gave two draws")
             require(min(map(theirs.logprob, draws[0])) >= scores[worst], "a draw broke its filter")
 
 
-def steps_equal_one_pass(bench: Bench) -> None:
+def steps_equal_one_pass(driver: Driver) -> None:
     """tokens in steps equal one pass"""
-    bench.needs(length=32)
+    driver.needs(length=32)
     for count, logits in [(1, 1), (1, 1), (5, 0), (1, 1), (9, 9), (2, 1), (12, 3), (1, 1)]:
-        bench.feed({0: bench.words(count)}, logits=logits)
+        driver.feed({0: driver.words(count)}, logits=logits)
 
 
-def batched_equals_alone(bench: Bench) -> None:
+def batched_equals_alone(driver: Driver) -> None:
     """batched equals alone"""
-    bench.needs(sequences=3, length=24)
-    last = bench.capacity.sequences - 1
-    bench.feed({last: bench.words(15), 0: bench.words(2)}, logits=2)
-    bench.feed({0: bench.words(1), 1: bench.words(7), last: bench.words(1)})
+    driver.needs(sequences=3, length=24)
+    last = driver.capacity.sequences - 1
+    driver.feed({last: driver.words(15), 0: driver.words(2)}, logits=2)
+    driver.feed({0: driver.words(1), 1: driver.words(7), last: driver.words(1)})
     for _ in range(3):
-        bench.feed({sequence: bench.words(1) for sequence in (1, last, 0)})
-    bench.release(1)
-    bench.feed({last: bench.words(3), 0: bench.words(3)}, logits=3)
+        driver.feed({sequence: driver.words(1) for sequence in (1, last, 0)})
+    driver.release(1)
+    driver.feed({last: driver.words(3), 0: driver.words(3)}, logits=3)
 
 
-def fork_equals_recomputation(bench: Bench) -> None:
+def fork_equals_recomputation(driver: Driver) -> None:
     """a fork equals a recomputation"""
-    bench.needs(sequences=3, length=24)
-    bench.feed({1: bench.words(12)}, logits=0)
-    bench.fork(1, 0)
-    bench.feed({1: bench.words(3)})
-    bench.feed({0: bench.words(1)})
-    bench.fork(0, 2)
-    bench.feed({sequence: bench.words(1) for sequence in range(3)})
-    bench.release(1)
-    bench.feed({1: bench.words(14)})
-    bench.feed({0: bench.words(2), 2: bench.words(1)})
+    driver.needs(sequences=3, length=24)
+    driver.feed({1: driver.words(12)}, logits=0)
+    driver.fork(1, 0)
+    driver.feed({1: driver.words(3)})
+    driver.feed({0: driver.words(1)})
+    driver.fork(0, 2)
+    driver.feed({sequence: driver.words(1) for sequence in range(3)})
+    driver.release(1)
+    driver.feed({1: driver.words(14)})
+    driver.feed({0: driver.words(2), 2: driver.words(1)})
 
 
-def trim_then_feed(bench: Bench) -> None:
+def trim_then_feed(driver: Driver) -> None:
     """trim, then feed"""
-    if not bench.capacity.can_trim:
+    if not driver.capacity.can_trim:
         raise NotApplicableError("it cannot trim")
-    bench.needs(sequences=2, length=24)
-    bench.feed({0: bench.words(20)}, logits=0)
-    bench.fork(0, 1)
-    bench.trim(1, 9)
-    bench.feed({1: bench.words(4), 0: bench.words(1)})
-    bench.trim(0, 20)
-    bench.feed({0: bench.words(1)})
-    bench.trim(0, 1)
-    bench.feed({0: bench.words(3), 1: bench.words(1)})
+    driver.needs(sequences=2, length=24)
+    driver.feed({0: driver.words(20)}, logits=0)
+    driver.fork(0, 1)
+    driver.trim(1, 9)
+    driver.feed({1: driver.words(4), 0: driver.words(1)})
+    driver.trim(0, 20)
+    driver.feed({0: driver.words(1)})
+    driver.trim(0, 1)
+    driver.feed({0: driver.words(3), 1: driver.words(1)})
 
 
-def embeddings_equal_their_tokens(bench: Bench) -> None:
+def embeddings_equal_their_tokens(driver: Driver) -> None:
     """embeddings equal their tokens"""
-    if not (width := bench.capacity.embedding_width):
+    if not (width := driver.capacity.embedding_width):
         raise NotApplicableError("it takes no embeddings")
-    bench.needs(sequences=2, length=16)
-    shape = bench.runner.embed(bench.words(2)).shape
+    driver.needs(sequences=2, length=16)
+    shape = driver.runner.embed(driver.words(2)).shape
     require(shape == (2, width), f"2 tokens have rows of the shape {shape}, not (2, {width})")
-    bench.feed({0: bench.words(6)}, logits=2, as_rows={0})
-    bench.feed({0: bench.words(1), 1: bench.words(5)}, as_rows={1})
-    bench.feed({0: bench.words(3), 1: bench.words(1)}, as_rows={0})
+    driver.feed({0: driver.words(6)}, logits=2, as_rows={0})
+    driver.feed({0: driver.words(1), 1: driver.words(5)}, as_rows={1})
+    driver.feed({0: driver.words(3), 1: driver.words(1)}, as_rows={0})
 
 
-def any_order_of_calls(bench: Bench) -> None:
+def any_order_of_calls(driver: Driver) -> None:
     """any order of calls equals alone"""
-    bench.needs(sequences=3, length=48)
+    driver.needs(sequences=3, length=48)
     chance = random.Random(0)
     for _ in range(16):
         sequence, other = chance.sample(range(3), 2)
         action = chance.choice(["fork", "trim", "release", "keep"])
-        if action == "fork" and other in bench.held:
-            bench.release(sequence)
-            bench.fork(other, sequence)
-        elif action == "trim" and sequence in bench.held and bench.capacity.can_trim:
-            bench.trim(sequence, chance.randint(1, len(bench.held[sequence])))
+        if action == "fork" and other in driver.held:
+            driver.release(sequence)
+            driver.fork(other, sequence)
+        elif action == "trim" and sequence in driver.held and driver.capacity.can_trim:
+            driver.trim(sequence, chance.randint(1, len(driver.held[sequence])))
         elif action == "release":
-            bench.release(sequence)
-        bench.feed({each: bench.words(chance.choice([1, 1, 3])) for each in (sequence, other)})
+            driver.release(sequence)
+        driver.feed({each: driver.words(chance.choice([1, 1, 3])) for each in (sequence, other)})
 
 
 CHECKS = [

@@ -48,7 +48,7 @@ class Replica:
     async def __init__(self, settings: Settings, name: str) -> None:  # type: ignore[misc]
         logging.getLogger("gateway").setLevel(logging.INFO)
         self._gateway = Core(settings)
-        self._model = self._gateway.directory.find(name)
+        self._model = self._gateway.registry.find(name, None)
         self._serving = AsyncExitStack()
         await self._serving.enter_async_context(self._gateway.serving())
         await self._gateway.load(self._model)

@@ -16,7 +16,7 @@ SECONDS_FOR_A_TOKEN = 0.02
 SECONDS_IN_HAND = 1.0
 
 
-class Allowance:
+class TimeBudget:
     """An ambiguous grammar gets slower with every token, and would stall every other request."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Guide(LogitsProcessor):
     constrains = True
 
     def __init__(self, grammar: Grammar, constraint: Constraint, sampling: Sampling) -> None:
-        if constraint.kind != "grammar":  # Another engine would have no `Allowance` for one.
+        if constraint.kind != "grammar":  # Another engine would have no `TimeBudget` for one.
             self.equivalent = {"llguidance": grammar.source}
         self._grammar = grammar
         self._constraint = constraint
@@ -39,7 +39,7 @@ class Guide(LogitsProcessor):
         self._forced = grammar.opening
         self._end_tokens = sorted(grammar.tokenizer.end_tokens.union(sampling.stop_token_ids))
         self._ended = False
-        self._allowance = Allowance()  # Its forks share it.
+        self._budget = TimeBudget()  # Its forks share it.
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         if self._forced:
@@ -52,7 +52,7 @@ class Guide(LogitsProcessor):
         else:
             started = time.thread_time()
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            self._allowance.charge(started, tokens=0)
+            self._budget.charge(started, tokens=0)
             self._check()
             forbidden = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
             if self._matcher.is_accepting():
@@ -67,7 +67,7 @@ class Guide(LogitsProcessor):
             self._matcher.consume_token(token)
             rest = self._forced[1:] if self._forced[:1] == [token] else []
             self._forced = rest or self._matcher.compute_ff_tokens()
-            self._allowance.charge(started, tokens=1)
+            self._budget.charge(started, tokens=1)
             self._check()
 
     def forced(self) -> Sequence[int]:
@@ -86,7 +86,7 @@ class Guide(LogitsProcessor):
         if self._matcher.is_error():
             self._grammar.spoilt = True
             raise self._constraint.refusal(explain(self._matcher.get_error()))
-        if self._allowance.left < 0:
+        if self._budget.left < 0:
             raise self._constraint.refusal("it is too slow to follow, and may be ambiguous")
 
 

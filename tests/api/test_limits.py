@@ -7,7 +7,7 @@ import pytest
 from fastapi import Body
 
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, encode
-from gateway_common.encoders import LONG_TEXT, TwoLanes
+from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
 from tests.support.agents import tool
 from tests.support.plugins import plugin
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user, wait_until
@@ -136,10 +136,10 @@ def test_a_long_text_does_not_keep_the_tokenizer_from_short_ones():
         release.wait(20)
         return [len(text)]
 
-    lanes = TwoLanes(encode, lambda: slow)
+    encoder = EncoderPool(encode, lambda: slow)
     with ThreadPoolExecutor() as pool:
-        long = pool.submit(lanes, "a" * (LONG_TEXT + 1), control=False)
+        long = pool.submit(encoder, "a" * (LONG_TEXT + 1), control=False)
         begun.wait()
-        assert (lanes("a", control=False), long.done()) == ([97], False)
+        assert (encoder("a", control=False), long.done()) == ([97], False)
         release.set()
     assert long.result() == [LONG_TEXT + 1]

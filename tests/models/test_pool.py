@@ -18,7 +18,7 @@ from gateway.api.operations import _any_can_serve
 from gateway.api.server import Server
 from gateway.testing.scripted import ScriptedRunner
 from gateway.testing.serving import make_gateway
-from gateway.utils.concurrency import together
+from gateway.utils.concurrency import run_all
 from tests.support.plugins import SLOW_BACKEND, plugin
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL
@@ -128,7 +128,7 @@ def test_a_batch_on_a_route_does_not_wait_for_room_that_it_holds(shelf):
                 generation = Generation("Go", name, request_id="batch")
                 return stack.enter_async_context(gateway.generate(generation))
 
-            replies = await together(map(start, ["all"] * 3))
+            replies = await run_all(map(start, ["all"] * 3))
             assert {reply.model.name for reply in replies} == {"a"}
             with pytest.raises(GatewayError, match="max_lazy_models"):
                 await start("b")

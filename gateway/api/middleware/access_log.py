@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import GatewayError
 from gateway.plugins.manager import Plugins, ask_one
-from gateway.request.context import CALLER, Caller
+from gateway.request.context import CURRENT_REQUEST, RequestContext
 
 logger = logging.getLogger("gateway.requests")
 
@@ -20,7 +20,7 @@ PLAIN = re.compile(r"[\w./:-]{1,128}", re.ASCII)
 PROBES = ("/health", "/ready", "/metrics")
 
 
-class Journal:
+class AccessLog:
     def __init__(self, app: ASGIApp, plugins: Plugins) -> None:
         self._app = app
         self._observers = plugins.implementations("gateway_responded")
@@ -29,8 +29,8 @@ class Journal:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         given = dict(scope["headers"]).get(HEADER, b"").decode("latin-1")
-        caller = Caller(given if PLAIN.fullmatch(given) else uuid4().hex)
-        status, began, token = 0, time.monotonic(), CALLER.set(caller)
+        context = RequestContext(given if PLAIN.fullmatch(given) else uuid4().hex)
+        status, began, token = 0, time.monotonic(), CURRENT_REQUEST.set(context)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -38,37 +38,38 @@ class Journal:
                 status = message["status"]
                 message["headers"] = [
                     *message.get("headers", ()),
-                    (HEADER, caller.request_id.encode()),
+                    (HEADER, context.request_id.encode()),
                 ]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            CALLER.reset(token)
+            CURRENT_REQUEST.reset(token)
             seconds = time.monotonic() - began
-            _log(scope, caller, status, seconds)
+            _log(scope, context, status, seconds)
             route = getattr(scope.get("route"), "path", None)
             for observer in self._observers:
                 with suppress(GatewayError):
                     await ask_one(observer, route=route, status=status, seconds=seconds)
 
 
-def _log(scope: Scope, caller: Caller, status: int, seconds: float) -> None:
+def _log(scope: Scope, context: RequestContext, status: int, seconds: float) -> None:
     level = logging.DEBUG if scope["path"] in PROBES and status == 200 else logging.INFO
     if not logger.isEnabledFor(level):
         return
-    facts = {
-        "request_id": caller.request_id,
+    fields = {
+        "request_id": context.request_id,
         "method": scope.get("method", "WEBSOCKET"),
         "route": scope["path"][:200],
         "status": status,
         "seconds": round(seconds, 3),
-        **({"key": caller.key.name} if caller.key else {}),
-        **caller.facts,
+        **({"key": context.key.name} if context.key else {}),
+        **context.log_fields,
     }
     # Quoting keeps a client's text from forging a field, or a line.
     spelt = (
-        f"{name}={it if PLAIN.fullmatch(str(it)) else json.dumps(it)}" for name, it in facts.items()
+        f"{name}={it if PLAIN.fullmatch(str(it)) else json.dumps(it)}"
+        for name, it in fields.items()
     )
-    logger.log(level, "%s", " ".join(spelt), extra={"facts": facts})
+    logger.log(level, "%s", " ".join(spelt), extra={"log_fields": fields})

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.api.errors import refuse
 from gateway.core import Core
 from gateway.errors import RequestError
-from gateway.request.context import current_caller
+from gateway.request.context import current_request
 from gateway.settings.schema import ApiKey
 
 MINUTE = 60
@@ -58,7 +58,7 @@ class RequireKey:
             return await self._app(scope, receive, send)
         try:
             account = self._identify(scope)
-            current_caller().key = account.key
+            current_request().key = account.key
             account.check()
         except RequestError as error:
             return await refuse(error, scope, receive, send)

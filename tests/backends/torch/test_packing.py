@@ -8,31 +8,31 @@ import torch
 
 from gateway import Feed
 from gateway_torch import attention
-from gateway_torch.block_table import Cells
+from gateway_torch.block_table import BlockTable
 from gateway_torch.kernels import speed_up_products
 from tests.support.reference import Reference
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_cells_are_shared_only_by_forks_and_all_can_be_used(seed):
-    chance, cells, owners = random.Random(seed), Cells(50, 4), [[] for _ in range(4)]
+    chance, blocks, owners = random.Random(seed), BlockTable(50, 4), [[] for _ in range(4)]
     for _ in range(300):
         sequence, other = chance.sample(range(4), 2)
         free = 50 - len({id(owner) for each in owners for owner in each})
         length = chance.randint(0, len(owners[sequence]))
         if chance.random() < 0.5:
             count = chance.choice([min(1, free), free, chance.randint(0, free)])
-            cells.extend(sequence, count)
+            blocks.extend(sequence, count)
             owners[sequence] += [object() for _ in range(count)]
         else:
-            cells.trim(sequence, length)
+            blocks.trim(sequence, length)
             del owners[sequence][length:]
         if not owners[sequence]:
-            cells.fork(other, sequence)
+            blocks.fork(other, sequence)
             owners[sequence] = list(owners[other])
         pairs = {
             (id(owner), cell)
-            for each, held in zip(owners, cells.held, strict=True)
+            for each, held in zip(owners, blocks.tables, strict=True)
             for owner, cell in zip(each, held, strict=True)
         }
         assert len(pairs) == len({owner for owner, _ in pairs}) == len({cell for _, cell in pairs})

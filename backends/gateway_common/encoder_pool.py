@@ -11,7 +11,7 @@ class Encode(Protocol):
     def __call__(self, text: str, /, *, control: bool) -> list[int]: ...
 
 
-class TwoLanes:
+class EncoderPool:
     """The engine's thread encodes too, for grammars, so its streams would wait along with it."""
 
     def __init__(self, first: Encode, another: Callable[[], Encode]) -> None:
