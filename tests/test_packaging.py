@@ -5,7 +5,9 @@ import sys
 def test_installing_claims_no_stray_names_and_start_up_imports_no_engine(tmp_path):
     code = """
 import importlib.util, sys
-from gateway.cli import Core, Sources
+import gateway.cli
+from gateway.core import Core
+from gateway.settings.sources import Sources
 Core(Sources({}).settings())
 assert "gateway_llama_cpp" in sys.modules
 assert not {"llama_cpp", "torch", "huggingface_hub", "fastapi"} & sys.modules.keys()

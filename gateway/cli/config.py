@@ -1,16 +1,15 @@
-"""What `gateway doctor` and `gateway config` print."""
+"""`gateway config`"""
 
-import platform
 import re
-from collections.abc import Iterator, Mapping
-from importlib.metadata import version
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from gateway.backend import Backend
+from gateway.cli.flags import CONFIG_FLAGS, Commands, configured
 from gateway.core import Core
 
 HIDDEN = "**********"
@@ -22,19 +21,25 @@ SECRET_NAME = re.compile(
 SECRET_IN_URL = re.compile(r"(?<=://)[^/?#]*(?=@)|(?<=[?&])[^#]+")
 
 
-def diagnosis(backends: Mapping[str, Backend]) -> Iterator[str]:
-    machine = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    yield f"pluggable-gateway {version('pluggable-gateway')}, {machine}"
-    for name, backend in backends.items():
-        try:
-            missing = backend.missing()
-            verdict = f"no   {missing}" if missing else f"yes  {backend.devices()}"
-        except Exception as error:  # An engine can fail to import in any way.
-            verdict = f"no   it is installed, and fails with {error!r}"
-        yield f"{name:14}{verdict}".rstrip()
+def add_parser(commands: Commands) -> ArgumentParser:
+    parser = commands.add_parser(
+        "config", parents=[CONFIG_FLAGS], help="check the settings and print them, without secrets"
+    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help="the same as --config")
+    return parser
 
 
-def effective_settings(gateway: Core) -> str:
+def run(flags: Namespace) -> int:
+    from gateway.api.app import create_app
+
+    flags.config = flags.file or flags.config
+    with configured(flags) as gateway:
+        create_app(gateway)
+        print(_effective_settings(gateway), end="")
+    return 0
+
+
+def _effective_settings(gateway: Core) -> str:
     settings: dict[str, Any] = gateway.settings.model_dump(mode="json")
     settings["server"]["ray"] = _hidden(settings["server"]["ray"])
     for name, plan in gateway.plans.items():

@@ -1,0 +1,40 @@
+"""`gateway serve`"""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
+
+from gateway.cli.flags import MODEL_FLAGS, Commands, configured
+from gateway.cli.logs import log_as_json
+from gateway.workers.front import on_ray
+
+
+def add_parser(commands: Commands) -> ArgumentParser:
+    parser = commands.add_parser(
+        "serve",
+        parents=[MODEL_FLAGS],
+        help="serve models over HTTP",
+        epilog="Flags override GATEWAY_* variables, which override the file.",
+    )
+    parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", help="the port to listen on (default: 8000)")
+    parser.add_argument(
+        "--ray",
+        metavar="CLUSTER",
+        help="run the models on Ray Serve: local, auto, or a cluster's address",
+    )
+    return parser
+
+
+def run(flags: Namespace) -> int:
+    # FastAPI is slow to import, and `--help` has no use for it.
+    from gateway.api.server import Server, bind
+
+    with configured(flags) as gateway:
+        settings = gateway.settings.server
+        if settings.log_format == "json":
+            log_as_json()
+        server = Server(gateway)
+        cluster = on_ray(gateway, settings.ray) if settings.ray else nullcontext()
+        with bind(settings) as socket, cluster:
+            server.serve_on(socket)
+    return 0
