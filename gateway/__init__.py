@@ -8,8 +8,11 @@ from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
-from gateway.decoding.branch import Branch, LogitsProcessor
+from gateway.decoding.branch import Branch
+from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
+from gateway.decoding.penalties import Penalties
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
 from gateway.engine.stepper import Stepper
@@ -40,6 +43,7 @@ __all__ = [
     "Decoding",
     "Delta",
     "Drafter",
+    "Draw",
     "Embeddings",
     "Endpoint",
     "Event",
@@ -53,17 +57,20 @@ __all__ = [
     "Generator",
     "Logits",
     "LogitsProcessor",
+    "MaskProcessor",
     "Model",
     "ModelSettings",
     "Outcome",
     "Outline",
     "Output",
+    "Penalties",
     "Pipeline",
     "Prompt",
     "Reply",
     "RequestError",
     "RequestObject",
     "Runner",
+    "Sample",
     "Sampling",
     "Search",
     "SettingError",

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gateway.decoding.arrays import Floats
+from gateway.decoding.draws import Draw, Sample, sample_on_host
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats
 from gateway.decoding.search import Decoding
 from gateway.events import Event
 from gateway.generation import Generation
@@ -79,6 +80,13 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the model."""
+
+    def sample_batch(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
+        """Sample for a whole pass. Override this to keep the rows on a device, and wait only once.
+
+        Answer None for a row with no finite logit left. Its request draws again, on the host.
+        """
+        return sample_on_host(draws)
 
     def trim(self, sequence: int, length: int) -> None:
         """Keep the first `length` tokens. Needed where `capacity.can_trim`."""

@@ -31,6 +31,7 @@ HANDED_OUT = {
     "Exchange",
     "Model",
     "Outcome",
+    "Penalties",
     "Reply",
     "Search",
     "TextCodec",

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from gateway.api.tensors import to_floats
-from gateway.decoding.sampler import Floats
+from gateway.decoding.arrays import Floats
 from gateway.errors import RequestError
 from gateway.request.limits import require_within
 from gateway.settings.schema import Limits

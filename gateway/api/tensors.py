@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gateway.decoding.sampler import Floats
+from gateway.decoding.arrays import Floats
 from gateway.generation import Embeddings
 
 # numpy has no bfloat16, so that is read as bits.

@@ -1,81 +1,62 @@
 """One continuation of a prompt, with all the state that must fork with it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Protocol, Self
 
 import numpy as np
 
-from gateway.decoding.logits import DeadEnd, Logits
-from gateway.decoding.penalties import Penalties
-from gateway.decoding.sampler import Floats, Ids
+from gateway.decoding.arrays import Bitmask, CacheKeys, Ids
+from gateway.decoding.draws import Draw, Sample, scored
+from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
+from gateway.decoding.penalties import TokenCounts
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor
+from gateway.decoding.token_list import TokenList
 from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
-from gateway.structure.parser import OutputParser
-from gateway.text.detokenizer import Detokenizer
 from gateway.text.tokenizer import Tokenizer
 
 
-class LogitsProcessor:
-    """Steers one branch. Its methods run on the engine's thread, so they must be quick."""
+class TextDecoder(Protocol):
+    """Turns a branch's tokens into deltas: a detokenizer, or an output parser around one."""
 
-    constrains = False
-    """True for a grammar. A search should then count the ways to spell one text as one."""
-    equivalent: Mapping[str, Any] | None = None
-    """What it does, as data. An engine that has exactly that feature may use its own instead."""
-
-    def apply(self, logits: Floats, branch: "Branch") -> None:
-        """Change the next token's logits in place. `-inf` forbids a token."""
-
-    def advance(self, token: int) -> None:
-        """Note the token that was appended."""
-
-    def forced(self) -> Sequence[int]:
-        """The tokens that `apply` will insist on next, so that one pass can feed them all."""
-        return ()
-
-    def allows(self, tokens: Sequence[int]) -> bool:
-        """Whether these could come next. Needed of what `gateway_compile` returns."""
-        raise NotImplementedError
-
-    def fork(self) -> Self:
-        """An independent copy. Override this where a deep copy is slow or wrong."""
-        return copy.deepcopy(self)
+    def push(self, token: Token, *, may_stop: bool, is_last: bool) -> bool: ...
+    def release(self, *, everything: bool) -> Delta: ...
+    def fork(self) -> Self: ...
 
 
 class Branch:
-    """Searches fork branches and append to them. The engine keeps the model's state in step."""
+    """Searches fork branches and append to them. The engine keeps the KV cache in step."""
 
     def __init__(
         self,
-        prompt: Sequence[int] | Ids,
+        prompt: CacheKeys,
         generation: Generation,
         tokenizer: Tokenizer,
+        text: TextDecoder,
         processors: Sequence[LogitsProcessor],
         max_tokens: int,
     ) -> None:
-        self.ids: Ids = np.array(prompt, np.int32)
+        self.ids: Ids = prompt[prompt >= 0].astype(np.int32)
         """The prompt's tokens, if it has any, and the output. Replaced as it grows, not changed."""
-        self.prompt_length = len(prompt)
+        self.prompt_length = len(self.ids)
         self.deltas: list[Delta] = []
         """The output that no stop string can take back. Forks share the entries they inherit."""
         self.finish_reason: str | None = None
-        self._engine_hint: object = None
-        """Where the engine last held this branch or its parent. Only the engine uses it."""
+        self.stops = generation.sampling.stop
+        """The request's stop strings, and any that the chat template needs."""
+        self._ids = TokenList(self.ids)
+        self._keys = TokenList(prompt)
+        self._generation = generation
         self._tokenizer = tokenizer
+        self._text = text
         self._processors = processors
-        self._logprobs = generation.logprobs
         self._min_tokens = generation.sampling.min_tokens
         self._max_tokens = max_tokens
         self._end_tokens = tokenizer.ending(generation.sampling)
-        self._penalties = Penalties(generation.sampling, self._end_tokens)
-        control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
-        self.stops = generation.sampling.stop
-        """The request's stop strings, and any that the chat template needs."""
-        answer, outline = Detokenizer(self.stops, control_pieces), generation.outline
-        self._text = OutputParser(outline, tokenizer, answer) if outline.has_parts else answer
+        self._counts = TokenCounts(generation.sampling, self.ids, self._end_tokens)
 
     @property
     def output(self) -> Ids:
@@ -83,7 +64,7 @@ class Branch:
 
     @property
     def tokens_left(self) -> int:
-        return self._max_tokens - len(self.output)
+        return self._max_tokens - len(self.ids) + self.prompt_length
 
     @property
     def constrained(self) -> bool:
@@ -93,15 +74,13 @@ class Branch:
         twin = copy.copy(self)
         twin.deltas = self.deltas.copy()
         twin._processors = [processor.fork() for processor in self._processors]
-        twin._text = self._text.fork()
+        twin._text, twin._counts = self._text.fork(), self._counts.fork()
         return twin
-
-    def _end_with_next_token(self) -> None:
-        self._max_tokens = len(self.output) + 1
 
     def process(self, logits: Logits) -> Logits:
         """`logits` after the bias, the penalties and every plugin's processor."""
-        logits = self._penalties.apply(logits, self.ids, self.output)
+        if penalties := self._counts.penalties(len(self.output)):
+            logits = penalties.apply(logits)
         if not self._processors:
             return logits
         values = logits.values.copy()
@@ -127,10 +106,15 @@ class Branch:
         """Add a token, scored by the model's own `logits`. Returns what this adds to `deltas`."""
         if self.finish_reason or token < 0:
             raise ValueError(f"Token {token} cannot be appended to this branch.")
-        self.ids = np.append(self.ids, np.int32(token))
-        length = len(self.ids) - self.prompt_length
+        return self._append(scored(token, logits, self._generation.logprobs))
+
+    def _append(self, sample: Sample) -> Delta | None:
+        token = sample.token
         is_end = token in self._end_tokens
-        report = describe(token, logits, self._logprobs, self._tokenizer, hide=is_end)
+        report = describe(sample, self._tokenizer, hide=is_end)
+        self._ids, self._keys = self._ids.extended((token,)), self._keys.extended((token,))
+        self.ids = self._ids.array
+        length = len(self.ids) - self.prompt_length
         is_last = is_end or length == self._max_tokens
         met_stop = self._text.push(report, may_stop=length > self._min_tokens, is_last=is_last)
         if is_end or met_stop:
@@ -138,10 +122,9 @@ class Branch:
         elif is_last:
             self.finish_reason = "length"
         else:
+            self._counts.add(token)
             for processor in self._processors:
                 processor.advance(token)
-        if self.finish_reason:
-            self._engine_hint = None  # It may hold rows of logits.
         delta = self._text.release(everything=self.finish_reason is not None)
         if not delta.tokens:
             return None
@@ -150,13 +133,59 @@ class Branch:
         return self.deltas[-1]
 
 
-def describe(
-    token: int, logits: Logits | None, top: int | None, tokenizer: Tokenizer, *, hide: bool = False
-) -> Token:
-    """A token as events report it: scored, with `top` alternatives, unless either is None."""
-    pieces = tokenizer.pieces
+class CoreBranch(Branch):
+    """With what only the core may do to it. Every branch is one."""
+
+    sequence_id: int | None = None
+    """The engine's sequence that last held this branch, or the one that it was forked from."""
+
+    @property
+    def cache_keys(self) -> TokenList[np.int64]:
+        """As `ids`, with the embeddings of the prompt too."""
+        return self._keys
+
+    @property
+    def output_length(self) -> int:
+        return len(self.ids) - self.prompt_length
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self._tokenizer.pieces)
+
+    def is_of(self, generation: Generation) -> bool:
+        return self._generation is generation
+
+    def ids_with(self, tokens: Sequence[int]) -> Ids:
+        return self._ids.extended(tokens).array if tokens else self.ids
+
+    def end_with_next_token(self) -> None:
+        self._max_tokens = self.output_length + 1
+
+    def plan_draw(self, logits: Logits, key: tuple[int, ...], logprobs: int | None) -> Draw | None:
+        """The next token, as a row of a batch. None if a processor needs the row's floats."""
+        bitmask: Bitmask | None = None
+        masks = [each for each in self._processors if isinstance(each, MaskProcessor)]
+        if len(masks) < len(self._processors):
+            return None
+        for processor in masks:
+            if (own := processor.bitmask(self)) is not None:
+                bitmask = own if bitmask is None else bitmask & own
+        penalties = self._counts.penalties(self.output_length)
+        return Draw(logits, self._generation.sampling, key, penalties, bitmask, logprobs)
+
+    def append_sample(self, sample: Sample) -> Delta | None:
+        return self._append(Sample(sample.token) if self._generation.logprobs is None else sample)
+
+
+def describe(sample: Sample, tokenizer: Tokenizer, *, hide: bool = False) -> Token:
+    """A token as events report it."""
+    token, pieces = sample.token, tokenizer.pieces
     visible = not hide and token not in tokenizer.control_tokens
-    if logits is None or top is None:
-        return Token(token, pieces[token], visible=visible)
-    likeliest = tuple(Token(other, pieces[other], logprob) for other, logprob in logits.top(top))
-    return Token(token, pieces[token], logits.logprob(token), likeliest, visible)
+    if sample.logprob is None:
+        return Token(token, pieces[token], None, (), visible)
+    top = (Token(other, pieces[other], _finite(logprob)) for other, logprob in sample.top)
+    return Token(token, pieces[token], _finite(sample.logprob), tuple(top), visible)
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, LOWEST_LOGPROB)

@@ -1,65 +1,84 @@
 """The default search: independent samples."""
 
 import secrets
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
-from gateway.decoding.branch import Branch
+from gateway.decoding.branch import Branch, CoreBranch
+from gateway.decoding.draws import scored
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Steps
+from gateway.decoding.search import DrawRequest, Steps
 from gateway.events import Delta
-from gateway.generation import Sampling
+from gateway.generation import Generation
 
 
-@dataclass
-class _Sample:
+@dataclass(slots=True)
+class _Choice:
     index: int
-    branch: Branch
-    logprob: float = 0.0
+    branch: CoreBranch
+    cumulative_logprob: float = 0.0
 
 
 class SamplingSearch:
-    """Steps as many samples together as `max_width` and `room` allow; the rest take turns.
+    """Steps as many choices together as `max_width` and `room` allow. The rest take turns.
 
-    `room` is how many tokens the cache can hold beside the prompt.
+    `room` is how many tokens the KV cache can hold beside the prompt.
     """
 
-    def __init__(self, sampling: Sampling, *, max_width: int, room: int) -> None:
-        self._sampling = sampling
+    def __init__(self, generation: Generation, *, max_width: int, room: int) -> None:
+        self._sampling = sampling = generation.sampling
         self._count = sampling.best_of or sampling.n
         self._ranked = self._count > sampling.n
+        self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         self._room = room
         self.width = min(self._count, max_width)
 
+    def __str__(self) -> str:
+        return "The engine"
+
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
-        samples = [_Sample(index, root.fork()) for index in range(self._count)]
-        for sample in samples:
-            self._extend(sample, logits, emit)
-        while live := [sample for sample in samples if not sample.branch.finish_reason]:
+        assert isinstance(root, CoreBranch)
+        choices = live = [_Choice(index, root.fork()) for index in range(self._count)]
+        yield from self._extend(choices, [logits] * self._count, emit)
+        while live := [choice for choice in live if not choice.branch.finish_reason]:
             self.width = min(self.width, len(live))
-            rows = yield self._branches_that_fit(live)
-            for sample, row in zip(live, rows, strict=False):
-                self._extend(sample, row, emit)
+            stepped = self._those_that_fit(live)
+            rows = yield [choice.branch for choice in stepped]
+            yield from self._extend(stepped, rows, emit)
         if self._ranked:
-            samples.sort(key=lambda sample: -sample.logprob / len(sample.branch.output))
-            for index, sample in enumerate(samples[: self._sampling.n]):
-                for delta in sample.branch.deltas:
+            choices.sort(key=lambda each: -each.cumulative_logprob / each.branch.output_length)
+            for index, choice in enumerate(choices[: self._sampling.n]):
+                for delta in choice.branch.deltas:
                     emit(replace(delta, index=index))
 
-    def _branches_that_fit(self, live: Sequence[_Sample]) -> list[Branch]:
-        branches = [sample.branch for sample in live[: self.width]]
-        totals = list(accumulate(len(branch.output) for branch in branches))
-        return branches[: bisect_right(totals, self._room)]
+    def _those_that_fit(self, live: list[_Choice]) -> list[_Choice]:
+        """With room for one more token each, since the engine ends branches that have none."""
+        room = self._room
+        for count, choice in enumerate(live[: self.width]):
+            if (room := room - choice.branch.output_length - 1) < 0:
+                return live[:count]
+        return live[: self.width]
 
-    def _extend(self, sample: _Sample, logits: Logits, emit: Callable[[Delta], None]) -> None:
-        branch = sample.branch
-        key = (self._seed, sample.index, len(branch.output))
-        token = branch.process(logits).draw(self._sampling, key)
-        delta = branch.append(token, logits)
-        if self._ranked:
-            sample.logprob += logits.logprob(token)
-        elif delta:
-            emit(replace(delta, index=sample.index))
+    def _extend(
+        self, choices: Sequence[_Choice], rows: Sequence[Logits], emit: Callable[[Delta], None]
+    ) -> Iterator[DrawRequest]:
+        draws = [
+            choice.branch.plan_draw(row, self._key(choice), self._logprobs)
+            for choice, row in zip(choices, rows, strict=True)
+        ]
+        yield (request := DrawRequest([draw for draw in draws if draw]))
+        samples = iter(request.samples)
+        for choice, row, draw in zip(choices, rows, draws, strict=True):
+            if not draw or not (sample := next(samples)):
+                # Processors get the row's floats here. If they leave no token, the error says who.
+                token = choice.branch.process(row).draw(self._sampling, self._key(choice))
+                sample = scored(token, row, self._logprobs)
+            delta = choice.branch.append_sample(sample)
+            if self._ranked:
+                choice.cumulative_logprob += sample.logprob or 0
+            elif delta:
+                emit(replace(delta, index=choice.index) if choice.index else delta)
+
+    def _key(self, choice: _Choice) -> tuple[int, int, int]:
+        return self._seed, choice.index, choice.branch.output_length

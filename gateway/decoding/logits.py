@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from gateway.decoding import sampler
-from gateway.decoding.sampler import Floats, Ids
+from gateway.decoding.arrays import Floats, Ids
 from gateway.errors import GatewayError, RequestError
 from gateway.generation import Sampling
 
@@ -16,8 +16,8 @@ LOWEST_LOGPROB = -9999.0
 class Logits:
     """A row of logits.
 
-    The core reads `values` only for a plugin's processor, so a backend whose rows lie on a device
-    can override the methods and keep them there.
+    A backend whose rows lie on a device overrides the methods, and `Runner.sample_batch`, to keep
+    them there. The core then reads `values` only for a logits processor's `apply`.
     """
 
     def __init__(self, values: Floats) -> None:
@@ -71,15 +71,16 @@ class Logits:
         peak = self.values.max()
         if not np.isfinite(peak):
             raise GatewayError("The logits are all masked, or are not numbers.")
-        return float(peak), float(np.log(np.exp(self.values - peak).sum()))
+        gaps = self.values - peak
+        return float(peak), float(np.log(np.exp(gaps, out=gaps).sum()))
 
 
 class DeadEnd(Logits):
     """A row in which a plugin has forbidden the last token. A search may drop it and go on."""
 
-    def __init__(self, values: Floats, culprit: str) -> None:
+    def __init__(self, values: Floats, owner: str) -> None:
         super().__init__(values)
-        self._message = f"{culprit} forbids every token that the rest of the request allows."
+        self._message = f"{owner} forbids every token that the rest of the request allows."
 
     def logprob(self, token: int) -> float:
         raise RequestError(self._message)

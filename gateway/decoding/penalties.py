@@ -1,34 +1,83 @@
-"""The sampling fields that change logits. They touch few tokens, so rows stay on their device."""
+"""`logit_bias`, the three penalties and `min_tokens`, as edits to a few tokens of a row."""
 
+import copy
 from collections.abc import Set
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
+from gateway.decoding.arrays import Floats, Ids
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Ids
 from gateway.generation import Sampling
 
+NO_TOKENS: Ids = np.empty(0, np.int32)
 
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Penalties:
-    def __init__(self, sampling: Sampling, end_tokens: Set[int]) -> None:
-        self._sampling = sampling
-        self._biased = np.array(list(sampling.logit_bias), np.int32)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self._end_tokens = np.array(list(end_tokens), np.int32)
+    """Three edits to one row, in the order of the fields. No array names a token twice."""
 
-    def apply(self, logits: Logits, ids: Ids, output: Ids) -> Logits:
+    bias: tuple[Ids, Floats] | None
+    """Tokens, and the amounts to add to them."""
+    repetition: tuple[Ids, float] | None
+    """Tokens, and the factor that divides their logits, or multiplies those that are negative."""
+    offsets: tuple[Ids, Floats] | None
+    """Like `bias`: the presence and frequency penalties, and `-inf` for a premature end."""
+
+    def apply(self, logits: Logits) -> Logits:
+        if self.bias:
+            logits = logits.shifted(*self.bias)
+        if self.repetition:
+            logits = logits.damped(*self.repetition)
+        return logits.shifted(*self.offsets) if self.offsets else logits
+
+
+class TokenCounts:
+    """What one branch's penalties depend on. It keeps distinct tokens, not the context."""
+
+    def __init__(self, sampling: Sampling, prompt: Ids, end_tokens: Set[int]) -> None:
+        self._sampling = sampling
+        bias = sampling.logit_bias
+        self._bias = (np.array([*bias], np.int32), np.array([*bias.values()], np.float32))
+        self._end_tokens = np.array([*end_tokens], np.int32)
+        # transformers' repetition penalty counts the prompt. OpenAI's two penalties do not.
+        self._seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
+        self._is_counting = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._generated, self._counts = NO_TOKENS, NO_TOKENS
+
+    def fork(self) -> Self:
+        return copy.copy(self)  # Its arrays are replaced, never changed.
+
+    def add(self, token: int) -> None:
+        if self._seen is not None:
+            index, is_new = _find(self._seen, token)
+            self._seen = np.insert(self._seen, index, token) if is_new else self._seen
+        if self._is_counting:
+            index, is_new = _find(self._generated, token)
+            if is_new:
+                self._generated = np.insert(self._generated, index, token)
+            self._counts = np.insert(self._counts, index, 0) if is_new else self._counts.copy()
+            self._counts[index] += 1
+
+    def penalties(self, output_length: int) -> Penalties | None:
         sampling = self._sampling
-        if sampling.logit_bias:
-            logits = logits.shifted(self._biased, self._biases)
-        if sampling.repetition_penalty != 1:
-            # transformers' rule: every token of the prompt and the output, once.
-            logits = logits.damped(ids, sampling.repetition_penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            # OpenAI's rule: the tokens of the output alone.
-            tokens, counts = np.unique(output, return_counts=True)
-            amounts = sampling.presence_penalty + sampling.frequency_penalty * counts
-            logits = logits.shifted(tokens, -amounts.astype(np.float32))
-        if len(output) < sampling.min_tokens:
-            never = np.full(len(self._end_tokens), -np.inf, np.float32)
-            logits = logits.shifted(self._end_tokens, never)
-        return logits
+        is_early = output_length < sampling.min_tokens
+        if not (sampling.logit_bias or self._seen is not None or self._is_counting or is_early):
+            return None
+        tokens = self._generated
+        amounts = -(sampling.presence_penalty + sampling.frequency_penalty * self._counts)
+        if is_early:
+            tokens = np.concatenate((tokens, self._end_tokens))
+            amounts = np.concatenate((amounts, np.full(len(self._end_tokens), -np.inf)))
+        return Penalties(
+            self._bias if sampling.logit_bias else None,
+            None if self._seen is None else (self._seen, sampling.repetition_penalty),
+            (tokens, amounts.astype(np.float32)) if len(tokens) else None,
+        )
+
+
+def _find(tokens: Ids, token: int) -> tuple[int, bool]:
+    """A token's place among sorted ones, and whether it is missing from them."""
+    index = int(tokens.searchsorted(np.int32(token)))
+    return index, index == len(tokens) or tokens.item(index) != token

@@ -1,43 +1,59 @@
-"""Draws one token from one row of logits, without sorting the vocabulary."""
+"""Draws one token from one row of logits on the host, without sorting the vocabulary."""
 
+import math
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.decoding.arrays import Floats
 from gateway.errors import GatewayError
 from gateway.generation import Sampling
 
-Floats: TypeAlias = NDArray[np.float32]
-Ids: TypeAlias = NDArray[np.int32]
+Indexes: TypeAlias = NDArray[np.intp]
 
-GREEDY_BELOW = 1e-5
 BLOCK = 256
+LEAST_WEIGHT = 1e-30
+STRIDE = 64
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < 1e-5 or sampling.top_k == 1
+
+
+def noise(key: tuple[int, ...], vocabulary: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Exponential variates: one for each block of the vocabulary, and one for each place in it."""
+    blocks = -(-vocabulary // BLOCK)
+    variates = np.random.default_rng(key).standard_exponential(blocks + BLOCK)
+    return variates[:blocks], variates[blocks:]
 
 
 def draw(values: Floats, sampling: Sampling, key: tuple[int, ...]) -> int:
     """Sample a token. The same `key` always brings the same random numbers."""
     best = int(values.argmax())
-    if not np.isfinite(values[best]):
+    if not math.isfinite(peak := values[best]):
         raise GatewayError("No token can be chosen: the logits are all masked, or are not numbers.")
-    if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
+    if is_greedy(sampling):
         return best
-    weights = filtered_weights(values - values[best], sampling)
-    random = np.random.default_rng(key)
-    # A race between blocks and then within one needs few random numbers. Unlike a walk along the
+    # The Gumbel-max trick in two stages needs few random numbers. Unlike a walk along the
     # cumulative sum, its winner rarely changes when batching moves the logits by a rounding error.
+    weights = filtered_weights(values, peak, sampling)
+    for_blocks, for_tokens = noise(key, len(values))
     totals = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
-    start = BLOCK * _race(totals, random)
-    return start + _race(weights[start : start + BLOCK], random)
+    start = BLOCK * int((totals / for_blocks).argmax())
+    block = weights[start : start + BLOCK]
+    return start + int((block / for_tokens[: len(block)]).argmax())
 
 
-def filtered_weights(gaps: Floats, sampling: Sampling) -> Floats:
-    """Relative probabilities, from logits whose largest is 0, filtered in transformers' order."""
-    with np.errstate(over="ignore"):
-        # The floor keeps subnormal numbers, which are slow, out of the sums.
-        scaled = np.maximum(gaps / np.float32(sampling.temperature), -80)
-    weights: Floats = np.exp(scaled)
-    cutoff = max(sampling.min_p, 1e-30)
+def filtered_weights(values: Floats, peak: np.float32, sampling: Sampling) -> Floats:
+    """Relative probabilities, of which the largest is 1, filtered in transformers' order."""
+    weights: Floats = values - peak
+    if sampling.temperature != 1:
+        with np.errstate(over="ignore"):
+            weights /= np.float32(sampling.temperature)
+    # The floor keeps subnormal numbers, which are slow, out of the sums.
+    np.exp(weights.clip(-80, 0, out=weights), out=weights)
+    cutoff = max(sampling.min_p, LEAST_WEIGHT)
     contenders = weights
     if 0 < sampling.top_k < len(weights):
         contenders = weights[largest(weights, sampling.top_k)]
@@ -48,7 +64,7 @@ def filtered_weights(gaps: Floats, sampling: Sampling) -> Floats:
     return weights
 
 
-def largest(values: Floats, count: int) -> NDArray[np.intp]:
+def largest(values: Floats, count: int) -> Indexes:
     """The indexes of the `count` largest values, largest first."""
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
     # At least `count` values reach the `count`th highest peak, and usually few more do.
@@ -63,12 +79,15 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
 def _nucleus_cutoff(weights: Floats, top_p: float) -> float:
     """The least weight among the fewest tokens that together hold `top_p` of the total."""
     total = float(weights.sum())
-    # Tokens under this bound hold less than 1 - top_p between them, so none is in the nucleus.
-    bound = min((1 - top_p) * total / len(weights), 1)
-    ranked = np.sort(weights[weights >= bound])[::-1]
-    last = np.searchsorted(ranked.cumsum(dtype=np.float64), top_p * total)
-    return float(ranked[min(int(last), len(ranked) - 1)])
-
-
-def _race(weights: Floats, random: np.random.Generator) -> int:
-    return int((weights / random.standard_exponential(len(weights))).argmax())
+    tail = (1 - top_p) * total
+    # Only tokens above a bound are sorted. A sample of the row suggests one that leaves out most
+    # of the tail. If that leaves out too much, the second bound is low enough for any row.
+    sample = np.sort(weights[::STRIDE])
+    estimate = sample[: sample.cumsum().searchsorted(0.7 * tail / STRIDE) + 1][-1]
+    certain = min(tail / len(weights), 1)
+    for bound in (max(estimate, certain), certain):
+        ranked = np.sort(weights.compress(weights >= bound))[::-1]
+        last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
+        if last < len(ranked):
+            return float(ranked[last])
+    return float(ranked[-1])

@@ -4,14 +4,26 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from gateway.decoding.branch import Branch, LogitsProcessor
+from gateway.decoding.arrays import Ids
+from gateway.decoding.branch import Branch
+from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Ids
+from gateway.decoding.processors import LogitsProcessor
 from gateway.events import Delta
 
-Steps: TypeAlias = Generator[Sequence[Branch], list[Logits], None]
+
+@dataclass(slots=True)
+class DrawRequest:
+    """Yielded in place of branches, it has these draws made along with the rest of the batch."""
+
+    draws: Sequence[Draw]
+    samples: Sequence[Sample | None] = ()
+    """Filled in before the search resumes."""
+
+
+Steps: TypeAlias = Generator[Sequence[Branch] | DrawRequest, list[Logits], None]
 Drafter: TypeAlias = Callable[[Ids, int], Sequence[int]]
-"""Given the tokens so far, guesses up to so many more. It runs on the engine's thread."""
+"""Given the tokens so far, drafts up to so many more. It runs on the engine's thread."""
 
 
 class Search(Protocol):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from gateway.decoding import sampler
+from gateway.decoding.arrays import Floats, Ids
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats, Ids
 from gateway.errors import UnsupportedError
 from gateway.generation import Sampling
 
@@ -38,7 +38,7 @@ class TopLogits(Logits):
         return best
 
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
-        if sampling.temperature >= sampler.GREEDY_BELOW and sampling.top_k != 1:
+        if not sampler.is_greedy(sampling):
             raise self._too_few()
         return self.largest(1)[0][0]
 

@@ -1,1 +1,1 @@
-"""Turns a runner into a server: batching, scheduling and the prefix cache."""
+"""Turns a runner into a server: continuous batching, chunked prefill and the prefix cache."""

@@ -5,7 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 
 from gateway.backend import Generator, Runner
 from gateway.decoding.search import Decoding
-from gateway.engine.inputs import Intake
+from gateway.engine.inputs import InputProcessor
 from gateway.engine.worker import Mailbox, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Usage
@@ -22,20 +22,20 @@ class Engine(Generator):
     def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
-        self._intake = Intake(runner.tokenizer, runner.capacity, settings)
+        self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings)
         self._worker = Worker(runner, deterministic=settings.deterministic)
 
     @asynccontextmanager
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        job = await self._intake.make_job(generation, decoding)
-        mailbox = self._worker.submit(job)
+        request = await self._inputs.make_request(generation, decoding)
+        mailbox = self._worker.submit(request)
         try:
             async with aclosing(_read(mailbox)) as events:
                 yield events
         finally:
-            self._worker.withdraw(job)
+            self._worker.withdraw(request)
 
     def gauges(self) -> dict[str, int]:
         return self._worker.gauges()

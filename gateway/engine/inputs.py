@@ -1,4 +1,4 @@
-"""Checks a generation against a model, and makes a job of it."""
+"""Input processing: tokenises a generation, checks it against a model, and makes a request."""
 
 import asyncio
 import logging
@@ -9,15 +9,18 @@ from dataclasses import replace
 import numpy as np
 
 from gateway.backend import Capacity
-from gateway.decoding.branch import Branch
+from gateway.decoding.branch import CoreBranch
 from gateway.decoding.default_search import SamplingSearch
 from gateway.decoding.search import Decoding, Search
-from gateway.engine.lookahead import Lookahead
-from gateway.engine.prompt import Reading, common_prefix
-from gateway.engine.request import Job
+from gateway.decoding.token_list import common_prefix
+from gateway.engine.prompt import EncodedPrompt
+from gateway.engine.request import Request
+from gateway.engine.speculation import Speculation
 from gateway.errors import RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling, Texts
 from gateway.settings.schema import ModelSettings
+from gateway.structure.parser import OutputParser
+from gateway.text.detokenizer import Detokenizer
 from gateway.text.prompt import PromptEncoder
 from gateway.text.template import PLAIN_TEMPLATE
 from gateway.text.tokenizer import Tokenizer
@@ -25,7 +28,7 @@ from gateway.text.tokenizer import Tokenizer
 logger = logging.getLogger("gateway")
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, tokenizer: Tokenizer, capacity: Capacity, settings: ModelSettings) -> None:
         self._tokenizer = tokenizer
         self._capacity = capacity
@@ -37,14 +40,14 @@ class Intake:
         self._longest_text = capacity.context_length * max(map(len, tokenizer.pieces))
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
 
-    async def make_job(self, generation: Generation, decoding: Decoding) -> Job:
+    async def make_request(self, generation: Generation, decoding: Decoding) -> Request:
         try:
             encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, generation)
         except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
-            return self._job_for(self._encode(generation), generation, decoding)
-        return self._job_for(await encoding, generation, decoding)
+            return self._request_for(self._encode(generation), generation, decoding)
+        return self._request_for(await encoding, generation, decoding)
 
-    def _encode(self, generation: Generation) -> Reading:
+    def _encode(self, generation: Generation) -> EncodedPrompt:
         prompt = generation.prompt
         assert not isinstance(prompt, Texts)
         if isinstance(prompt, Embeddings):
@@ -54,26 +57,28 @@ class Intake:
             if prompt.ids and prompt.rows.size != len(prompt.ids) * (width or 0):
                 read = (id for id in prompt.ids if id != self._placeholder)
                 self._check_ids(read, "prompt_token_ids")
-            reading = Reading.of_rows(prompt, width, self._placeholder)
+            encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
         else:
             try:
                 ids = self._encoder.encode(prompt, longest=self._longest_text)
             except OverflowError as error:
                 raise self._too_long(f"{error} characters", _param(prompt)) from None
             self._check_ids(ids, _param(prompt))
-            reading = Reading.of_tokens(ids)
+            encoded = EncodedPrompt.of_tokens(ids)
         if self._capacity.can_trim:
-            return reading
+            return encoded
         # A repeat reads the last token again. A chat's next turn may not even keep the opening of
         # this reply, since templates write past turns differently.
-        lasting = len(reading.keys) - 1
+        lasting = len(encoded.keys) - 1
         if isinstance(prompt, Chat) and prompt.add_generation_prompt:
             with suppress(RequestError):
                 history = self._encoder.encode(replace(prompt, add_generation_prompt=False))
-                lasting = common_prefix(reading.keys[:lasting], np.array(history))
-        return replace(reading, checkpoint=lasting or None)
+                lasting = common_prefix(encoded.keys[:lasting], np.array(history))
+        return replace(encoded, checkpoint=lasting or None)
 
-    def _job_for(self, prompt: Reading, generation: Generation, decoding: Decoding) -> Job:
+    def _request_for(
+        self, prompt: EncodedPrompt, generation: Generation, decoding: Decoding
+    ) -> Request:
         sampling = generation.sampling
         if isinstance(generation.prompt, Chat) and self._encoder.chat_stops:
             stop = [*sampling.stop, *self._encoder.chat_stops]
@@ -85,11 +90,28 @@ class Intake:
         if sampling.min_tokens and len(ending) == len(self._tokenizer.pieces):
             raise RequestError("min_tokens cannot be met: every token stops.", param="min_tokens")
 
-        root = Branch(prompt.ids, generation, self._tokenizer, decoding.processors, max_tokens)
-        search = self._search(decoding, sampling, len(prompt.keys)) if max_tokens else None
-        drafter = None if decoding.search else decoding.drafter
-        lookahead = Lookahead(prompt, self._capacity, jump=self._jump_forward, drafter=drafter)
-        return Job(generation, lookahead, root, search, self._tokenizer)
+        search = self._search(decoding, generation, len(prompt.keys)) if max_tokens else None
+        # Drafts pay only where one token is drawn from each row, and need a rollback.
+        drafter = decoding.drafter if self._capacity.can_trim and not decoding.search else None
+        return Request(
+            generation,
+            prompt,
+            self._root(prompt, generation, decoding, max_tokens),
+            search,
+            self._tokenizer,
+            self._capacity,
+            jump_forward=self._jump_forward,
+            speculation=Speculation(drafter) if drafter else None,
+        )
+
+    def _root(
+        self, prompt: EncodedPrompt, generation: Generation, decoding: Decoding, max_tokens: int
+    ) -> CoreBranch:
+        tokenizer, outline = self._tokenizer, generation.outline
+        control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
+        answer = Detokenizer(generation.sampling.stop, control_pieces)
+        text = OutputParser(outline, tokenizer, answer) if outline.has_parts else answer
+        return CoreBranch(prompt.keys, generation, tokenizer, text, decoding.processors, max_tokens)
 
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:
         if not prompt_length:
@@ -111,11 +133,11 @@ class Intake:
         if problem := self._tokenizer.unknown_id(ids):
             raise RequestError(f"{param}: {problem}", param=param)
 
-    def _search(self, decoding: Decoding, sampling: Sampling, prompt_length: int) -> Search:
+    def _search(self, decoding: Decoding, generation: Generation, prompt_length: int) -> Search:
         sequences = self._capacity.sequences
         # Samples can take turns, so they leave some sequences for other requests.
         search = decoding.search or SamplingSearch(
-            sampling,
+            generation,
             max_width=sequences - sequences // 4,
             room=self._capacity.tokens - prompt_length,
         )
@@ -123,7 +145,7 @@ class Intake:
             raise RequestError(
                 f"The search has a width of {search.width}, and this model runs at most "
                 f"{sequences} sequences at once.",
-                param="best_of" if sampling.best_of else "n",
+                param="best_of" if generation.sampling.best_of else "n",
             )
         return search
 

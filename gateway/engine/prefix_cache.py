@@ -1,23 +1,25 @@
-"""Owns a runner's sequences: those that jobs are using, and the idle ones kept for reuse."""
+"""Owns the KV cache's slots: those that requests are using, and the idle ones kept for reuse."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from gateway.backend import Runner
-from gateway.engine.prompt import Keys, Scores, common_prefix
+from gateway.decoding.arrays import CacheKeys
+from gateway.decoding.token_list import common_prefix
+from gateway.engine.prompt import PromptLogprobs
 
-NO_TOKENS: Keys = np.empty(0, np.int64)
+NO_TOKENS: CacheKeys = np.empty(0, np.int64)
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Slot:
-    """One of the runner's sequences, and the tokens that it has been fed."""
+    """One of the runner's sequences, and the tokens that the KV cache holds for it."""
 
     id: int
-    tokens: Keys
+    tokens: CacheKeys
     scope: str
-    scores: Scores | None = None
+    logprobs: PromptLogprobs | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -38,7 +40,7 @@ class PrefixCache:
         self._shared = np.zeros((self._capacity.sequences,) * 2, np.int32)
         self.used = 0
 
-    def acquire(self, tokens: Keys, scope: str, current: Slot | None = None) -> Slot:
+    def acquire(self, tokens: CacheKeys, scope: str, current: Slot | None = None) -> Slot:
         """A live slot that holds as long a prefix of `tokens` as any of its scope can supply.
 
         `current` holds a prefix already. It is returned, or released if another does better.
@@ -58,17 +60,17 @@ class PrefixCache:
         self.trim(slot, length)
         return slot
 
-    def recall(self, scores: Scores, scope: str) -> None:
+    def recall(self, logprobs: PromptLogprobs, scope: str) -> None:
         """Adds what other prompts with the same beginning have found."""
         for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
-            if slot.scores and slot.scope == scope:
-                scores.learn_from(slot.scores)
+            if slot.logprobs and slot.scope == scope:
+                logprobs.learn_from(slot.logprobs)
 
     def fork(self, source: Slot) -> Slot:
         slot = self._allocate(source.scope)
         if len(source):
             self._runner.fork(source.id, slot.id)
-        slot.tokens, slot.scores = source.tokens, source.scores
+        slot.tokens, slot.logprobs = source.tokens, source.logprobs
         shared = self._shared[source.id].copy()
         shared[source.id] = len(source)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
@@ -81,7 +83,7 @@ class PrefixCache:
         if self._reuse and not kept and (self._free or self._idle):
             self.retire(self.fork(slot))
 
-    def extend(self, slot: Slot, tokens: Keys) -> None:
+    def extend(self, slot: Slot, tokens: CacheKeys) -> None:
         """Record that the runner has been fed, and that `slot` now holds `tokens`."""
         self.used += len(tokens) - len(slot)
         slot.tokens = tokens
@@ -125,7 +127,7 @@ class PrefixCache:
                 self.release(oldest)
 
     def _longest_prefix(
-        self, tokens: Keys, scope: str, longer_than: int
+        self, tokens: CacheKeys, scope: str, longer_than: int
     ) -> tuple[Slot | None, int]:
         best, best_length = None, longer_than
         for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
@@ -154,5 +156,5 @@ class PrefixCache:
         shared = np.minimum(self._shared[slot.id], length)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
         slot.tokens = slot.tokens[:length]
-        if slot.scores and length < len(slot.scores.keys):
-            slot.scores = slot.scores.cut(length)
+        if slot.logprobs and length < len(slot.logprobs.keys):
+            slot.logprobs = slot.logprobs.cut(length)

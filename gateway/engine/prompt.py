@@ -1,29 +1,27 @@
-"""A prompt as the engine reads it, and as the prefix cache knows it."""
+"""A prompt as the engine prefills it, and as the prefix cache knows it."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gateway.decoding.sampler import Floats, Ids
+from gateway.decoding.arrays import CacheKeys, Floats
+from gateway.decoding.token_list import common_prefix
 from gateway.errors import RequestError, UnsupportedError
 from gateway.events import Token
 from gateway.generation import Embeddings
-
-Keys: TypeAlias = NDArray[np.int64]
-"""What each position holds: a token's id, or the negative digest of an embedding row."""
 
 # Beyond this, half precision overflows, and a NaN in a shared cache can reach other requests.
 LARGEST_VALUE = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    keys: Keys
+class EncodedPrompt:
+    keys: CacheKeys
     embeddings: Floats | None = None
     checkpoint: int | None = None
     """Where to keep a copy of the state for later prompts, on a model that cannot trim."""
@@ -56,29 +54,29 @@ class Reading:
         mixed[places] = keys
         return cls(mixed, rows)
 
-    @property
-    def ids(self) -> Ids:
-        return self.keys[self.keys >= 0].astype(np.int32)
+    def boundary_after(self, position: int) -> int | None:
+        """The next position that no feed may cross. A feed has embeddings or tokens, not both."""
+        index = bisect_right(self._boundaries, position)
+        return self._boundaries[index] if index < len(self._boundaries) else None
 
     @cached_property
-    def pauses(self) -> list[int]:
-        """Positions that no feed may cross. One feed has rows or tokens, and not both."""
+    def _boundaries(self) -> list[int]:
         changes = np.flatnonzero(np.diff(self.keys < 0, append=False)) + 1
-        return [*changes.tolist(), *filter(None, [self.checkpoint])]
+        return sorted([*changes.tolist(), *filter(None, [self.checkpoint])])
 
-    def rows_between(self, start: int, end: int) -> Floats | None:
+    def embeddings_between(self, start: int, end: int) -> Floats | None:
         """None if these positions hold tokens."""
-        if self.embeddings is None or start >= len(self.keys) or self.keys[start] >= 0:
+        if self.embeddings is None or self.keys[start] >= 0:
             return None
         first = np.count_nonzero(self.keys[:start] < 0)
         return self.embeddings[first : first + end - start]
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class PromptLogprobs:
     """A prompt's tokens with their logprobs, as far as they are known."""
 
-    keys: Keys
+    keys: CacheKeys
     top: int
     tokens: list[Token]
 
@@ -89,12 +87,6 @@ class Scores:
 
     def cut(self, length: int) -> Self:
         return replace(self, keys=self.keys[:length], tokens=self.tokens[:length])
-
-
-def common_prefix(first: Keys | Ids, second: Keys | Ids) -> int:
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
 
 
 def _check(rows: Floats, width: int) -> None:

@@ -1,106 +1,229 @@
-"""One generation inside the engine: read the prompt, run the search, report the usage."""
+"""A request inside the engine: its prefill, its search, and the sequences that they need."""
 
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections import abc
+from collections.abc import Generator
+from contextlib import closing, suppress
 
-from gateway.decoding.branch import Branch, describe
-from gateway.decoding.default_search import SamplingSearch
+from gateway.backend import Capacity
+from gateway.decoding.branch import Branch, CoreBranch, describe
+from gateway.decoding.draws import Sample, scored
 from gateway.decoding.logits import Logits
-from gateway.decoding.search import Search
-from gateway.engine.lookahead import Lookahead
-from gateway.engine.prompt import Scores
-from gateway.engine.sequence import Lane
+from gateway.decoding.search import DrawRequest, Search
+from gateway.decoding.token_list import common_prefix
+from gateway.engine.prompt import EncodedPrompt, PromptLogprobs
+from gateway.engine.sequence import Sequence
+from gateway.engine.speculation import Speculation
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Prompt, Usage
 from gateway.generation import Generation
-from gateway.plugins.attribution import attribute_errors
+from gateway.plugins.attribution import attribute_errors, to_gateway_error
 from gateway.text.tokenizer import Tokenizer
 
 
-class Job:
+class Request:
+    """Whoever runs it feeds its `sequences` until they are done, and then calls `resume`."""
+
     def __init__(
         self,
         generation: Generation,
-        lookahead: Lookahead,
-        root: Branch,
+        prompt: EncodedPrompt,
+        root: CoreBranch,
         search: Search | None,
         tokenizer: Tokenizer,
+        capacity: Capacity,
+        *,
+        jump_forward: bool = True,
+        speculation: Speculation | None = None,
     ) -> None:
-        """Without a `search`, the prompt is read and every choice is empty."""
+        """Without a `search`, the prompt is prefilled and every choice is empty."""
         self.generation = generation
+        self.prompt = prompt
+        self.root = root
         self.width = search.width if search else 1
+        """How many of the runner's sequences it reserves."""
+        self.sequences: list[Sequence] = []
+        """Those of the current step."""
+        self.unplaced: list[Sequence] = []
+        """Those among them that have yet to find their start in the KV cache."""
+        self.common_prefix = 0
+        """Of the unplaced sequences. The first prefills this much, and the rest fork from it."""
+        self.prompt_logprobs: PromptLogprobs | None = None
+        self.tokens_fed = 0
+        self.served_at = 0
+        """The scheduler's clock when it was last in a batch."""
+        self.batch_size = 1
+        """How many sequences were running in its last pass."""
+        self.is_decoding = False
+        self.is_finished = False
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
-        self.tokens_fed = 0
-        self.is_replying = False
-        """True once its prompt has been read."""
-        self.lookahead = lookahead
-        self.root = root
-        self._search = search
         self._tokenizer = tokenizer
+        self._room = capacity.tokens - len(prompt.keys)
+        self._batch_logits = capacity.batch_logits
+        self._jump_forward = jump_forward
+        self._speculation = speculation
+        self._first_sequence_id = 0
         self._completion_tokens = 0
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
+        self._steps = self._run(search)
 
-    def steps(self) -> Generator[Sequence[Lane], None, None]:
-        """Yields the lanes of each step, and expects them to be done when it is resumed."""
-        [lane] = self.lookahead.lanes_for([self.root])
-        yield from self._read_prompt(lane)
-        self.is_replying = True
-        cached = max(len(lane.tokens) - self.tokens_fed, 0)
-        if self._search:
-            yield from self._run(self._search, lane.rows[0])
+    @property
+    def pending(self) -> int:
+        """How many tokens are still to be fed in this step."""
+        total = 0
+        for sequence in self.sequences:
+            if not sequence.done:
+                cached = len(sequence.slot) if sequence.slot else self.common_prefix
+                total += sequence.length - cached
+        return total
+
+    def receive(self, sequence: Sequence, rows: abc.Sequence[Logits]) -> None:
+        """Takes a sequence's next rows."""
+        sequence.next_row += len(rows)
+        if self.is_decoding or not (logprobs := self.prompt_logprobs):
+            sequence.rows += rows
+            return
+        # A prompt's rows are scored and dropped at once: a long one's would fill the memory.
+        ids = logprobs.keys[len(logprobs.tokens) :][: len(rows)].tolist()
+        try:
+            for token, row in zip(ids, rows, strict=False):
+                logprobs.tokens.append(describe(scored(token, row, logprobs.top), self._tokenizer))
+        except Exception as cause:
+            self.fail(to_gateway_error(cause, "The engine"))
+        sequence.rows += rows[len(ids) :]
+
+    def resume(self) -> DrawRequest | None:
+        """Runs until it needs samples, has new `sequences` to be fed, or finishes."""
+        try:
+            return None if self.is_finished else next(self._steps, None)
+        except Exception as cause:
+            self.fail(to_gateway_error(cause, "The engine"))
+            return None
+
+    def fail(self, error: GatewayError) -> None:
+        if not self.is_finished:
+            self.outbox.append(error)
+            self.is_finished = True
+
+    def close(self) -> None:
+        """Drops its rows of logits and its search at once, and not at the next collection."""
+        self.sequences, self.unplaced = [], []
+        with suppress(GatewayError):  # A plugin's clean-up has failed, which is in the log.
+            self._steps.close()
+
+    def _run(self, search: Search | None) -> Generator[DrawRequest | None, None, None]:
+        self._start_prefill()
+        yield None
+        [prefill] = self.sequences
+        cached = max(prefill.length - self.tokens_fed, 0)
+        self.is_decoding = True
+        if self.prompt_logprobs:
+            self.outbox.append(Prompt(tuple(self.prompt_logprobs.tokens)))
+        elif self.generation.report_prompt:
+            tokens = (describe(Sample(id), self._tokenizer) for id in self.prompt.keys.tolist())
+            self.outbox.append(Prompt(tuple(tokens)))
+        if search:
+            yield from self._decode(search, prefill.rows[0])
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
-        self.outbox.append(Usage(len(lane.prompt.keys), self._completion_tokens, cached))
+        self.outbox.append(Usage(len(self.prompt.keys), self._completion_tokens, cached))
+        self.is_finished = True
 
-    def _read_prompt(self, lane: Lane) -> Generator[Sequence[Lane], None, None]:
-        ids, top = lane.prompt.keys, self.generation.logprobs
-        scored = self.generation.report_prompt and top is not None
-        unscored = ids[:1] if scored else ids if self.generation.report_prompt else ids[:0]
-        tokens = [describe(token, None, None, self._tokenizer) for token in unscored.tolist()]
-        keep = lane.receive
+    def _start_prefill(self) -> None:
+        self._start_step([self.root], [[]])
+        keys, top = self.prompt.keys, self.generation.logprobs
+        if self.generation.report_prompt and top is not None:
+            first = describe(Sample(int(keys[0])), self._tokenizer)
+            self.prompt_logprobs = PromptLogprobs(keys, top, [first])
+            self.sequences[0].next_row = 0
 
-        def receive(logits: Logits) -> None:
-            # Each row is scored and dropped at once: a long prompt's would fill the memory.
-            if len(tokens) < len(ids):
-                tokens.append(describe(int(ids[len(tokens)]), logits, top, self._tokenizer))
-            else:
-                keep(logits)
-
-        if scored:
-            lane.next_row, lane.receive, lane.scores = 0, receive, Scores(ids, top or 0, tokens)
-        yield [lane]
-        if self.generation.report_prompt:
-            self.outbox.append(Prompt(tuple(tokens)))
-
-    def _run(self, search: Search, logits: Logits) -> Generator[Sequence[Lane], None, None]:
-        running = search.run(self.root, logits, self._emit)
-        with suppress(StopIteration):
-            branches = next(running)
-            while True:
-                with attribute_errors(str(search)):
-                    self._check(branches, search.width)
-                    lanes = self.lookahead.lanes_for(branches)
-                # Samples take turns in a full cache. Other searches end as at the context's end.
-                takes_turns = isinstance(search, SamplingSearch)
-                if not takes_turns and not self.lookahead.have_room_to_grow(branches):
-                    for branch in branches:
-                        branch._end_with_next_token()
-                if not all(lane.done for lane in lanes):
-                    yield lanes
-                branches = running.send([lane.rows[0] for lane in lanes])
-        with attribute_errors(str(search)):
+    def _decode(self, search: Search, logits: Logits) -> Generator[DrawRequest | None, None, None]:
+        steps = search.run(self.root, logits, self._emit)
+        with attribute_errors(str(search)), closing(steps):
+            with suppress(StopIteration):
+                wanted = next(steps)
+                while True:
+                    if isinstance(wanted, DrawRequest):
+                        yield wanted
+                        wanted = steps.send([])
+                        continue
+                    branches = self._checked(wanted, search.width)
+                    rows = [self._rows_fed_ahead(branch) for branch in branches]
+                    if not all(rows):
+                        self._start_step(branches, rows)
+                        rows = [sequence.rows for sequence in self.sequences]
+                    self._end_if_full(branches)
+                    if not all(rows):
+                        yield None
+                    wanted = steps.send([each[0] for each in rows])
             if not self._ended or not all(self._ended.values()):
                 raise ValueError("A search must emit a choice, and end each with a finish reason.")
 
-    def _check(self, branches: Sequence[Branch], width: int) -> None:
-        """All that could otherwise fail a batch, and with it other people's requests."""
+    def _checked(self, branches: abc.Sequence[Branch], width: int) -> list[CoreBranch]:
+        """Refuses all that could otherwise fail a batch, and with it other people's requests."""
         self.width = min(self.width, width)
         if not 0 < len(branches) <= self.width:
             raise ValueError(f"A search of width {self.width} yielded {len(branches)} branches.")
-        if any(branch.finish_reason for branch in branches):
-            raise ValueError("A finished branch cannot be stepped.")
+        checked = []
+        for branch in branches:
+            if not (isinstance(branch, CoreBranch) and branch.is_of(self.generation)):
+                raise ValueError("A search may yield only its root, and forks of that.")
+            if branch.finish_reason:
+                raise ValueError("A finished branch cannot be stepped.")
+            checked.append(branch)
+        return checked
+
+    def _parent_of(self, branch: CoreBranch) -> Sequence | None:
+        """None if the branch sat out the current step."""
+        if branch.sequence_id is None or branch.sequence_id < self._first_sequence_id:
+            return None
+        return self.sequences[branch.sequence_id - self._first_sequence_id]
+
+    def _rows_fed_ahead(self, branch: CoreBranch) -> list[Logits]:
+        parent = self._parent_of(branch)
+        rows = parent.rows_after(branch.cache_keys) if parent else []
+        if rows and self._speculation:
+            self._speculation.note_accepted(branch)
+        return rows
+
+    def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]]) -> None:
+        spare = min(self._batch_logits - len(branches), self._room_beside(branches))
+        most_ahead = max(spare // len(branches), 0)
+        sequences = []
+        for branch, rows in zip(branches, known, strict=True):
+            parent, tokens = self._parent_of(branch), branch.cache_keys
+            if parent and rows:  # It has nothing to feed, and keeps its slot until it catches up.
+                sequence = Sequence(branch, parent.tokens, parent.length, rows)
+            else:
+                ahead = self._tokens_ahead(branch, most_ahead)
+                fed = tokens.extended(ahead) if ahead else tokens
+                sequence = Sequence(branch, fed, len(tokens.array) - 1, [])
+            if parent:
+                sequence.inherit(parent)
+            sequences.append(sequence)
+        self._first_sequence_id += len(self.sequences)
+        self.sequences = sequences
+        for id, branch in enumerate(branches, self._first_sequence_id):
+            branch.sequence_id = id
+
+    def _tokens_ahead(self, branch: CoreBranch, most: int) -> abc.Sequence[int]:
+        """Jump-forward and speculation: what should follow a branch is fed along with it."""
+        forced = branch.forced()[:most] if most and self._jump_forward else ()
+        if self._speculation and branch.output_length:
+            return [*forced, *self._speculation.draft(branch, forced, most, self.batch_size)]
+        return forced
+
+    def _room_beside(self, branches: list[CoreBranch]) -> int:
+        return self._room - sum([branch.output_length for branch in branches])
+
+    def _end_if_full(self, branches: list[CoreBranch]) -> None:
+        """Branches that would outgrow the whole KV cache end as at the end of the context."""
+        if (excess := len(branches) - self._room_beside(branches)) <= 0:
+            return
+        shared = min(common_prefix(branches[0].output, branch.output) for branch in branches)
+        for branch in branches if excess > shared * (len(branches) - 1) else ():
+            branch.end_with_next_token()
 
     def _emit(self, delta: Delta) -> None:
         if self._ended.get(delta.index) or not 0 <= delta.index < self.generation.sampling.n:

@@ -1,4 +1,4 @@
-"""Decides how many drafted tokens are worth feeding, by how a request's drafts have fared.
+"""Decides how many draft tokens are worth feeding, by how many of a request's were accepted.
 
 A draft is only fed ahead, as forced tokens are. The search draws as it would have, and a draft that
 it does not draw is rolled back. So no drafter can change a reply.
@@ -7,40 +7,39 @@ it does not draw is rolled back. So no drafter can change a reply.
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from gateway.decoding.branch import Branch
+from gateway.decoding.branch import CoreBranch
 from gateway.decoding.search import Drafter
 
-# In drafted tokens, each of which adds up to a quarter of a pass on a CPU.
-FIRST_CREDIT, MOST_CREDIT = 2.0, 30.0
-CREDIT_FOR_A_TOKEN = 0.05
-CREDIT_FOR_A_HIT = 3.0
+# The budget is in draft tokens, each of which adds up to a quarter of a pass on a CPU.
+FIRST_BUDGET, LARGEST_BUDGET = 2.0, 30.0
+EARNED_BY_A_PASS = 0.05
+EARNED_BY_ACCEPTANCE = 3.0
 LONGEST_DRAFT = 15
 
 
 class Speculation:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
-        self._credit = FIRST_CREDIT
-        self._drafted_from: dict[Branch, int] = {}
+        self._budget = FIRST_BUDGET
+        self._drafted_from: dict[CoreBranch, int] = {}
 
-    def draft(self, branch: Branch, forced: Sequence[int], most: int, crowd: int) -> Sequence[int]:
-        """What may follow the forced tokens. A pass for a `crowd` has little time to spare."""
-        self._earn(CREDIT_FOR_A_TOKEN)
+    def draft(
+        self, branch: CoreBranch, forced: Sequence[int], most: int, batch_size: int
+    ) -> Sequence[int]:
+        """What may follow the forced tokens. A large batch has little time to spare for drafts."""
+        self._earn(EARNED_BY_A_PASS)
         self._drafted_from[branch] = len(branch.ids) + len(forced)
         room = min(most, branch.tokens_left - 1) - len(forced)
-        if (count := min(room, int(self._credit), LONGEST_DRAFT // crowd**2)) <= 0:
+        if (count := min(room, int(self._budget), LONGEST_DRAFT // batch_size**2)) <= 0:
             return ()
-        ids = np.append(branch.ids, forced).astype(np.int32) if len(forced) else branch.ids
-        tokens = self._drafter(ids, count)
-        self._credit -= len(tokens)
+        tokens = self._drafter(branch.ids_with(forced), count)
+        self._budget -= len(tokens)
         return tokens
 
-    def note_followed(self, branch: Branch) -> None:
+    def note_accepted(self, branch: CoreBranch) -> None:
         """Its last token is the one that was fed ahead."""
         if len(branch.ids) > self._drafted_from.get(branch, math.inf):
-            self._earn(CREDIT_FOR_A_HIT)
+            self._earn(EARNED_BY_ACCEPTANCE)
 
-    def _earn(self, credit: float) -> None:
-        self._credit = min(self._credit + credit, MOST_CREDIT)
+    def _earn(self, tokens: float) -> None:
+        self._budget = min(self._budget + tokens, LARGEST_BUDGET)

@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 from gateway.backend import Capacity, Generator
 from gateway.decoding.branch import Branch
+from gateway.decoding.draws import sample_on_host
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
-from gateway.engine.inputs import Intake
-from gateway.engine.request import Job
-from gateway.engine.sequence import Lane
+from gateway.engine.inputs import InputProcessor
+from gateway.engine.request import Request
+from gateway.engine.step import advance
+from gateway.errors import GatewayError
 from gateway.events import Event
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
@@ -43,7 +45,7 @@ class Stepper(Generator):
             batch_tokens=context_length,
             batch_logits=1,
         )
-        self._intake = Intake(tokenizer, capacity, settings)
+        self._inputs = InputProcessor(tokenizer, capacity, settings)
         self._read = read
         # Plugins' code has one thread for each model, as in the engine.
         self._thread = ThreadPoolExecutor(1, "gateway-stepper")
@@ -53,7 +55,7 @@ class Stepper(Generator):
 
         Append the engine's tokens to a fork of it, to get their text, stops and limits.
         """
-        return (await self._intake.make_job(generation, Decoding())).root
+        return (await self._inputs.make_request(generation, Decoding())).root
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
         return True
@@ -62,37 +64,43 @@ class Stepper(Generator):
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        job = await self._intake.make_job(generation, decoding)
-        async with aclosing(self._run(job)) as steps:
-            # Most refusals come with the first row, and are then in time to be an HTTP error.
-            first = await anext(steps)
-            async with aclosing(_flatten(first, steps)) as events:
-                yield events
+        request = await self._inputs.make_request(generation, decoding)
+        try:
+            async with aclosing(self._run(request)) as steps:
+                # Most refusals come with the first row, and are then in time to be an HTTP error.
+                first = await anext(steps)
+                async with aclosing(_flatten(first, steps)) as events:
+                    yield events
+        finally:
+            with suppress(RuntimeError):  # The model has been unloaded.
+                self._thread.submit(request.close)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    async def _run(self, job: Job) -> AsyncGenerator[list[Event], None]:
+    async def _run(self, request: Request) -> AsyncGenerator[list[Event], None]:
         """The events of each step."""
-        steps, scope = job.steps(), job.generation.cache_scope
+        scope = request.generation.cache_scope
 
-        def advance(done: Sequence[Lane], answers: Sequence[Sequence[Logits]]) -> Sequence[Lane]:
-            for lane, rows in zip(done, answers, strict=True):
-                job.tokens_fed += len(lane.tokens)
-                for row in rows:
-                    lane.receive(row)
-            return next(steps, ())
+        def finish_step(answers: Sequence[Sequence[Logits]]) -> None:
+            for sequence, rows in zip(request.sequences, answers, strict=True):
+                request.tokens_fed += sequence.length
+                request.receive(sequence, rows)
+            advance([request], sample_on_host)
 
         run = asyncio.get_running_loop().run_in_executor
-        lanes = await run(self._thread, advance, (), ())
-        while lanes:
-            answers = await run_all(
-                self._read(lane.tokens.tolist(), len(lane.tokens) - lane.next_row, scope)
-                for lane in lanes
-            )
-            lanes = await run(self._thread, advance, lanes, answers)
-            yield [event for event in job.outbox if not isinstance(event, Exception)]
-            job.outbox.clear()
+        await run(self._thread, finish_step, ())
+        while request.outbox or not request.is_finished:
+            if not request.is_finished:
+                answers = await run_all(
+                    self._read(each.tokens.array.tolist(), each.length - each.next_row, scope)
+                    for each in request.sequences
+                )
+                await run(self._thread, finish_step, answers)
+            events, request.outbox = request.outbox, []
+            if events and isinstance(events[-1], GatewayError):
+                raise events[-1]
+            yield [event for event in events if not isinstance(event, GatewayError)]
 
 
 async def _flatten(

@@ -3,13 +3,17 @@
 import logging
 import operator
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
 from typing import Self
 
-from gateway.decoding.branch import Branch, LogitsProcessor
+import numpy as np
+
+from gateway.decoding import bitmasks
+from gateway.decoding.arrays import Bitmask, Floats, Ids
+from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats, Ids
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Drafter, Search, Steps
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Transform
@@ -26,14 +30,22 @@ def to_gateway_error(cause: BaseException, owner: str) -> GatewayError:
     return GatewayError(f"{owner} failed with {type(cause).__name__}. See the server's log.")
 
 
-@contextmanager
-def attribute_errors(owner: str) -> Iterator[None]:
-    try:
-        yield
-    except (GeneratorExit, CancelledError, KeyboardInterrupt):
-        raise
-    except BaseException as cause:  # A Rust library's panic is not an Exception.
-        raise to_gateway_error(cause, owner) from None
+class attribute_errors:  # noqa: N801
+    """A class, since it is entered for each token and a generator would cost ten times as much."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
+        # It takes every `BaseException` but these, since a Rust library's panic is one.
+        passing = (GatewayError, GeneratorExit, CancelledError, KeyboardInterrupt)
+        if cause is not None and not isinstance(cause, passing):
+            raise to_gateway_error(cause, self._owner) from None
 
 
 async def attributed_events(
@@ -81,6 +93,26 @@ class AttributedProcessor(LogitsProcessor):
     def fork(self) -> Self:
         with attribute_errors(self._owner):
             return type(self)(self._owner, self._processor.fork())
+
+
+class AttributedMask(AttributedProcessor, MaskProcessor):
+    _processor: MaskProcessor
+
+    def bitmask(self, branch: Branch) -> Bitmask | None:
+        """Checked, since a bad one could fail a batch. Copied, since a buffer may be reused."""
+        with attribute_errors(self._owner):
+            if (bitmask := self._processor.bitmask(branch)) is None:
+                return None
+            assert isinstance(branch, CoreBranch)
+            size = bitmasks.size_for(branch.vocabulary_size)
+            if bitmask.dtype != np.uint8 or bitmask.ndim != 1 or len(bitmask) < size:
+                raise TypeError(f"`bitmask` must return an array of at least {size} uint8.")
+            return bitmask[:size].copy()
+
+
+def attributed_processor(owner: str, processor: LogitsProcessor) -> AttributedProcessor:
+    kind = AttributedMask if isinstance(processor, MaskProcessor) else AttributedProcessor
+    return kind(owner, processor)
 
 
 class AttributedSearch:

@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gateway.decoding.branch import LogitsProcessor
+from gateway.decoding.processors import LogitsProcessor
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
 from gateway.generation import Generation, Texts
 from gateway.models.model import HostedModel
-from gateway.plugins.attribution import AttributedDrafter, AttributedProcessor, AttributedSearch
+from gateway.plugins.attribution import AttributedDrafter, AttributedSearch, attributed_processor
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import Plugins, ask_one, plugin_label
 from gateway.request.limits import check_constraint
 from gateway.settings.schema import Limits
-from gateway.structure.mask import OutlineMask
+from gateway.structure.mask import outline_processor
 
 ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
@@ -57,7 +57,7 @@ class HookCaller:
         tokenizer = self.model.tokenizer
         drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
         return Decoding(
-            [*(AttributedProcessor(*answer) for answer in processors), *formats],
+            [*(attributed_processor(*answer) for answer in processors), *formats],
             AttributedSearch(*searches[0]) if searches else None,
             next(iter(params + asking), None),
             AttributedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
@@ -77,10 +77,10 @@ class HookCaller:
                 field = constraint.param.partition(".")[0]
                 message = f"{field} needs a plugin that enforces formats, and none is on."
                 raise RequestError(message, param=field, code="unsupported_parameter")
-            grammars.append(AttributedProcessor(*answers[0]))
+            grammars.append(attributed_processor(*answers[0]))
         has_limit = outline.aside is not None and outline.aside.limit is not None
         if outline.has_parts and (grammars or has_limit):
-            return [OutlineMask(generation, self.model.require_tokenizer(None), grammars)]
+            return [outline_processor(generation, self.model.require_tokenizer(None), grammars)]
         return grammars
 
     def _field_of(self, plugin: str, generation: Generation) -> str | None:

@@ -1,34 +1,35 @@
 """Holds a reply to an outline, given a processor for each of its constraints."""
 
 import copy
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self, cast
 
 import numpy as np
 
-from gateway.decoding.branch import Branch, LogitsProcessor
-from gateway.decoding.sampler import Floats
+from gateway.decoding import bitmasks
+from gateway.decoding.arrays import Bitmask, Floats
+from gateway.decoding.branch import Branch
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.generation import Generation
+from gateway.outline import Outline
 from gateway.structure.state import ParserState, Stage
 from gateway.structure.symbols import Symbols
 from gateway.text.tokenizer import Tokenizer
 
 
-class OutlineMask(LogitsProcessor):
+class OutlineProcessor(LogitsProcessor):
     """Free text costs no mask. Elsewhere, a token may be whatever one live grammar allows."""
 
     def __init__(
         self, generation: Generation, tokenizer: Tokenizer, grammars: Sequence[LogitsProcessor]
     ) -> None:
-        """`grammars` are in the order of the outline's `constraints`."""
         self._outline = outline = generation.outline
         self.constrains = bool(grammars)
         self._symbols = Symbols.of(tokenizer)
         self._end_tokens = sorted(tokenizer.ending(generation.sampling))
         self._unused = grammars
-        self._prose_means_answer = bool(
-            outline.answer and outline.may_answer and outline.alternatives
-        ) and not any(each.has_preface for each in outline.alternatives)
+        self._bitmask_size = bitmasks.size_for(len(tokenizer.pieces))
         self._state = ParserState(outline, tokenizer)
         self._live = [grammar.fork() for grammar in self._grammars_at(self._state)]
         self._aside_left = outline.aside.limit if outline.aside else None
@@ -37,22 +38,14 @@ class OutlineMask(LogitsProcessor):
         return "The reply's format"
 
     def apply(self, logits: Floats, branch: Branch) -> None:
-        state, symbols = self._state, self._symbols
         if closing := self._closing():
             kept = logits[closing[0]]
             logits.fill(-np.inf)
             logits[closing[0]] = kept
             return
-        if self._is_bound(state):
+        if self._is_bound(self._state):
             logits[:] = self._union(logits, branch)
-        elif state.stage is Stage.ASIDE and not self._outline.allows_any_text:
-            logits[self._end_tokens] = -np.inf
-        # A token may run past the end of a marker, and then its rest must fit what follows.
-        crossing = {token for marker in state.sought() for token in symbols.containing(marker)}
-        crossing.update(*map(symbols.starting_with, state.awaited()))
-        for token in crossing:
-            if logits[token] > -np.inf and not self._can_cross(token):
-                logits[token] = -np.inf
+        logits[self._forbidden(lambda token: logits[token] > -np.inf)] = -np.inf
 
     def advance(self, token: int) -> None:
         state = self._state
@@ -98,18 +91,33 @@ class OutlineMask(LogitsProcessor):
         for grammar in self._live:
             grammar.apply(own := logits.copy(), branch)
             np.maximum(allowed, own, out=allowed)
-        symbols, leads = self._symbols, []
-        if self._state.stage is Stage.GAP:
-            # The gap takes line breaks for itself, so no grammar can judge a token that has them.
-            allowed[symbols.starting_with("\n")] = -np.inf
-            leads = list(filter(self._can_cross, symbols.beginnings_of("\n\n")))
-        elif self._state.stage is Stage.OPENING and self._aside_left != 0:
-            rest = self._state.rest_of_aside_marker()
-            leads = symbols.beginnings_of(rest) + (symbols.starting_with(rest) if rest else [])
+        dropped, leads = self._beyond_grammars()
+        allowed[dropped] = -np.inf
         allowed[leads] = logits[leads]
-        if self._prose_means_answer and len(self._live) == len(self._unused):
+        if _prose_means_answer(self._outline) and len(self._live) == len(self._unused):
             _favour(allowed, np.minimum(own, allowed), logits)
         return allowed
+
+    def _beyond_grammars(self) -> tuple[list[int], list[int]]:
+        """The tokens to take from what the grammars allow, and then those to add."""
+        symbols, stage = self._symbols, self._state.stage
+        if stage is Stage.GAP:
+            # The gap takes line breaks for itself, so no grammar can judge a token that has them.
+            breaks = symbols.beginnings_of("\n\n")
+            return symbols.starting_with("\n"), list(filter(self._can_cross, breaks))
+        if stage is Stage.OPENING and self._aside_left != 0:
+            rest = self._state.rest_of_aside_marker()
+            return [], symbols.beginnings_of(rest) + (symbols.starting_with(rest) if rest else [])
+        return [], []
+
+    def _forbidden(self, is_allowed: Callable[[int], bool]) -> list[int]:
+        """Those that would end the reply too early, or run past a marker into the wrong text."""
+        state, symbols = self._state, self._symbols
+        crossing = {token for marker in state.sought() for token in symbols.containing(marker)}
+        crossing.update(*map(symbols.starting_with, state.awaited()))
+        wrong = [token for token in crossing if is_allowed(token) and not self._can_cross(token)]
+        must_go_on = state.stage is Stage.ASIDE and not self._outline.allows_any_text
+        return wrong + self._end_tokens if must_go_on else wrong
 
     def _can_cross(self, token: int) -> bool:
         state = copy.copy(self._state)
@@ -124,6 +132,42 @@ class OutlineMask(LogitsProcessor):
         if self._state.stage is not Stage.ASIDE or self._aside_left != 0:
             return []
         return self._symbols.tokens_for(self._state.rest_of_aside_marker()) or []
+
+
+class OutlineMask(OutlineProcessor, MaskProcessor):
+    """The same rules as a bitmask, for an outline that never has to raise a logit."""
+
+    def bitmask(self, branch: Branch) -> Bitmask | None:
+        allowed = np.zeros(self._bitmask_size, np.uint8)
+        if closing := self._closing():
+            bitmasks.allow(allowed, closing[:1])
+            return allowed
+        if self._is_bound(self._state):
+            for grammar in self._live:
+                own = cast("MaskProcessor", grammar).bitmask(branch)
+                allowed |= 0xFF if own is None else own
+            dropped, leads = self._beyond_grammars()
+            bitmasks.forbid(allowed, dropped)
+            bitmasks.allow(allowed, leads)
+        else:
+            allowed.fill(0xFF)
+        forbidden = self._forbidden(partial(bitmasks.allows, allowed))
+        bitmasks.forbid(allowed, forbidden)
+        return allowed if forbidden or self._is_bound(self._state) else None
+
+
+def outline_processor(
+    generation: Generation, tokenizer: Tokenizer, grammars: Sequence[LogitsProcessor]
+) -> OutlineProcessor:
+    """`grammars` are in the order of the outline's `constraints`."""
+    are_masks = all(isinstance(grammar, MaskProcessor) for grammar in grammars)
+    only_forbids = are_masks and not _prose_means_answer(generation.outline)
+    return (OutlineMask if only_forbids else OutlineProcessor)(generation, tokenizer, grammars)
+
+
+def _prose_means_answer(outline: Outline) -> bool:
+    has_choice = bool(outline.answer and outline.may_answer and outline.alternatives)
+    return has_choice and not any(each.has_preface for each in outline.alternatives)
 
 
 def _favour(allowed: Floats, answer: Floats, logits: Floats) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gateway.backend import Generator
-from gateway.decoding.sampler import Floats
+from gateway.decoding.arrays import Floats
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
 from gateway.events import Delta, Prompt, Token, Usage, Vectors

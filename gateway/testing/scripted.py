@@ -14,8 +14,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from gateway.backend import Backend, Capacity, Feed, Runner
+from gateway.decoding.arrays import Floats
 from gateway.decoding.logits import Logits
-from gateway.decoding.sampler import Floats
 from gateway.hookspecs import hookimpl
 from gateway.text.tokenizer import Tokenizer
 

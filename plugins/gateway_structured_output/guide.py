@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import Branch, Constraint, LogitsProcessor, Sampling
+from gateway import Branch, Constraint, MaskProcessor, Sampling
 from gateway_structured_output.compiler import Grammar, explain
 
 # Of the engine's thread: what a token may take, and how far a request may run over that.
@@ -27,7 +27,7 @@ class TimeBudget:
         self.left = min(self.left + earned, SECONDS_IN_HAND)
 
 
-class Guide(LogitsProcessor):
+class Guide(MaskProcessor):
     constrains = True
 
     def __init__(self, grammar: Grammar, constraint: Constraint, sampling: Sampling) -> None:
@@ -41,23 +41,25 @@ class Guide(LogitsProcessor):
         self._ended = False
         self._budget = TimeBudget()  # Its forks share it.
 
-    def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
-        if self._forced:
-            _keep_only(logits, [self._forced[0]])
-        elif self._ended or self._matcher.is_stopped():
-            _keep_only(logits, self._end_tokens)
-            if logits[self._end_tokens].max() == -np.inf:
-                # `min_tokens` forbids the end, and nothing else can follow.
-                logits[self._end_tokens[0]] = 0
+    def bitmask(self, branch: Branch) -> NDArray[np.uint8]:
+        if self._forced or self._is_complete():
+            bitmask = bytearray(len(self._grammar.tokenizer.pieces) // 8 + 1)
+            further = self._forced[:1] or self._end_tokens
         else:
             started = time.thread_time()
-            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            bitmask = bytearray(self._matcher.compute_bitmask())
             self._budget.charge(started, tokens=0)
             self._check()
-            forbidden = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
-            if self._matcher.is_accepting():
-                forbidden[self._end_tokens] = False
-            np.putmask(logits, forbidden, -np.inf)
+            further = self._end_tokens if self._matcher.is_accepting() else []
+        for token in further:
+            bitmask[token >> 3] |= 1 << (token & 7)
+        return np.frombuffer(bitmask, np.uint8)
+
+    def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
+        super().apply(logits, branch)
+        if not self._forced and self._is_complete() and logits[self._end_tokens].max() == -np.inf:
+            # `min_tokens` forbids the end, and nothing else can follow.
+            logits[self._end_tokens[0]] = 0
 
     def advance(self, token: int) -> None:
         # Under `ignore_eos` the branch goes on after an end token, with more of them.
@@ -81,6 +83,9 @@ class Guide(LogitsProcessor):
         twin._matcher = self._matcher.deep_copy()
         return twin
 
+    def _is_complete(self) -> bool:
+        return self._ended or self._matcher.is_stopped()
+
     def _check(self) -> None:
         """A matcher that has failed allows the end token, as if the reply were whole."""
         if self._matcher.is_error():
@@ -88,9 +93,3 @@ class Guide(LogitsProcessor):
             raise self._constraint.refusal(explain(self._matcher.get_error()))
         if self._budget.left < 0:
             raise self._constraint.refusal("it is too slow to follow, and may be ambiguous")
-
-
-def _keep_only(logits: NDArray[np.float32], tokens: list[int]) -> None:
-    kept = logits[tokens]
-    logits.fill(-np.inf)
-    logits[tokens] = kept

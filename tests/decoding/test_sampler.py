@@ -36,7 +36,7 @@ def test_filters_equal_transformers(seed):
         min_p=float(pick([0, 0, 0.05, 1])),
     )
     values = row(seed)
-    weights = filtered_weights(values - values.max(), sampling)
+    weights = filtered_weights(values, values.max(), sampling)
     assert weights / weights.sum() == pytest.approx(
         expected_probabilities(values, sampling), abs=1e-5
     )

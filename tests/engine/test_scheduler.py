@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gateway import Branch, Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
+from gateway import Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
+from gateway.decoding.branch import CoreBranch
 from gateway.decoding.default_search import SamplingSearch
-from gateway.engine.lookahead import Lookahead
-from gateway.engine.prompt import Reading
-from gateway.engine.request import Job
+from gateway.engine.prompt import EncodedPrompt
+from gateway.engine.request import Request
 from gateway.engine.scheduler import Scheduler
+from gateway.engine.speculation import Speculation
 from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
+from gateway.text.detokenizer import Detokenizer
 from gateway_beam_search.search import Beams
 
 
@@ -23,48 +25,62 @@ class Guesser(LogitsProcessor):
         return list(b"aaba")
 
 
-def make_job(
-    runner, prompt, *, beams=False, guess=False, score=False, rows=False, checkpoint=None, **fields
+def make_request(
+    runner,
+    prompt,
+    *,
+    beams=False,
+    guess=False,
+    score=False,
+    rows=False,
+    checkpoint=None,
+    request_id=None,
+    **fields,
 ):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
-    reading = (
-        Reading.of_rows(Embeddings(runner.embed(prompt)), 2) if rows else Reading.of_tokens(prompt)
+    generation = replace(generation, request_id=request_id or generation.request_id)
+    encoded = EncodedPrompt.of_tokens(prompt)
+    if rows:
+        encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
+    encoded = replace(encoded, checkpoint=checkpoint)
+    processors, capacity = [Guesser()] * guess, runner.capacity
+    root = CoreBranch(
+        encoded.keys, generation, TOKENIZER, Detokenizer([]), processors, sampling.max_tokens
     )
-    reading = replace(reading, checkpoint=checkpoint)
-    root = Branch(reading.ids, generation, TOKENIZER, [Guesser()] * guess, sampling.max_tokens)
-    capacity = runner.capacity
     if beams:
         search = Beams(sampling.n, sampling, TOKENIZER, 1, False)
     else:
         room = capacity.tokens - len(prompt)
-        search = SamplingSearch(sampling, max_width=capacity.sequences, room=room)
-    drafter = (lambda ids, most: list(b"aabaab")[:most]) if guess and not beams else None
-    return Job(generation, Lookahead(reading, capacity, drafter=drafter), root, search, TOKENIZER)
+        search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
+    speculation = None
+    if guess and not beams and capacity.can_trim:
+        speculation = Speculation(lambda ids, most: list(b"aabaab")[:most])
+    return Request(generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation)
 
 
-def ended(job):
-    return bool(job.outbox) and isinstance(job.outbox[-1], Usage | Exception)
+def ended(request):
+    return bool(request.outbox) and isinstance(request.outbox[-1], Usage | Exception)
 
 
-def run(scheduler, *jobs):
-    for job in jobs:
-        scheduler.add(job)
-    finish(scheduler, *jobs)
+def run(scheduler, *requests):
+    for request in requests:
+        scheduler.add(request)
+    finish(scheduler, *requests)
 
 
-def finish(scheduler, *jobs):
+def finish(scheduler, *requests):
     for _ in range(5000):
-        if all(map(ended, jobs)):
+        if all(map(ended, requests)):
             return
         scheduler.step()
     raise AssertionError("The scheduler makes no progress.")
 
 
-def outcome(job):
-    assert isinstance(job.outbox[-1], Usage), job.outbox[-1]
-    deltas = [event for event in job.outbox if isinstance(event, Delta)]
-    prompts = [event for event in job.outbox if isinstance(event, Prompt)]
+def outcome(request):
+    assert isinstance(request.outbox[-1], Usage), request.outbox[-1]
+    deltas = [event for event in request.outbox if isinstance(event, Delta)]
+    prompts = [event for event in request.outbox if isinstance(event, Prompt)]
     return prompts, sorted(deltas, key=lambda delta: delta.index)
 
 
@@ -88,10 +104,10 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
         can_trim=can_trim,
     )
     scheduler = Scheduler(runner)
-    stems = [chance.choices(b"ab", k=24) for _ in range(2)]
+    prefixes = [chance.choices(b"ab", k=24) for _ in range(2)]
     kept = []
     for _ in range(14):
-        prompt = chance.choice(stems)[: chance.randint(1, 24)] + chance.choices(
+        prompt = chance.choice(prefixes)[: chance.randint(1, 24)] + chance.choices(
             b"xy", k=chance.randint(0, 3)
         )
         fields = {"seed": chance.randrange(9), "score": chance.random() < 0.3}
@@ -105,24 +121,24 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
             fields |= {"n": chance.choice([1, 1, 2, 7]), "max_tokens": chance.randint(1, 20)}
         if guess := chance.random() < 0.4:
             fields["logit_bias"] = {ord("a"): 6}
-        job = make_job(runner, prompt, guess=guess, **fields)
-        scheduler.add(job)
-        kept.append((job, prompt, fields))
+        request = make_request(runner, prompt, guess=guess, **fields)
+        scheduler.add(request)
+        kept.append((request, prompt, fields))
         for _ in range(chance.randrange(12)):
             scheduler.step()
         if chance.random() < 0.2:
             scheduler.cancel(kept.pop(chance.randrange(len(kept)))[0])
-    finish(scheduler, *(job for job, _, _ in kept))
+    finish(scheduler, *(request for request, _, _ in kept))
 
-    for job, prompt, fields in kept:
+    for request, prompt, fields in kept:
         roomy = ScriptedRunner(sometimes_ending)
-        alone = make_job(roomy, prompt, **fields)
+        alone = make_request(roomy, prompt, **fields)
         run(Scheduler(roomy), alone)
-        assert outcome(job) == outcome(alone)
+        assert outcome(request) == outcome(alone)
 
-    # Nothing has leaked if a job that needs every sequence and every position still runs.
+    # Nothing has leaked if a request that needs every sequence and every position still runs.
     count = runner.capacity.sequences
-    last = make_job(runner, list(b"z" * (48 - count)), n=count, max_tokens=2)
+    last = make_request(runner, list(b"z" * (48 - count)), n=count, max_tokens=2)
     run(scheduler, last)
     assert outcome(last)
     assert scheduler._cache.used == runner.cells_used
@@ -133,26 +149,26 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
 
 def test_greedy_output_follows_the_script():
     runner = ScriptedRunner(batch_tokens=4)
-    job = make_job(runner, list(b"a long prompt"), temperature=0)
-    run(Scheduler(runner), job)
+    request = make_request(runner, list(b"a long prompt"), temperature=0)
+    run(Scheduler(runner), request)
     tokens = list(b"a long prompt")
     for _ in range(8):
         tokens.append(int(np.argmax(babble(tokens))))
-    assert "".join(delta.text for delta in outcome(job)[1]) == bytes(tokens[-8:]).decode()
+    assert "".join(delta.text for delta in outcome(request)[1]) == bytes(tokens[-8:]).decode()
 
 
 def test_choices_share_one_prefill_and_then_step_together():
     runner = ScriptedRunner()
-    run(Scheduler(runner), make_job(runner, list(b"x" * 30), n=4, max_tokens=5))
+    run(Scheduler(runner), make_request(runner, list(b"x" * 30), n=4, max_tokens=5))
     assert [sum(len(feed.tokens) for feed in batch) for batch in runner.batches] == [30, 4, 4, 4, 4]
 
 
 def test_a_newcomer_joins_the_running_batch():
     runner = ScriptedRunner()
     scheduler = Scheduler(runner)
-    scheduler.add(make_job(runner, list(b"first")))
+    scheduler.add(make_request(runner, list(b"first")))
     scheduler.step()
-    scheduler.add(make_job(runner, list(b"second")))
+    scheduler.add(make_request(runner, list(b"second")))
     scheduler.step()
     assert sorted(len(feed.tokens) for feed in runner.batches[-1]) == [1, 6]
 
@@ -160,7 +176,7 @@ def test_a_newcomer_joins_the_running_batch():
 def test_streams_and_short_prompts_pass_a_long_prompt():
     runner = ScriptedRunner()
     scheduler = Scheduler(runner)
-    long, short = make_job(runner, list(b"x" * 2000)), make_job(runner, list(b"hi"))
+    long, short = make_request(runner, list(b"x" * 2000)), make_request(runner, list(b"hi"))
     scheduler.add(long)
     scheduler.step()
     run(scheduler, short)
@@ -171,10 +187,10 @@ def test_streams_and_short_prompts_pass_a_long_prompt():
 def test_a_long_prompt_is_not_starved_by_short_ones():
     runner = ScriptedRunner()
     scheduler = Scheduler(runner)
-    long = make_job(runner, list(b"x" * 200), max_tokens=1)
+    long = make_request(runner, list(b"x" * 200), max_tokens=1)
     scheduler.add(long)
     for number in range(100):
-        scheduler.add(make_job(runner, [number] * 32, max_tokens=1))
+        scheduler.add(make_request(runner, [number] * 32, max_tokens=1))
         scheduler.step()
     assert ended(long)
 
@@ -187,7 +203,10 @@ def test_finished_choices_free_their_sequences():
 
     runner = ScriptedRunner(script)
     scheduler = Scheduler(runner)
-    wide, late = make_job(runner, list(b"Go"), n=8, max_tokens=100), make_job(runner, list(b"Late"))
+    wide, late = (
+        make_request(runner, list(b"Go"), n=8, max_tokens=100),
+        make_request(runner, list(b"Late")),
+    )
     scheduler.add(wide)
     run(scheduler, late)
     assert not ended(wide)
@@ -196,21 +215,22 @@ def test_finished_choices_free_their_sequences():
 def test_a_request_with_many_prompts_takes_turns_with_the_others():
     runner = ScriptedRunner()
     scheduler = Scheduler(runner)
-    batch = [make_job(runner, [number]) for number in range(100)]
-    for job in batch:
-        job.generation = replace(job.generation, request_id="batch")
-        scheduler.add(job)
+    batch = [make_request(runner, [number], request_id="batch") for number in range(100)]
+    for request in batch:
+        scheduler.add(request)
     scheduler.step()
-    run(scheduler, make_job(runner, list(b"Late")))
+    run(scheduler, make_request(runner, list(b"Late")))
     assert sum(map(ended, batch)) < 16
 
 
 def test_a_prefix_is_read_once_even_by_requests_that_arrive_together():
     runner = ScriptedRunner()
-    jobs = [make_job(runner, [*b"x" * 320, number], max_tokens=1) for number in range(6)]
-    run(Scheduler(runner), *jobs)
+    requests = [make_request(runner, [*b"x" * 320, number], max_tokens=1) for number in range(6)]
+    run(Scheduler(runner), *requests)
     assert len(runner.fed) < 320 + 6 * 32
-    assert sum(job.outbox[-1].cached_tokens for job in jobs) == 6 * 321 - len(runner.fed)
+    assert sum(request.outbox[-1].cached_tokens for request in requests) == 6 * 321 - len(
+        runner.fed
+    )
 
 
 @pytest.mark.parametrize(("can_trim", "expected"), [(True, [0, 9, 5, 10]), (False, [0, 0, 0, 10])])
@@ -219,35 +239,35 @@ def test_cached_tokens_count_the_longest_prefix_that_can_be_reused(can_trim, exp
     scheduler = Scheduler(runner)
     cached = []
     for prompt in (b"0123456789", b"0123456789", b"01234xxxxx", b"0123456789 and on"):
-        job = make_job(runner, list(prompt), max_tokens=1)
-        run(scheduler, job)
-        cached.append(job.outbox[-1].cached_tokens)
+        request = make_request(runner, list(prompt), max_tokens=1)
+        run(scheduler, request)
+        cached.append(request.outbox[-1].cached_tokens)
     assert cached == expected
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_prompt():
     runner = ScriptedRunner(context_length=200, tokens=250, batch_tokens=10)
     scheduler = Scheduler(runner)
-    jobs = [make_job(runner, [letter] * 100, max_tokens=1) for letter in b"abacab"]
-    for job in jobs:
-        run(scheduler, job)
+    requests = [make_request(runner, [letter] * 100, max_tokens=1) for letter in b"abacab"]
+    for request in requests:
+        run(scheduler, request)
     # "b" loses 50 tokens to "c", and a batch's worth more as "a" reads its last token again.
-    assert [job.outbox[-1].cached_tokens for job in jobs] == [0, 0, 99, 0, 99, 40]
+    assert [request.outbox[-1].cached_tokens for request in requests] == [0, 0, 99, 0, 99, 40]
 
 
 def test_beams_that_fill_the_cache_end_as_at_the_end_of_the_context():
     runner = ScriptedRunner(context_length=60, tokens=60)
-    job = make_job(runner, list(b"x" * 10), beams=True, n=4, max_tokens=50)
-    run(Scheduler(runner), job)
-    deltas = outcome(job)[1]
+    request = make_request(runner, list(b"x" * 10), beams=True, n=4, max_tokens=50)
+    run(Scheduler(runner), request)
+    deltas = outcome(request)[1]
     assert [delta.finish_reason for delta in deltas if delta.finish_reason] == ["length"] * 4
     assert 12 < len(deltas) / 4 < 50
 
 
 def test_a_search_that_does_not_fit_the_whole_cache_fails_alone():
     runner = ScriptedRunner(context_length=40, tokens=40)
-    greedy = make_job(runner, list(b"x" * 35), beams=True, n=8, max_tokens=5)
-    other = make_job(runner, list(b"hi"))
+    greedy = make_request(runner, list(b"x" * 35), beams=True, n=8, max_tokens=5)
+    other = make_request(runner, list(b"hi"))
     run(Scheduler(runner), greedy, other)
     assert greedy.outbox[-1].code == "context_length_exceeded"
     assert len(outcome(other)[1]) == 8
@@ -255,7 +275,10 @@ def test_a_search_that_does_not_fit_the_whole_cache_fails_alone():
 
 def test_deterministic_mode_gives_a_request_the_same_batches_whatever_else_happens():
     runner = ScriptedRunner()
-    run(Scheduler(runner, deterministic=True), *(make_job(runner, list(b"x" * 40)) for _ in "abc"))
+    run(
+        Scheduler(runner, deterministic=True),
+        *(make_request(runner, list(b"x" * 40)) for _ in "abc"),
+    )
     batches = [[(feed.position, feed.tokens) for feed in batch] for batch in runner.batches]
     assert batches == batches[: len(batches) // 3] * 3
     assert runner.cells_used == 0
@@ -264,9 +287,9 @@ def test_deterministic_mode_gives_a_request_the_same_batches_whatever_else_happe
 def test_long_prompts_share_a_quarter_of_each_pass_while_a_reply_is_waiting():
     runner = ScriptedRunner(batch_tokens=32)
     scheduler = Scheduler(runner)
-    scheduler.add(reply := make_job(runner, list(b"Go"), max_tokens=11))
+    scheduler.add(reply := make_request(runner, list(b"Go"), max_tokens=11))
     scheduler.step()
-    run(scheduler, *(make_job(runner, [letter] * 200, max_tokens=1) for letter in b"xy"))
+    run(scheduler, *(make_request(runner, [letter] * 200, max_tokens=1) for letter in b"xy"))
     sizes = [sum(len(feed.tokens) for feed in batch) for batch in runner.batches[1:]]
     assert ended(reply)
     assert sizes == [1 + 8] * 10 + [32] * 10

@@ -1,0 +1,59 @@
+"""Fills one forward pass from the running requests, within the runner's token budget."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gateway.backend import Capacity, Feed
+from gateway.engine.prefix_cache import Slot
+from gateway.engine.request import Request
+from gateway.engine.sequence import Sequence
+
+# A decoding request gets one token from each pass, so large passes would make its stream stutter.
+LONG_PREFILL_SHARE = 1 / 4
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's part in a batch."""
+
+    request: Request
+    sequence: Sequence
+    slot: Slot
+    feed: Feed
+
+
+def plan_batch(
+    requests: Iterable[Request], capacity: Capacity, *, is_decoding: bool
+) -> list[Chunk]:
+    """Serves the requests in their order. While any `is_decoding`, long prefills get a share."""
+    tokens, rows = capacity.batch_tokens, capacity.batch_logits
+    long_budget = max(int(tokens * LONG_PREFILL_SHARE), 1) if is_decoding else tokens
+    batch = []
+    for request in requests:
+        is_long = not request.is_decoding and request.sequences[0].length > capacity.batch_tokens
+        for sequence in request.sequences:
+            if not sequence.slot or sequence.done:
+                continue
+            budget = min(tokens, long_budget) if is_long else tokens
+            if feed := _feed(request, sequence, sequence.slot, budget, rows):
+                long_budget -= len(feed.tokens) if is_long else 0
+                tokens -= len(feed.tokens)
+                rows -= feed.logits
+                batch.append(Chunk(request, sequence, sequence.slot, feed))
+    return batch
+
+
+def _feed(request: Request, sequence: Sequence, slot: Slot, tokens: int, rows: int) -> Feed | None:
+    """As much of a sequence as fits in `tokens` tokens and `rows` rows of logits."""
+    start, prompt, unplaced = len(slot), request.prompt, request.unplaced
+    is_awaited = len(unplaced) > 1 and sequence is unplaced[0]
+    goal = request.common_prefix if is_awaited else sequence.length
+    end = min(goal, start + tokens, sequence.next_row + rows)
+    embeddings = None
+    if start < len(prompt.keys):
+        end = min(end, prompt.boundary_after(start) or end)
+        embeddings = prompt.embeddings_between(start, end)
+    if end <= start:
+        return None
+    ids = sequence.tokens.array[start:end].tolist() if embeddings is None else [0] * (end - start)
+    return Feed(slot.id, start, ids, max(end - sequence.next_row, 0), embeddings)

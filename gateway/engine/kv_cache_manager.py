@@ -1,0 +1,84 @@
+"""Gives each request's sequences their slots in the KV cache."""
+
+from gateway.backend import Runner
+from gateway.decoding.token_list import common_prefix
+from gateway.engine.prefix_cache import PrefixCache, Slot
+from gateway.engine.request import Request
+from gateway.engine.sequence import Sequence
+
+
+class KVCacheManager:
+    """Most sequences carry on in the slot that their branch, or its parent, had in the last step.
+
+    The others are unplaced: a new prompt, a branch that sat out, or all of them after a preemption.
+    The first of those prefills their common prefix, and then the rest fork from it.
+    """
+
+    def __init__(self, runner: Runner, *, reuse: bool) -> None:
+        self.cache = PrefixCache(runner, reuse=reuse)
+        self._can_trim = runner.capacity.can_trim
+
+    def hand_over(self, request: Request, previous: list[Sequence]) -> None:
+        """Passes the slots of a request's last step to the sequences that inherit them."""
+        inherited = {sequence.slot for sequence in request.sequences}
+        for sequence in previous:
+            if sequence.slot and sequence.slot not in inherited:
+                self._give_up(sequence.slot, keep=sequence.branch.finish_reason is not None)
+        for sequence in request.sequences:
+            if sequence.slot in inherited:
+                inherited.remove(sequence.slot)
+            elif sequence.slot:
+                sequence.slot = self.cache.fork(sequence.slot)
+        for sequence in request.sequences:
+            if sequence.slot and sequence.reusable < len(sequence.slot):
+                self._roll_back(sequence, sequence.slot)
+        self._find_unplaced(request)
+
+    def place(self, request: Request) -> None:
+        """Gives the unplaced the best start that the cache has now, others' progress included."""
+        scope = request.generation.cache_scope
+        logprobs = None if request.is_decoding else request.prompt_logprobs
+        if logprobs:
+            [prefill] = request.sequences
+            self.cache.recall(logprobs, scope)
+            if len(logprobs.tokens) - 1 > prefill.next_row:
+                prefill.next_row = request.common_prefix = len(logprobs.tokens) - 1
+                request.unplaced = [prefill]
+        if request.unplaced:
+            first, *others = request.unplaced
+            prefix = first.tokens.array[: request.common_prefix]
+            first.slot = self.cache.acquire(prefix, scope, first.slot)
+            if len(first.slot) >= request.common_prefix:
+                for sequence in others:
+                    sequence.slot = self.cache.fork(first.slot)
+                request.unplaced = []
+        if logprobs and prefill.slot:
+            prefill.slot.logprobs = logprobs
+
+    def free(self, request: Request, *, keep: bool) -> None:
+        """Gives up every slot, for the prefix cache to `keep` or not. The step can be resumed."""
+        for sequence in request.sequences:
+            if sequence.slot:
+                self._give_up(sequence.slot, keep=keep)
+                sequence.slot = None
+        self._find_unplaced(request)
+
+    def _give_up(self, slot: Slot, *, keep: bool) -> None:
+        (self.cache.retire if keep else self.cache.release)(slot)
+
+    def _roll_back(self, sequence: Sequence, slot: Slot) -> None:
+        """Drops what a slot holds beyond its new branch, such as a rejected draft."""
+        if self._can_trim:
+            self.cache.trim(slot, sequence.reusable)
+        else:
+            self.cache.release(slot)
+            sequence.slot = None
+
+    def _find_unplaced(self, request: Request) -> None:
+        unplaced = [each for each in request.sequences if not each.slot and not each.done]
+        request.unplaced = unplaced
+        if unplaced:
+            first = unplaced[0].tokens.array
+            request.common_prefix = min(
+                common_prefix(first, each.tokens.array[: each.next_row]) for each in unplaced
+            )
