@@ -28,6 +28,7 @@ from gateway.pipeline.pipeline import Pipeline
 from gateway.request.attempt import Outcome, Reply
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
+from gateway.utils.concurrency import interleave
 
 PLUGIN_API_VERSION = 1
 
@@ -85,5 +86,6 @@ __all__ = [
     "Usage",
     "Vectors",
     "hookimpl",
+    "interleave",
     "read_embeddings",
 ]

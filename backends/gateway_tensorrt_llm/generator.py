@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
@@ -23,6 +23,7 @@ from gateway import (
     Tokenizer,
     TopLogits,
     Usage,
+    interleave,
 )
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
@@ -99,35 +100,26 @@ class TensorRT(Generator):
             pieces, control = self.tokenizer.pieces, self.tokenizer.control_tokens
             ids = root.ids.tolist()
             yield Prompt(tuple(Token(id, pieces[id], visible=id not in control) for id in ids))
-        news: asyncio.Queue[Delta | asyncio.Task[int]] = asyncio.Queue()
-        tasks = [
-            asyncio.create_task(self._follow(root, generation.cache_scope, *each, news))
-            for each in enumerate(requests)
-        ]
         generated, cached = 0, []
-        try:
-            for task in tasks:
-                task.add_done_callback(news.put_nowait)
-            for _ in tasks:
-                while isinstance(item := await news.get(), Delta):
-                    generated += len(item.tokens)
-                    yield item
-                cached.append(item.result())
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        async with AsyncExitStack() as stack:
+            streams = [
+                await stack.enter_async_context(
+                    aclosing(self._follow(root, generation.cache_scope, *each))
+                )
+                for each in enumerate(requests)
+            ]
+            async for _, event in await stack.enter_async_context(aclosing(interleave(streams))):
+                if isinstance(event, Usage):
+                    cached.append(event.cached_tokens)
+                else:
+                    generated += len(event.tokens)
+                    yield event
         yield Usage(root.prompt_length, generated, min(cached))
 
     async def _follow(
-        self,
-        root: Branch,
-        scope: str,
-        first: int,
-        params: Mapping[str, Any],
-        news: asyncio.Queue[Any],
-    ) -> int:
-        """Runs one request of the library's. Returns how many tokens came from its cache."""
+        self, root: Branch, scope: str, first: int, params: Mapping[str, Any]
+    ) -> AsyncGenerator[Delta | Usage, None]:
+        """Runs one request of the library's. Its usage has only the cached tokens."""
         branches = [root.fork() for _ in range(params.get("n", 1))]
         # Each reply of a beam search replaces the last, so only the final one is of use.
         streaming = not params.get("use_beam_search")
@@ -138,9 +130,10 @@ class TensorRT(Generator):
                     zip(branches, update.outputs, strict=True), first
                 ):
                     for delta in _catch_up(branch, output, params["end_id"]):
-                        news.put_nowait(replace(delta, index=index))
+                        yield replace(delta, index=index)
                 if all(branch.finish_reason for branch in branches):
-                    return int(update.cached_tokens)
+                    yield Usage(cached_tokens=int(update.cached_tokens))
+                    return
         raise GatewayError("TensorRT-LLM ended a reply early. Its cache may be too small.")
 
 

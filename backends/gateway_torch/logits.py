@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gateway import GatewayError, Logits, Sampling
+from gateway import Draw, GatewayError, Logits, Sampling
+from gateway_torch.sampling import damp, sample_rows, to_device
 
 Floats: TypeAlias = NDArray[np.float32]
 
-# As in the core's sampler, so that a seed means the same on every device.
-BLOCK = 256
-GREEDY_BELOW = 1e-5
 LOWEST_LOGPROB = -9999.0
+NO_TOKEN = "The logits are all masked, or are not numbers."
 
 
 def split_rows(logits: Tensor) -> list[Logits]:
@@ -45,16 +44,16 @@ class DeviceLogits(Logits):
     def __init__(self, rows: Rows, index: int) -> None:
         self._rows = rows
         self._index = index
-        self._row = rows.logits[index]
+        self.row = rows.logits[index]
         self._known: dict[int, float] = {}
 
     @cached_property
     def values(self) -> Floats:
-        return self._row.cpu().numpy()
+        return self.row.cpu().numpy()
 
     def logprob(self, token: int) -> float:
         best, peak, log_total = self._summary()
-        value = peak if token == best else self._known.get(token) or self._row[token].item()
+        value = peak if token == best else self._known.get(token) or self.row[token].item()
         return max(value - peak - log_total, LOWEST_LOGPROB)
 
     def top(self, count: int) -> list[tuple[int, float]]:
@@ -64,31 +63,24 @@ class DeviceLogits(Logits):
         return [(token, value) for token, value in self._fetch(count) if value > -np.inf]
 
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
-        best, peak, _ = self._summary()
-        if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
-            return best
-        weights = _filtered(((self._row - peak) / sampling.temperature).exp(), sampling)
-        blocks = torch.nn.functional.pad(weights, (0, -len(weights) % BLOCK)).view(-1, BLOCK)
-        clocks = np.random.default_rng(key).standard_exponential(len(blocks) + BLOCK)
-        between, within = self._sent(clocks.astype(np.float32)).tensor_split([len(blocks)])
-        block = (blocks.sum(1) / between).argmax(0, keepdim=True)
-        return int(block * BLOCK + (blocks[block] / within).argmax())
+        if not (sample := sample_rows(self.row[None], [Draw(self, sampling, key)])[0]):
+            raise GatewayError(NO_TOKEN)
+        return sample.token
 
     def normalized(self) -> Logits:
         _, peak, log_total = self._summary()
-        return _alone(self._row - peak - log_total)
+        return _alone(self.row - peak - log_total)
 
     def shifted(self, tokens: NDArray[np.int32], amounts: Floats) -> Logits:
-        return _alone(self._row.index_add(0, self._sent(tokens), self._sent(amounts)))
+        row = self.row
+        return _alone(row.index_add(0, to_device(tokens, row), to_device(amounts, row)))
 
     def damped(self, tokens: NDArray[np.int32], factor: float) -> Logits:
-        indexes = self._sent(tokens)
-        seen = self._row[indexes]
-        scaled = torch.where(seen > 0, seen / factor, seen * factor)
-        return _alone(self._row.index_put((indexes,), scaled))
+        indexes = to_device(tokens, self.row)
+        return _alone(self.row.index_put((indexes,), damp(self.row[indexes], factor)))
 
     def _fetch(self, count: int) -> list[tuple[int, float]]:
-        values, tokens = self._row.topk(min(count, len(self._row)))
+        values, tokens = self.row.topk(min(count, len(self.row)))
         found = dict(zip(tokens.tolist(), values.tolist(), strict=True))
         self._known |= found
         return sorted(found.items(), key=lambda entry: (-entry[1], entry[0]))
@@ -96,24 +88,9 @@ class DeviceLogits(Logits):
     def _summary(self) -> tuple[int, float, float]:
         best, peak, log_total = self._rows.summaries[self._index]
         if not np.isfinite(peak):
-            raise GatewayError("The logits are all masked, or are not numbers.")
+            raise GatewayError(NO_TOKEN)
         return int(best), peak, log_total
-
-    def _sent(self, values: NDArray[np.int32] | Floats) -> Tensor:
-        return torch.tensor(values, device=self._row.device)
 
 
 def _alone(row: Tensor) -> Logits:
     return DeviceLogits(Rows(row[None]), 0)
-
-
-def _filtered(weights: Tensor, sampling: Sampling) -> Tensor:
-    """Zeroes what the filters drop, in transformers' order. The largest weight is 1."""
-    cutoff = weights.new_tensor(max(sampling.min_p, 1e-30))
-    count = sampling.top_k if 0 < sampling.top_k < len(weights) else len(weights)
-    if count < len(weights) or sampling.top_p < 1:
-        ranked = weights.topk(count).values
-        sums = ranked.cumsum(0)
-        kept = (sums[:-1] < sampling.top_p * sums[-1]).sum() if sampling.top_p < 1 else count - 1
-        cutoff = cutoff.maximum(ranked[kept])
-    return weights * (weights >= cutoff)

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gateway import Capacity, Feed, Logits, Runner, Tokenizer
-from gateway_torch.logits import split_rows
+from gateway import Capacity, Draw, Feed, Logits, Runner, Sample, Tokenizer
+from gateway_torch.logits import DeviceLogits, split_rows
+from gateway_torch.sampling import sample_rows
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 
@@ -34,6 +35,11 @@ class TorchRunner(Runner):
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         return split_rows(self._logits(feeds))
+
+    @torch.inference_mode()
+    def sample_batch(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
+        rows = [draw.logits.row for draw in draws if isinstance(draw.logits, DeviceLogits)]
+        return sample_rows(torch.stack(rows), draws) if rows else super().sample_batch(draws)
 
     @torch.inference_mode()
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -13,10 +13,7 @@ from gateway.api.middleware.access_log import AccessLog
 from gateway.api.middleware.auth import RequireKey
 from gateway.api.middleware.origins import RequireOwnOrigin
 from gateway.api.middleware.size import LimitBodySize
-from gateway.api.openai import models
-from gateway.api.openai.chat import ChatDialect
-from gateway.api.openai.completions import CompletionDialect
-from gateway.api.openai.routes import endpoint_for
+from gateway.api.openai import models, reply
 from gateway.core import Core
 from gateway.plugins.manager import plugin_label
 
@@ -29,9 +26,8 @@ def create_app(gateway: Core) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    limits = gateway.settings.limits
-    add_endpoint(app, gateway, endpoint_for(ChatDialect(), limits), "The server")
-    add_endpoint(app, gateway, endpoint_for(CompletionDialect(), limits), "The server")
+    for endpoint in reply.endpoints(gateway.settings.limits):
+        add_endpoint(app, gateway, endpoint, "The server")
     models.add_routes(app, gateway)
     operations.add_routes(app, gateway)
     for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):

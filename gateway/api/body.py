@@ -1,12 +1,11 @@
 """Reads a request's body, and gives each field to its owner: the core or a plugin."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, create_model, model_validator
 
 from gateway.api.known_fields import BOOKKEEPING, FEATURES, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
-from gateway.generation import Sampling
 from gateway.plugins.fields import PluginFields
 from gateway.utils.validation import ModelT, validate_request
 
@@ -20,37 +19,6 @@ class RequestObject(BaseModel):
     @classmethod
     def _null_is_absent(cls, data: object) -> object:
         return without_nulls(data)
-
-
-class StreamOptions(RequestObject):
-    include_usage: bool = False
-    include_obfuscation: bool = Field(False, description="Only false is supported.")
-
-
-class Body(Sampling):
-    """The fields that both generating routes have."""
-
-    model: str = "default"
-    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
-
-    @model_validator(mode="after")
-    def _check_stream_options(self) -> "Body":
-        if self.stream_options and not self.stream:
-            raise RequestError("stream_options needs `stream: true`.", param="stream_options")
-        if self.stream_options and self.stream_options.include_obfuscation:
-            param = "stream_options.include_obfuscation"
-            raise RequestError(f"{param} is not supported.", param=param)
-        return self
-
-    def sampling(self, **usual: Any) -> Sampling:
-        sampling, limit = self.extract(**usual), self.max_completion_tokens
-        return sampling if limit is None else sampling.model_copy(update={"max_tokens": limit})
-
-
-BodyT = TypeVar("BodyT", bound=Body)
 
 
 class BodyReader(Generic[ModelT]):

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal
 from urllib.parse import quote
 
 from gateway.api.body import BodyReader
-from gateway.api.openai.chat import ChatDialect
+from gateway.api.openai.chat import ChatRequest
 from gateway.api.writer import FRAMINGS, Writer
 from gateway.core import Core
 from gateway.generation import Generation
@@ -48,10 +48,10 @@ class Exchange(Generic[ModelT]):
 
     def read_chat(self, body: dict[str, Any]) -> Generation:
         """What a body for /v1/chat/completions asks for. A dialect can translate into one."""
-        dialect = ChatDialect()
         ignore = self._gateway.settings.server.unknown_fields == "ignore"
-        reader = BodyReader(dialect.body, self._gateway.fields["chat"], ignore_unknown=ignore)
-        [generation] = dialect.generations(*reader.validate(body))
+        reader = BodyReader(ChatRequest, self._gateway.fields["chat"], ignore_unknown=ignore)
+        request, fields = reader.validate(body)
+        [generation] = request.generations(fields)
         return generation
 
     async def send(self, data: object) -> None:

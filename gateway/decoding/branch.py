@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Branch:
         self._tokenizer = tokenizer
         self._text = text
         self._processors = processors
+        self._only_masks = all(isinstance(each, MaskProcessor) for each in processors)
         self._min_tokens = generation.sampling.min_tokens
         self._max_tokens = max_tokens
         self._end_tokens = tokenizer.ending(generation.sampling)
@@ -112,7 +113,7 @@ class Branch:
         token = sample.token
         is_end = token in self._end_tokens
         report = describe(sample, self._tokenizer, hide=is_end)
-        self._ids, self._keys = self._ids.extended((token,)), self._keys.extended((token,))
+        self._ids, self._keys = self._ids.appended(token), self._keys.appended(token)
         self.ids = self._ids.array
         length = len(self.ids) - self.prompt_length
         is_last = is_end or length == self._max_tokens
@@ -163,15 +164,19 @@ class CoreBranch(Branch):
 
     def plan_draw(self, logits: Logits, key: tuple[int, ...], logprobs: int | None) -> Draw | None:
         """The next token, as a row of a batch. None if a processor needs the row's floats."""
-        bitmask: Bitmask | None = None
-        masks = [each for each in self._processors if isinstance(each, MaskProcessor)]
-        if len(masks) < len(self._processors):
+        if not self._only_masks:
             return None
-        for processor in masks:
+        bitmask: Bitmask | None = None
+        for processor in cast("Sequence[MaskProcessor]", self._processors):
             if (own := processor.bitmask(self)) is not None:
                 bitmask = own if bitmask is None else bitmask & own
         penalties = self._counts.penalties(self.output_length)
         return Draw(logits, self._generation.sampling, key, penalties, bitmask, logprobs)
+
+    def forget_deltas(self) -> None:
+        """For a search that has sent them. They stay if a plugin's processor could read them."""
+        if not self._processors:
+            self.deltas.clear()
 
     def append_sample(self, sample: Sample) -> Delta | None:
         return self._append(Sample(sample.token) if self._generation.logprobs is None else sample)

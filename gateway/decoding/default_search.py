@@ -79,6 +79,7 @@ class SamplingSearch:
                 choice.cumulative_logprob += sample.logprob or 0
             elif delta:
                 emit(replace(delta, index=choice.index) if choice.index else delta)
+                choice.branch.forget_deltas()
 
     def _key(self, choice: _Choice) -> tuple[int, int, int]:
         return self._seed, choice.index, choice.branch.output_length

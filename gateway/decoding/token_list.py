@@ -46,6 +46,14 @@ class TokenList(Generic[Int]):
             buffer.write(start, tokens)
         return type(self)(buffer.data[:end], buffer)
 
+    def appended(self, token: int) -> Self:
+        """As `extended`, in half the time."""
+        buffer, end = self._buffer, len(self.array)
+        if end != buffer.length or end == len(buffer.data):
+            return self.extended((token,))
+        buffer.data[end], buffer.length = token, end + 1
+        return type(self)(buffer.data[: end + 1], buffer)
+
     def common_prefix(self, other: Self) -> int:
         if self._buffer is other._buffer:
             return min(len(self.array), len(other.array))

@@ -45,7 +45,7 @@ def plan_batch(
 
 def _feed(request: Request, sequence: Sequence, slot: Slot, tokens: int, rows: int) -> Feed | None:
     """As much of a sequence as fits in `tokens` tokens and `rows` rows of logits."""
-    start, prompt, unplaced = len(slot), request.prompt, request.unplaced
+    start, prompt, unplaced = slot.length, request.prompt, request.unplaced
     is_awaited = len(unplaced) > 1 and sequence is unplaced[0]
     goal = request.common_prefix if is_awaited else sequence.length
     end = min(goal, start + tokens, sequence.next_row + rows)

@@ -1,14 +1,13 @@
 """The engine as the layers above see it: a `Generator` that queues requests for its thread."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from gateway.backend import Generator, Runner
 from gateway.decoding.search import Decoding
 from gateway.engine.inputs import InputProcessor
-from gateway.engine.worker import Mailbox, Worker
-from gateway.errors import GatewayError
-from gateway.events import Event, Usage
+from gateway.engine.worker import Worker
+from gateway.events import Event
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
@@ -30,25 +29,15 @@ class Engine(Generator):
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         request = await self._inputs.make_request(generation, decoding)
-        mailbox = self._worker.submit(request)
+        queue = self._worker.submit(request)
         try:
-            async with aclosing(_read(mailbox)) as events:
+            async with aclosing(queue.events()) as events:
                 yield events
         finally:
-            self._worker.withdraw(request)
+            self._worker.abort(request)
 
     def gauges(self) -> dict[str, int]:
         return self._worker.gauges()
 
     def close(self) -> None:
         self._worker.close()
-
-
-async def _read(mailbox: Mailbox) -> AsyncGenerator[Event, None]:
-    while True:
-        event = await mailbox.get()
-        if isinstance(event, GatewayError):
-            raise event
-        yield event
-        if isinstance(event, Usage):
-            return

@@ -30,7 +30,7 @@ class KVCacheManager:
             elif sequence.slot:
                 sequence.slot = self.cache.fork(sequence.slot)
         for sequence in request.sequences:
-            if sequence.slot and sequence.reusable < len(sequence.slot):
+            if sequence.slot and sequence.reusable < sequence.slot.length:
                 self._roll_back(sequence, sequence.slot)
         self._find_unplaced(request)
 
@@ -48,7 +48,7 @@ class KVCacheManager:
             first, *others = request.unplaced
             prefix = first.tokens.array[: request.common_prefix]
             first.slot = self.cache.acquire(prefix, scope, first.slot)
-            if len(first.slot) >= request.common_prefix:
+            if first.slot.length >= request.common_prefix:
                 for sequence in others:
                     sequence.slot = self.cache.fork(first.slot)
                 request.unplaced = []

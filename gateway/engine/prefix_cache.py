@@ -20,12 +20,7 @@ class Slot:
     tokens: CacheKeys
     scope: str
     logprobs: PromptLogprobs | None = None
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __bool__(self) -> bool:
-        return True
+    length: int = 0
 
 
 class PrefixCache:
@@ -45,13 +40,15 @@ class PrefixCache:
 
         `current` holds a prefix already. It is returned, or released if another does better.
         """
-        source, length = self._longest_prefix(tokens, scope, longer_than=len(current or ()))
+        source, length = self._longest_prefix(
+            tokens, scope, longer_than=current.length if current else 0
+        )
         if source is None:
             return current or self._allocate(scope)
         if current:
             self.release(current)
         spare = self._free or len(self._idle) > 1
-        if source.id in self._idle and (length == len(source) or not spare):
+        if source.id in self._idle and (length == source.length or not spare):
             slot = self._live[source.id] = self._idle.pop(source.id)
         else:
             if source.id in self._idle:
@@ -68,11 +65,11 @@ class PrefixCache:
 
     def fork(self, source: Slot) -> Slot:
         slot = self._allocate(source.scope)
-        if len(source):
+        if source.length:
             self._runner.fork(source.id, slot.id)
-        slot.tokens, slot.logprobs = source.tokens, source.logprobs
+        slot.tokens, slot.length, slot.logprobs = source.tokens, source.length, source.logprobs
         shared = self._shared[source.id].copy()
-        shared[source.id] = len(source)
+        shared[source.id] = source.length
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
         return slot
 
@@ -85,18 +82,18 @@ class PrefixCache:
 
     def extend(self, slot: Slot, tokens: CacheKeys) -> None:
         """Record that the runner has been fed, and that `slot` now holds `tokens`."""
-        self.used += len(tokens) - len(slot)
-        slot.tokens = tokens
+        self.used += len(tokens) - slot.length
+        slot.tokens, slot.length = tokens, len(tokens)
 
     def trim(self, slot: Slot, length: int) -> None:
-        if length < len(slot):
+        if length < slot.length:
             self._runner.trim(slot.id, length)
             self._forget(slot, length)
 
     def retire(self, slot: Slot) -> None:
         """Keep a live slot for later prompts, unless it would be of no use to them."""
         covered = self._capacity.can_trim and not self._own(slot)
-        if not self._reuse or not len(slot) or covered:
+        if not self._reuse or not slot.length or covered:
             self.release(slot)
         else:
             self._idle[slot.id] = self._live.pop(slot.id)
@@ -113,7 +110,7 @@ class PrefixCache:
             return True
         live = list(self._live)
         inherited = np.tril(self._shared[np.ix_(live, live)]).max(axis=1, initial=0).sum()
-        pinned = sum(map(len, self._live.values())) - int(inherited)
+        pinned = sum(slot.length for slot in self._live.values()) - int(inherited)
         return pinned + tokens <= self._capacity.tokens
 
     def make_room(self, tokens: int) -> None:
@@ -122,7 +119,7 @@ class PrefixCache:
             oldest = next(iter(self._idle.values()))
             cut = max(excess, self._capacity.batch_tokens)
             if self._capacity.can_trim and cut < self._own(oldest):
-                self.trim(oldest, len(oldest) - cut)
+                self.trim(oldest, oldest.length - cut)
             else:
                 self.release(oldest)
 
@@ -131,12 +128,12 @@ class PrefixCache:
     ) -> tuple[Slot | None, int]:
         best, best_length = None, longer_than
         for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
-            if slot.scope != scope or min(len(slot), len(tokens)) <= best_length:
+            if slot.scope != scope or min(slot.length, len(tokens)) <= best_length:
                 continue
             if slot.tokens[best_length] != tokens[best_length]:
                 continue
             length = common_prefix(slot.tokens, tokens)
-            if length > best_length and (self._capacity.can_trim or length == len(slot)):
+            if length > best_length and (self._capacity.can_trim or length == slot.length):
                 best, best_length = slot, length
         return best, best_length
 
@@ -149,12 +146,12 @@ class PrefixCache:
 
     def _own(self, slot: Slot) -> int:
         """How many positions this slot alone holds."""
-        return len(slot) - int(self._shared[slot.id].max())
+        return slot.length - int(self._shared[slot.id].max())
 
     def _forget(self, slot: Slot, length: int) -> None:
-        self.used -= min(self._own(slot), len(slot) - length)
+        self.used -= min(self._own(slot), slot.length - length)
         shared = np.minimum(self._shared[slot.id], length)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared
-        slot.tokens = slot.tokens[:length]
+        slot.tokens, slot.length = slot.tokens[:length], length
         if slot.logprobs and length < len(slot.logprobs.keys):
             slot.logprobs = slot.logprobs.cut(length)

@@ -72,8 +72,8 @@ class Request:
         """How many tokens are still to be fed in this step."""
         total = 0
         for sequence in self.sequences:
-            if not sequence.done:
-                cached = len(sequence.slot) if sequence.slot else self.common_prefix
+            if sequence.next_row < sequence.length:
+                cached = sequence.slot.length if sequence.slot else self.common_prefix
                 total += sequence.length - cached
         return total
 
@@ -131,7 +131,7 @@ class Request:
         self.is_finished = True
 
     def _start_prefill(self) -> None:
-        self._start_step([self.root], [[]])
+        self._start_step([self.root], [[]], self._room)
         keys, top = self.prompt.keys, self.generation.logprobs
         if self.generation.report_prompt and top is not None:
             first = describe(Sample(int(keys[0])), self._tokenizer)
@@ -148,31 +148,33 @@ class Request:
                         yield wanted
                         wanted = steps.send([])
                         continue
-                    branches = self._checked(wanted, search.width)
-                    rows = [self._rows_fed_ahead(branch) for branch in branches]
-                    if not all(rows):
-                        self._start_step(branches, rows)
-                        rows = [sequence.rows for sequence in self.sequences]
-                    self._end_if_full(branches)
-                    if not all(rows):
-                        yield None
-                    wanted = steps.send([each[0] for each in rows])
+                    branches, room = self._checked(wanted, search.width)
+                    if room < len(branches):
+                        _end_unless_shared(branches, len(branches) - room)
+                    known = list(map(self._rows_fed_ahead, branches))
+                    if all(known):
+                        wanted = steps.send([rows[0] for rows in known])
+                        continue
+                    self._start_step(branches, known, room)
+                    yield None
+                    wanted = steps.send([sequence.rows[0] for sequence in self.sequences])
             if not self._ended or not all(self._ended.values()):
                 raise ValueError("A search must emit a choice, and end each with a finish reason.")
 
-    def _checked(self, branches: abc.Sequence[Branch], width: int) -> list[CoreBranch]:
-        """Refuses all that could otherwise fail a batch, and with it other people's requests."""
+    def _checked(self, branches: abc.Sequence[Branch], width: int) -> tuple[list[CoreBranch], int]:
+        """Refuses all that could fail a batch. Also returns the KV cache's room beside them."""
         self.width = min(self.width, width)
         if not 0 < len(branches) <= self.width:
             raise ValueError(f"A search of width {self.width} yielded {len(branches)} branches.")
-        checked = []
+        checked, room = [], self._room
         for branch in branches:
             if not (isinstance(branch, CoreBranch) and branch.is_of(self.generation)):
                 raise ValueError("A search may yield only its root, and forks of that.")
             if branch.finish_reason:
                 raise ValueError("A finished branch cannot be stepped.")
             checked.append(branch)
-        return checked
+            room -= branch.output_length
+        return checked, room
 
     def _parent_of(self, branch: CoreBranch) -> Sequence | None:
         """None if the branch sat out the current step."""
@@ -187,18 +189,17 @@ class Request:
             self._speculation.note_accepted(branch)
         return rows
 
-    def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]]) -> None:
-        spare = min(self._batch_logits - len(branches), self._room_beside(branches))
-        most_ahead = max(spare // len(branches), 0)
+    def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]], room: int) -> None:
+        most_ahead = min(self._batch_logits - len(branches), room) // len(branches)
         sequences = []
         for branch, rows in zip(branches, known, strict=True):
             parent, tokens = self._parent_of(branch), branch.cache_keys
             if parent and rows:  # It has nothing to feed, and keeps its slot until it catches up.
-                sequence = Sequence(branch, parent.tokens, parent.length, rows)
+                sequence = Sequence(branch, parent.tokens, parent.length, parent.length, rows)
             else:
-                ahead = self._tokens_ahead(branch, most_ahead)
+                ahead = self._tokens_ahead(branch, most_ahead) if most_ahead > 0 else ()
                 fed = tokens.extended(ahead) if ahead else tokens
-                sequence = Sequence(branch, fed, len(tokens.array) - 1, [])
+                sequence = Sequence(branch, fed, len(fed.array), len(tokens.array) - 1, [])
             if parent:
                 sequence.inherit(parent)
             sequences.append(sequence)
@@ -209,21 +210,10 @@ class Request:
 
     def _tokens_ahead(self, branch: CoreBranch, most: int) -> abc.Sequence[int]:
         """Jump-forward and speculation: what should follow a branch is fed along with it."""
-        forced = branch.forced()[:most] if most and self._jump_forward else ()
-        if self._speculation and branch.output_length:
+        forced = branch.forced()[:most] if self._jump_forward else ()
+        if self._speculation and self.is_decoding:
             return [*forced, *self._speculation.draft(branch, forced, most, self.batch_size)]
         return forced
-
-    def _room_beside(self, branches: list[CoreBranch]) -> int:
-        return self._room - sum([branch.output_length for branch in branches])
-
-    def _end_if_full(self, branches: list[CoreBranch]) -> None:
-        """Branches that would outgrow the whole KV cache end as at the end of the context."""
-        if (excess := len(branches) - self._room_beside(branches)) <= 0:
-            return
-        shared = min(common_prefix(branches[0].output, branch.output) for branch in branches)
-        for branch in branches if excess > shared * (len(branches) - 1) else ():
-            branch.end_with_next_token()
 
     def _emit(self, delta: Delta) -> None:
         if self._ended.get(delta.index) or not 0 <= delta.index < self.generation.sampling.n:
@@ -231,3 +221,11 @@ class Request:
         self._ended[delta.index] = delta.finish_reason is not None
         self._completion_tokens += len(delta.tokens)
         self.outbox.append(delta)
+
+
+def _end_unless_shared(branches: list[CoreBranch], excess: int) -> None:
+    """Branches that would outgrow the whole KV cache end as at the end of the context."""
+    shared = min(common_prefix(branches[0].output, branch.output) for branch in branches)
+    if excess > shared * (len(branches) - 1):
+        for branch in branches:
+            branch.end_with_next_token()

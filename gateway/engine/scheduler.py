@@ -45,7 +45,8 @@ class Scheduler:
     def step(self) -> None:
         """Plans a batch, runs it and samples it. Events and errors go to the requests' outboxes."""
         for request in self._running:
-            self._manager.place(request)
+            if request.unplaced or not request.is_decoding:
+                self._manager.place(request)
         while not self._fits():
             self._preempt()
         self._admit()

@@ -17,6 +17,7 @@ class Sequence:
     branch: CoreBranch
     tokens: TokenList[np.int64]
     """The branch's, and then any forced or drafted tokens that are fed ahead of it."""
+    length: int
     next_row: int
     """Each token from this position on still has to give a row of logits."""
     rows: list[Logits]
@@ -27,12 +28,8 @@ class Sequence:
     """How many tokens of an inherited slot are still right."""
 
     @property
-    def length(self) -> int:
-        return len(self.tokens.array)
-
-    @property
     def done(self) -> bool:
-        return self.next_row == len(self.tokens.array)
+        return self.next_row == self.length
 
     def inherit(self, parent: "Sequence") -> None:
         """Claims the slot that its branch had in the last step. Siblings claim the same one."""
@@ -41,6 +38,8 @@ class Sequence:
 
     def rows_after(self, tokens: TokenList[np.int64]) -> list[Logits]:
         """The rows from the end of `tokens` on, if they went the way that was fed ahead."""
+        if len(self.rows) < 2:
+            return []
         length = len(tokens.array)
         count = self.length - length + 1
         known = 0 < count < len(self.rows) and self.tokens.common_prefix(tokens) == length

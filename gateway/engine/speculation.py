@@ -27,10 +27,12 @@ class Speculation:
         self, branch: CoreBranch, forced: Sequence[int], most: int, batch_size: int
     ) -> Sequence[int]:
         """What may follow the forced tokens. A large batch has little time to spare for drafts."""
+        if not (longest := LONGEST_DRAFT // batch_size**2):
+            return ()
         self._earn(EARNED_BY_A_PASS)
         self._drafted_from[branch] = len(branch.ids) + len(forced)
         room = min(most, branch.tokens_left - 1) - len(forced)
-        if (count := min(room, int(self._budget), LONGEST_DRAFT // batch_size**2)) <= 0:
+        if (count := min(room, int(self._budget), longest)) <= 0:
             return ()
         tokens = self._drafter(branch.ids_with(forced), count)
         self._budget -= len(tokens)

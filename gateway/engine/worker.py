@@ -1,8 +1,9 @@
-"""The engine's thread, and the mail between it and the event loop."""
+"""The engine's thread, and the queues between it and the event loop."""
 
 import asyncio
 import threading
 from collections import defaultdict
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -13,9 +14,35 @@ from gateway.errors import GatewayError, shutting_down
 from gateway.events import Event, Usage
 from gateway.plugins.attribution import to_gateway_error
 
-# Unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
-Mailbox: TypeAlias = asyncio.Queue[Event | GatewayError]
-Mail: TypeAlias = list[tuple[Mailbox, Event | GatewayError]]
+Outputs: TypeAlias = list[Event | GatewayError]
+
+
+class OutputQueue:
+    """One request's events, on its event loop. They come a step's worth at a time.
+
+    It is unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._outputs: Outputs = []
+        self._ready = self.loop.create_future()
+
+    def put(self, outputs: Outputs) -> None:
+        self._outputs += outputs
+        if not self._ready.done():
+            self._ready.set_result(None)
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        while True:
+            await self._ready
+            outputs, self._outputs, self._ready = self._outputs, [], self.loop.create_future()
+            for output in outputs:
+                if isinstance(output, GatewayError):
+                    raise output
+                yield output
+                if isinstance(output, Usage):
+                    return
 
 
 class Worker:
@@ -26,22 +53,21 @@ class Worker:
         self._scheduled: list[Request] = []
         # Guards the two below. The thread never holds it while the model runs.
         self._changed = threading.Condition()
-        self._open: dict[Request, tuple[asyncio.AbstractEventLoop, Mailbox]] = {}
+        self._open: dict[Request, OutputQueue] = {}
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="gateway-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> Mailbox:
-        mailbox: Mailbox = asyncio.Queue()
+    def submit(self, request: Request) -> OutputQueue:
         with self._changed:
             if self._closing:
                 raise shutting_down()
-            self._open[request] = asyncio.get_running_loop(), mailbox
+            queue = self._open[request] = OutputQueue()
             self._changed.notify()
-        return mailbox
+        return queue
 
-    def withdraw(self, request: Request) -> None:
-        """Cancel a request, unless it has ended."""
+    def abort(self, request: Request) -> None:
+        """Does nothing to a request that has finished."""
         with self._changed:
             self._open.pop(request, None)
 
@@ -58,18 +84,18 @@ class Worker:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._open or self._scheduled or self._closing)
-                requests, closing = dict(self._open), self._closing
+                requests, closing = list(self._open), self._closing
             if closing:
-                self._fail(list(requests), shutting_down())
+                self._fail(requests, shutting_down())
                 return
             try:
-                self._catch_up(list(requests))
+                self._catch_up(requests)
                 self._scheduler.step()
             except BaseException as cause:  # If this thread ended, every request would hang.
-                self._fail(list(requests), to_gateway_error(cause, "The engine"))
+                self._fail(requests, to_gateway_error(cause, "The engine"))
                 self._start_afresh()
             else:
-                self._deliver(self._scheduled)
+                self._deliver(requests)
 
     def _catch_up(self, requests: list[Request]) -> None:
         if requests == self._scheduled:
@@ -92,25 +118,24 @@ class Worker:
 
     def _fail(self, requests: list[Request], error: GatewayError) -> None:
         for request in requests:
-            request.outbox.append(error)
+            request.fail(error)
         self._deliver(requests)
 
     def _deliver(self, requests: list[Request]) -> None:
-        """Wakes each loop once, however many requests have news."""
-        mail: dict[asyncio.AbstractEventLoop, Mail] = defaultdict(list)
+        """Wakes each loop once, however many requests have output."""
+        by_loop = defaultdict(list)
         with self._changed:
             for request in requests:
-                if request.outbox and request in self._open:
-                    loop, mailbox = self._open[request]
-                    mail[loop] += [(mailbox, event) for event in request.outbox]
-                    if isinstance(request.outbox[-1], Usage | GatewayError):
+                if request.outbox and (queue := self._open.get(request)):
+                    by_loop[queue.loop].append((queue, request.outbox))
+                    request.outbox = []
+                    if request.is_finished:
                         del self._open[request]
-                    request.outbox.clear()
-        for loop, letters in mail.items():
+        for loop, deliveries in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_post, letters)
+                loop.call_soon_threadsafe(_put_all, deliveries)
 
 
-def _post(letters: Mail) -> None:
-    for mailbox, event in letters:
-        mailbox.put_nowait(event)
+def _put_all(deliveries: list[tuple[OutputQueue, Outputs]]) -> None:
+    for queue, outputs in deliveries:
+        queue.put(outputs)

@@ -10,9 +10,9 @@ from itertools import cycle
 from typing import Any, Literal, Self, TypeAlias, overload
 
 from gateway.api.body import BodyReader, without_nulls
-from gateway.api.openai.chat import ChatDialect
-from gateway.api.openai.completions import CompletionDialect
-from gateway.api.openai.dialect import Dialect
+from gateway.api.openai.chat import ChatRequest
+from gateway.api.openai.completions import CompletionRequest
+from gateway.api.openai.request import GenerationRequest
 from gateway.core import Core
 from gateway.errors import RequestError, SettingError
 from gateway.generation import Chat, Embeddings, Generation, Texts
@@ -76,7 +76,7 @@ class Pipeline:
             dict(turn) if isinstance(turn, Mapping) else {"role": role, "content": turn}
             for role, turn in turns
         ]
-        return self._run(ChatDialect(), {**fields, "messages": messages}, config, stream)
+        return self._run(ChatRequest, {**fields, "messages": messages}, config, stream)
 
     @overload
     def generate(
@@ -93,7 +93,7 @@ class Pipeline:
         body = {**fields, "prompt": prompt if isinstance(prompt, str) else list(as_ids(prompt))}
         if hasattr(rows := body.get("prompt_embeds"), "tolist"):
             body["prompt_embeds"] = rows.tolist()  # type: ignore[union-attr]
-        return self._run(CompletionDialect(), body, config, stream)
+        return self._run(CompletionRequest, body, config, stream)
 
     def close(self) -> None:
         self._host.close()
@@ -105,18 +105,16 @@ class Pipeline:
         self.close()
 
     def _run(
-        self, dialect: Dialect[Any], given: dict[str, Any], config: Config, stream: bool
+        self, kind: type[GenerationRequest], given: dict[str, Any], config: Config, stream: bool
     ) -> Output | Iterator[Output]:
         if config is not None:
             given = sampling_fields(config, self._model) | without_nulls(given)
-        reader = BodyReader(dialect.body, self._gateway.fields[dialect.name], ignore_unknown=False)
+        reader = BodyReader(kind, self._gateway.fields[kind.dialect], ignore_unknown=False)
         body, fields = reader.validate(given)
-        prompt, *others = dialect.prompts(body)
+        generation, *others = body.generations(fields, max_tokens=None)
         if others:
             raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
-        sampling = body.sampling(max_tokens=None)
-        generation = Generation(prompt, body.model, sampling, dialect.name, fields, stream=stream)
-        generation = replace(generation, cache_scope=body.cache_salt)
+        generation = replace(generation, stream=stream)
         if config is not None:
             generation = self._fitted(generation, config)
         return self._stream(generation) if stream else whole_of(self._host.deltas(generation))

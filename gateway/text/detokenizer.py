@@ -17,6 +17,7 @@ class Detokenizer:
         encoded = [stop.encode() for stop in stops]
         spelling = {stop for piece in control_pieces for stop in encoded if piece and piece in stop}
         self._stops = [(stop, stop in spelling) for stop in encoded]
+        self._openers = frozenset(stop[0] for stop in encoded)
         self._tokens: tuple[Token, ...] = ()
         self._text = b""
         self._spelt = b""
@@ -41,11 +42,19 @@ class Detokenizer:
 
     def release(self, *, everything: bool) -> Delta:
         """Give up the tokens that are settled, with their text."""
-        count, size = (len(self._tokens), len(self._text)) if everything else self._settled()
-        text, tokens = self._text[:size], self._tokens[:count]
-        self._text, self._tokens = self._text[size:], self._tokens[count:]
-        self._spelt = self._spelt[sum(len(token.bytes) for token in tokens) :]
+        text, tokens = self._text, self._tokens
+        if everything or self._is_settled():
+            self._text, self._spelt, self._tokens = b"", b"", ()
+        else:
+            count, size = self._settled()
+            self._text, self._tokens = text[size:], tokens[count:]
+            text, tokens = text[:size], tokens[:count]
+            self._spelt = self._spelt[sum(len(token.bytes) for token in tokens) :]
         return Delta(0, text.decode(errors="replace"), tokens)
+
+    def _is_settled(self) -> bool:
+        """A quick test that most tokens pass: no half character, and no stop's first byte."""
+        return self._text[-1:] < b"\x80" and self._openers.isdisjoint(self._spelt)
 
     def _text_before(self, spelt: int) -> int:
         """How many of the first `spelt` bytes of the tokens are text."""

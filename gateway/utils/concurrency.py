@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, TypeVar
@@ -21,6 +21,37 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[tuple[int, T], None]:
+    """The items of all the streams as they come, each with its stream's index.
+
+    An error in one stream, or closing the result, cancels the reading of the others.
+    """
+    if len(streams) == 1:
+        async for only in streams[0]:
+            yield 0, only
+        return
+
+    queue: asyncio.Queue[tuple[int, T] | asyncio.Task[None]] = asyncio.Queue()
+
+    async def pump(index: int) -> None:
+        async for each in streams[index]:
+            queue.put_nowait((index, each))
+            await asyncio.sleep(0)
+
+    pumps = [asyncio.create_task(pump(index)) for index in range(len(streams))]
+    try:
+        for task in pumps:
+            task.add_done_callback(queue.put_nowait)
+        for _ in pumps:
+            while isinstance(item := await queue.get(), tuple):
+                yield item
+            item.result()
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gateway.testing.scripted import ScriptedRunner, babble, saying
-from gateway_speculation import look_up
+from gateway_speculation.lookup import PromptLookup
 from tests.support.plugins import plugin
 from tests.support.schemas import record
 
@@ -62,9 +62,19 @@ def test_a_plugins_drafter_takes_over_and_is_backed_off_when_it_misses(serve):
 
 def test_the_draft_is_what_followed_the_latest_longest_match():
     chance = random.Random(0)
-    for _ in range(300):
-        text = bytes(chance.choices(b"abc", k=chance.randint(1, 40)))
-        size = max(n for n in range(17) if n == 0 or (n < len(text) and text[-n:] in text[:-1]))
-        start = text[:-1].rfind(text[len(text) - size :]) + size
-        expected = text[start : start + min(5, size - 1)] if size >= 3 else b""
-        assert bytes(look_up(np.array(list(text), np.int32), 5)) == expected
+    for _ in range(100):
+        whole, look_up = bytes(chance.choices(b"abc", k=60)), PromptLookup()
+        for length in sorted(chance.sample(range(1, 60), 12)):
+            text = whole[:length]
+            size = max(n for n in range(17) if not n or (n < length and text[-n:] in text[:-1]))
+            start = text[:-1].rfind(text[length - size :]) + size
+            expected = text[start : start + min(5, size - 1)] if size >= 3 else b""
+            assert bytes(look_up(np.array(list(text), np.int32), 5)) == expected
+
+
+def test_choices_that_share_a_drafter_draft_only_from_their_own_text():
+    look_up = PromptLookup()
+    texts = [b"Go: abcXYZ abc", b"Go: 123456 abc", b"Go: 1", b"Go: 123456 abc 123"]
+    drafts = [bytes(look_up(np.array(list(text), np.int32), 5)) for text in texts]
+    assert drafts[:3] == [b"XYZ", b"", b""]
+    assert b"456 a".startswith(drafts[3])

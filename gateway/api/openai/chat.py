@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from gateway.api.body import Body, RequestObject
-from gateway.api.openai.dialect import Dialect, Json
+from gateway.api.body import RequestObject
+from gateway.api.openai.request import GenerationRequest, Json
 from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat
@@ -49,7 +49,13 @@ class Message(RequestObject):
         return self
 
 
-class ChatRequest(Body):
+class ChatRequest(GenerationRequest):
+    dialect = "chat"
+    path = "/v1/chat/completions"
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
     )
@@ -63,33 +69,24 @@ class ChatRequest(Body):
     )
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
 
-
-class ChatDialect(Dialect[ChatRequest]):
-    name = "chat"
-    path = "/v1/chat/completions"
-    id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    body = ChatRequest
-
-    def prompts(self, body: ChatRequest) -> list[Chat]:
-        continues = body.continue_final_message
-        if continues and body.add_generation_prompt:
+    def prompts(self) -> list[Chat]:
+        continues = self.continue_final_message
+        if continues and self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 param="continue_final_message",
             )
-        opens = not continues and body.add_generation_prompt is not False
-        messages = tuple(message.model_dump() for message in body.messages)
-        return [Chat(messages, opens, continues, body.chat_template_kwargs)]
+        opens = not continues and self.add_generation_prompt is not False
+        messages = tuple(message.model_dump() for message in self.messages)
+        return [Chat(messages, opens, continues, self.chat_template_kwargs)]
 
-    def opening(self) -> Json:
+    def choice_opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def content(self, delta: Delta) -> Json:
+    def choice_content(self, delta: Delta) -> Json:
         return {"delta": {"content": delta.text} if delta.text else {}}
 
-    def whole(self, choice: Json) -> Json:
+    def whole_choice(self, choice: Json) -> Json:
         message = {"refusal": None, **choice.pop("delta")}
         if calls := message.get("tool_calls"):
             message["content"] = message["content"] or None

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from gateway.api.body import Body
-from gateway.api.openai.dialect import Dialect, Json
+from gateway.api.openai.request import GenerationRequest, Json
 from gateway.api.tensors import read_embeddings
 from gateway.errors import RequestError
 from gateway.events import Delta
@@ -14,7 +13,12 @@ from gateway.generation import AnyPrompt
 EncodedRows = str | list[str] | list[list[float]] | list[list[list[float]]]
 
 
-class CompletionRequest(Body):
+class CompletionRequest(GenerationRequest):
+    dialect = "completions"
+    path = "/v1/completions"
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
     prompt: str | list[str] | list[int] | list[list[int]] = Field(
@@ -28,25 +32,17 @@ class CompletionRequest(Body):
     )
     max_tokens: int | None = Field(16, ge=0, description="Capped at the end of the context.")
 
-
-class CompletionDialect(Dialect[CompletionRequest]):
-    name = "completions"
-    path = "/v1/completions"
-    id_prefix = "cmpl"
-    reply_object = chunk_object = "text_completion"
-    body = CompletionRequest
-
-    def prompts(self, body: CompletionRequest) -> list[AnyPrompt]:
+    def prompts(self) -> list[AnyPrompt]:
         # The SDK insists on a `prompt`, so an empty one beside embeddings stands for none.
-        if not body.prompt and not body.prompt_embeds:
+        if not self.prompt and not self.prompt_embeds:
             raise RequestError("prompt: this is required, and cannot be empty.", param="prompt")
-        return [*body.prompt_embeds, *_each(body.prompt)]
+        return [*self.prompt_embeds, *_each(self.prompt)]
 
-    def count(self, body: CompletionRequest) -> int:
-        is_batch = isinstance(body.prompt, list) and not isinstance(next(iter(body.prompt), 0), int)
-        return len(body.prompt_embeds) + (len(body.prompt) if is_batch else bool(body.prompt))
+    def prompt_count(self) -> int:
+        is_batch = isinstance(self.prompt, list) and not isinstance(next(iter(self.prompt), 0), int)
+        return len(self.prompt_embeds) + (len(self.prompt) if is_batch else bool(self.prompt))
 
-    def content(self, delta: Delta) -> Json:
+    def choice_content(self, delta: Delta) -> Json:
         return {"text": delta.text}
 
 

@@ -1,6 +1,7 @@
 """A backend whose forward pass costs nothing, so that only the host's work is left to measure."""
 
 import string
+import time
 
 import numpy as np
 from pydantic import BaseModel
@@ -40,6 +41,8 @@ class ReadyRows(Runner):
         self._rows = [make_row(random) for _ in range(ROWS)]
 
     def forward(self, feeds):
+        if not all(feed.position for feed in feeds):
+            time.sleep(0.1)  # A prefill waits for the other streams, so that they decode together.
         return [
             Logits(self._rows[hash((feed.position + index, feed.tokens[index])) % ROWS])
             for feed in feeds
@@ -59,6 +62,10 @@ class ReadyRows(Runner):
         pass
 
 
+class Options(BaseModel):
+    pass
+
+
 @hookimpl
 def gateway_backend():
-    return Backend("ready_rows", BaseModel, lambda *_: ReadyRows())
+    return Backend("ready_rows", Options, lambda *_: ReadyRows())

@@ -1,0 +1,72 @@
+"""What the bodies of chat and completions share."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from gateway.api.body import RequestObject
+from gateway.errors import RequestError
+from gateway.events import Delta
+from gateway.generation import AnyPrompt, Generation, Sampling
+
+Json: TypeAlias = dict[str, Any]
+
+
+class StreamOptions(RequestObject):
+    include_usage: bool = False
+    include_obfuscation: bool = Field(False, description="Only false is supported.")
+
+
+class GenerationRequest(Sampling):
+    # A body knows how it becomes generations, and how their deltas become choices.
+    dialect: ClassVar[str]
+    path: ClassVar[str]
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    model: str = "default"
+    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
+
+    @model_validator(mode="after")
+    def _check_stream_options(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise RequestError("stream_options needs `stream: true`.", param="stream_options")
+        if self.stream_options and self.stream_options.include_obfuscation:
+            param = "stream_options.include_obfuscation"
+            raise RequestError(f"{param} is not supported.", param=param)
+        return self
+
+    def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
+        """One for each prompt, with `usual` for the sampling fields that the body left out."""
+        sampling = self.extract(**usual)
+        if self.max_completion_tokens is not None:
+            sampling = sampling.model_copy(update={"max_tokens": self.max_completion_tokens})
+        shared = Generation("", self.model, sampling, self.dialect, fields)
+        shared = replace(shared, stream=self.stream, cache_scope=self.cache_salt)
+        return [replace(shared, prompt=prompt) for prompt in self.prompts()]
+
+    @abstractmethod
+    def prompts(self) -> Sequence[AnyPrompt]: ...
+
+    def prompt_count(self) -> int:
+        """Without making the prompts, so that too large a batch costs nothing."""
+        return 1
+
+    @abstractmethod
+    def choice_content(self, delta: Delta) -> Json:
+        """Where the text goes in a streamed choice."""
+
+    def choice_opening(self) -> Json | None:
+        """What each streamed choice begins with."""
+        return None
+
+    def whole_choice(self, choice: Json) -> Json:
+        """A choice of a whole reply, from its chunks joined together."""
+        return choice
