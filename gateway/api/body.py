@@ -33,11 +33,14 @@ class BodyReader(Generic[ModelT]):
         self._ignore_unknown = ignore_unknown
         self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
 
+    def takes(self, name: str) -> bool:
+        return name in self._known or self._model.model_config.get("extra") == "allow"
+
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
         data = without_nulls(data)
-        for name in () if self._model.model_config.get("extra") == "allow" else data:
-            if name not in self._known:
+        for name in data:
+            if not self.takes(name):
                 self._check_unclaimed(name, data[name])
         body = validate_request(self._model, data)
         return body, self._fields.from_request(data) if self._fields else {}

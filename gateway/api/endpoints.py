@@ -12,12 +12,13 @@ from pydantic import BaseModel
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
 from gateway.api.exchange import Endpoint, Exchange
-from gateway.api.parsing import parse_body
+from gateway.api.parsing import FIELD, parse_body
 from gateway.api.writer import Writer
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.plugins.attribution import attribute_errors
 from gateway.request.context import current_request
+from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 
 JSON = "application/json"
@@ -34,6 +35,7 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
     )
 
     limits = gateway.settings.limits
+    takes_embeddings = reader.takes(FIELD)
 
     def read(raw: bytearray) -> tuple[Any, dict[str, Any]]:
         return reader.validate(parse_body(raw, limits))
@@ -47,6 +49,8 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
             raw = bytearray()  # Joining a large body at the end would hold up the event loop.
             async for block in request.stream():
                 raw += block
+                if not takes_embeddings:
+                    require_within(limits, "body_bytes", len(raw), None, 413)
             body, fields = (
                 await asyncio.to_thread(read, raw) if len(raw) > LARGE_BYTES else read(raw)
             )

@@ -1,44 +1,25 @@
-"""Reading embeddings in slices gives what one parser would, and lets other work run."""
+"""A body over `limits.body_bytes` takes another parser, which must give the same result."""
 
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from gateway import RequestError
-from gateway.api import parsing
+from gateway.api.parsing import parse_body, size_beside_embeddings
 from gateway.settings.schema import Limits
 from gateway.testing import ScriptedRunner
+from tests.support.server import COMPLETIONS, JSON, error_in
+
+ANY_IS_LARGE = Limits(body_bytes=1)
 
 
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(each) for key, each in value.items()}
     return list(map(plain, value)) if isinstance(value, list | np.ndarray) else value
-
-
-def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch):
-    monkeypatch.setattr(parsing, "SLICE_BYTES", 7)
-    chance, sliced = random.Random(0), 0
-    for _ in range(3000):
-        shape = [chance.randint(0, 4) for _ in range(chance.randint(1, 3))]
-        rows = (np.arange(np.prod(shape)).reshape(shape) / 2).tolist()
-        parts = [("prompt_embeds", rows), ('a"prompt_embeds', [1]), ("b", {"prompt_embeds": [2]})]
-        body = dict(chance.sample(parts, chance.randint(1, 3)))
-        raw = bytearray(json.dumps(body, indent=chance.choice([None, 1])).encode())
-        for _ in range(chance.randint(0, 2)):
-            raw[chance.randrange(len(raw))] = chance.choice(b'[],"} 5')
-        try:
-            expected = json.loads(raw)
-        except ValueError:
-            with pytest.raises(RequestError):
-                parsing.parse_body(raw, Limits())
-        else:
-            found = parsing.parse_body(raw, Limits())
-            sliced += "array" in repr(found)
-            assert_same(plain(found), expected)
-    assert sliced > 300
 
 
 def assert_same(found, expected):
@@ -52,16 +33,73 @@ def assert_same(found, expected):
         assert_same(*pair)
 
 
+@pytest.mark.parametrize("limits", [Limits(), ANY_IS_LARGE], ids=["small", "large"])
+def test_any_body_whole_or_damaged_is_read_as_json_reads_it(limits):
+    chance, as_arrays = random.Random(0), 0
+    for _ in range(3000):
+        shape = [chance.randint(0, 4) for _ in range(chance.randint(1, 3))]
+        rows = (np.arange(np.prod(shape)).reshape(shape) / 2).tolist()
+        parts = [("prompt_embeds", rows), ('a"prompt_embeds', [1]), ("b", {"prompt_embeds": [2]})]
+        body = dict(chance.sample(parts, chance.randint(1, 3)))
+        raw = bytearray(json.dumps(body, indent=chance.choice([None, 1])).encode())
+        for _ in range(chance.randint(0, 2)):
+            raw[chance.randrange(len(raw))] = chance.choice(b'[],"} 5')
+        try:
+            expected = json.loads(raw)
+        except ValueError:
+            with pytest.raises(RequestError):
+                parse_body(raw, limits)
+        else:
+            found = parse_body(raw, limits)
+            as_arrays += "array" in repr(found)
+            assert_same(plain(found), expected)
+    assert as_arrays > 300 or limits is not ANY_IS_LARGE
+
+
 @pytest.mark.parametrize("flat", [False, True])
-def test_two_thousand_rows_of_4096_are_read_in_small_slices(serve, monkeypatch, flat):
-    sizes, parse = [], parsing.from_json
-    monkeypatch.setattr(
-        parsing, "from_json", lambda raw, **options: sizes.append(len(raw)) or parse(raw, **options)
-    )
-    client = serve(ScriptedRunner(embedding_width=4096, batch_tokens=2000))
+def test_two_thousand_rows_of_4096_are_served_beyond_the_usual_limit(serve, flat):
+    runner = ScriptedRunner(embedding_width=4096, batch_tokens=2000)
+    client = serve(runner, limits={"body_bytes": 100_000})
     row = "97" + ",0" * 4095
     rows = ",".join([row if flat else f"[{row}]"] * 2000)
-    body = f'{{"prompt_embeds": [{rows}], "prompt_token_ids": {[0] * 2000}, "top_k": 1}}'
+    body = f'{{"prompt_token_ids": {[0] * 2000}, "prompt_embeds": [{rows}], "top_k": 1}}'
     reply = client.http.post("/generate", content=body).json()
-    assert max(sizes) < 40_000
     assert reply["text"] == client.text(prompt="a" * 2000, temperature=0)
+
+
+def peak_memory(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_large_rows_take_less_memory_than_their_text():
+    raw = bytearray(json.dumps({"prompt_embeds": [[0.12345678] * 1024] * 100}).encode())
+    assert peak_memory(parse_body, raw, ANY_IS_LARGE) < len(raw) / 2
+
+
+@pytest.mark.parametrize("field", ["prompt_embeds", "metadata"])
+@pytest.mark.parametrize("item", [[], {}, "a"])
+def test_a_body_of_tiny_items_is_measured_without_being_built(field, item):
+    raw = bytearray(json.dumps({field: [[item] * 100_000]}).encode())
+    assert size_beside_embeddings(raw) >= len(raw)
+    assert peak_memory(size_beside_embeddings, raw) < 2 * len(raw)
+
+
+@pytest.mark.parametrize("rows", [[[1, "2"]], [[1, 2], 3], [[[1, None]]], {"a": 1}, [True]])
+def test_large_embeddings_that_are_not_rows_are_refused_by_name(serve, rows):
+    body = json.dumps({"prompt_embeds": rows})
+    padded = body[:-2] + " " * 500 + body[-2:]
+    response = serve(limits={"body_bytes": 400}).http.post(
+        COMPLETIONS, content=padded, headers=JSON
+    )
+    assert error_in(response, 400)["param"] == "prompt_embeds"
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_json_lacks_is_refused_at_any_depth(number):
+    with pytest.raises(RequestError, match="not valid JSON"):
+        parse_body(bytearray(b'{"metadata": {"a": [%b]}}' % number.encode()), Limits())

@@ -1,12 +1,12 @@
-"""Stops reading a body that is over the limit, on every route."""
+"""Holds every route's body to `limits.body_bytes`, not counting its `prompt_embeds`."""
+
+import asyncio
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api.parsing import FIELD
+from gateway.api.parsing import FIELD, size_beside_embeddings
 from gateway.settings.schema import Limits
-
-KEY = f'"{FIELD}"'.encode()
 
 
 class LimitBodySize:
@@ -17,24 +17,34 @@ class LimitBodySize:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        usual, with_rows = self._limits.body_bytes, self._limits.prompt_embeds_bytes
-        announced = int(dict(scope["headers"]).get(b"content-length", 0))
-        size, tail, has_rows = 0, b"", False
+        usual = self._limits.body_bytes
+        largest = max(usual, self._limits.prompt_embeds_bytes)
+        announced, body = int(dict(scope["headers"]).get(b"content-length", 0)), bytearray()
 
-        async def counted() -> Message:
-            nonlocal size, tail, has_rows
-            if announced <= max(usual, with_rows):
-                message = await receive()
-                block = message.get("body", b"")
-                has_rows = has_rows or KEY in tail + block
-                size, tail = size + len(block), (tail + block[-len(KEY) :])[-len(KEY) :]
-                if size <= (with_rows if has_rows else usual):
-                    return message
-            # FastAPI would word any other kind of exception as a body that does not parse.
-            raise HTTPException(
-                413,
-                f"The body is over this server's limits.body_bytes, which is {usual} (with "
-                f"{FIELD}, limits.prompt_embeds_bytes, which is {with_rows})",
-            )
+        async def receive_within_limits() -> Message:
+            if announced > largest:
+                raise self._too_large()
+            message = await receive()
+            body.extend(message.get("body", b""))
+            if len(body) > largest:
+                raise self._too_large()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                size = len(body)
+                if size > usual:
+                    size = await asyncio.to_thread(size_beside_embeddings, body)
+                body.clear()
+                if size > usual:
+                    raise self._too_large()
+            return message
 
-        await self._app(scope, counted, send)
+        await self._app(scope, receive_within_limits, send)
+
+    def _too_large(self) -> HTTPException:
+        """FastAPI would word any other kind of exception as a body that does not parse."""
+        limits = self._limits
+        return HTTPException(
+            413,
+            f"The body is over this server's limits.body_bytes, which is {limits.body_bytes} "
+            f"(for valid JSON with {FIELD}, limits.prompt_embeds_bytes, which is "
+            f"{limits.prompt_embeds_bytes})",
+        )
