@@ -1,21 +1,70 @@
 import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache
+from pathlib import Path
 
 import pytest
-import torch
 from huggingface_hub import constants
-from transformers import AutoTokenizer
 
 from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
 from gateway_common.cores import usable_cores
 from tests.support.agents import Speaker
 from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
+from tests.support.lazy import torch, transformers
 from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, Client, float32, running
+
+ENGINES = {"torch", "transformers", "llama_cpp"}
+MODEL_FIXTURES = {"reference", "both", "mini_folder", "toy", "load"}
+# All that they test needs a model or a large library, which they import at once.
+MODEL_PATHS = [
+    "backends/llama_cpp",
+    "backends/torch",
+    "backends/test_auto.py",
+    "backends/test_conformance.py",
+    "backends/test_interchange.py",
+    "backends/test_tensorrt_llm.py",
+    "gateway/api/test_clients.py",
+    "gateway/api/test_prompt_embeds.py",
+    "gateway/pipeline",
+    "gateway/workers",
+    "plugins/test_embeddings.py",
+    "plugins/test_matrix.py",
+    "plugins/test_playground.py",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that need no model")
+
+
+def pytest_ignore_collect(collection_path, config):
+    paths = (Path(__file__).parent / path for path in MODEL_PATHS)
+    return True if config.getoption("quick") and collection_path in paths else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        assert not ENGINES & sys.modules.keys(), "Import engines from tests.support.lazy."
+        slow = {
+            item
+            for item in items
+            if item.get_closest_marker("model") or MODEL_FIXTURES.intersection(item.fixturenames)
+        }
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(autouse=True)
+def _quick_imports_no_engine(pytestconfig):
+    absent = ENGINES - sys.modules.keys()
+    yield
+    if pytestconfig.getoption("quick"):
+        assert not absent & sys.modules.keys(), "This test needs `@pytest.mark.model`."
 
 
 def pytest_configure(config):
@@ -24,7 +73,8 @@ def pytest_configure(config):
         cores = sorted(os.sched_getaffinity(0))
         index = int(worker["workerid"].removeprefix("gw")) % len(cores)
         os.sched_setaffinity(0, cores[index :: worker["workercount"]])
-        torch.set_num_threads(usable_cores())
+        if not config.getoption("quick"):
+            torch.set_num_threads(usable_cores())
 
 
 def pytest_collection_finish():
@@ -67,7 +117,10 @@ def smol(both, request):
 @pytest.fixture(scope="session")
 def mini_folder(tmp_path_factory):
     """SmolLM2's vocabulary and context on a tiny random body, which is many times as fast."""
-    folder, tokenizer = tmp_path_factory.mktemp("mini"), AutoTokenizer.from_pretrained(SMOL)
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("mini"),
+        transformers.AutoTokenizer.from_pretrained(SMOL),
+    )
     return save_checkpoint(folder, tokenizer, max_position_embeddings=8192)
 
 
@@ -141,7 +194,10 @@ def serve(_close_later):
         _close_later(stack.pop_all())
 
 
-@pytest.fixture(scope="session", params=["scripted", *BACKENDS])
+@pytest.fixture(
+    scope="session",
+    params=["scripted", *(pytest.param(name, marks=pytest.mark.model) for name in BACKENDS)],
+)
 def fake(request, tmp_path_factory):
     """A server on each backend, for the tests to which it does not matter what the model says."""
     model = {"source": "fake", "backend": "scripted"}

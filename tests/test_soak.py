@@ -6,7 +6,7 @@ from gateway.testing.scripted import ScriptedRunner
 from tests.support.soak import PLUGINS, Soak
 
 
-def test_a_crowd_with_disconnects_and_faults_gets_right_answers_and_leaves_nothing(serve, caplog):
+def test_many_clients_with_disconnects_and_faults_get_right_answers_and_leak_nothing(serve, caplog):
     caplog.set_level(logging.CRITICAL, "gateway")  # pytest would keep every record.
     runner = ScriptedRunner(sequences=32, batch_tokens=512, batch_logits=32)
     runner.batches = deque(maxlen=1)

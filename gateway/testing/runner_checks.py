@@ -4,10 +4,13 @@ import random
 
 import numpy as np
 
+from gateway.decoding import bitmasks
+from gateway.decoding.draws import Draw
 from gateway.decoding.logits import Logits
+from gateway.decoding.penalties import Penalties
 from gateway.generation import Sampling
 from gateway.testing.driver import Driver
-from gateway.testing.judging import TEXT, NotApplicableError, require
+from gateway.testing.judging import TEXT, BreachError, NotApplicableError, require
 
 
 def tokens_spell_the_text(driver: Driver) -> None:
@@ -58,6 +61,37 @@ def rows_agree_with_their_values(driver: Driver) -> None:
             draws = [[mine.draw(sampling, (key,)) for key in range(20)] for _ in range(2)]
             require(draws[0] == draws[1], "one key gave two draws")
             require(min(map(theirs.logprob, draws[0])) >= scores[worst], "a draw broke its filter")
+
+
+def a_batch_is_sampled_as_asked(driver: Driver) -> None:
+    """a batch is sampled as each row asks"""
+    driver.needs(length=4)
+    rows = driver.feed({0: driver.words(4)}, logits=2)
+    draws: list[Draw] = []
+    for row in rows:
+        best = np.array([token for token, _ in row.top(3)], np.int32)
+        lower = best[:2], np.array([-30, -20], np.float32)
+        others = np.packbits(np.arange(len(row.values)) != best[0], bitorder="little")
+        draws += [
+            Draw(row, sampling, (len(draws), 1), penalties, bitmask, 2)
+            for sampling in (Sampling(temperature=0), Sampling(temperature=2, top_k=3))
+            for penalties in (None, Penalties(lower, None, None), Penalties(None, (best, 9), lower))
+            for bitmask in (None, others)
+        ]
+    samples, again = (driver.runner.sample_batch(draws) for _ in range(2))
+    require(len(samples) == len(draws), f"{len(samples)} samples for {len(draws)} draws")
+    for draw, sample, repeat in zip(draws, samples, again, strict=True):
+        if not sample or not repeat or sample.logprob is None:
+            raise BreachError("a draw got no token, or no logprob")
+        require(sample.token == repeat.token, "one key gave two draws")
+        plain = Logits(draw.logits.values)
+        scores = (draw.penalties.apply(plain) if draw.penalties else plain).values
+        scores = scores if draw.bitmask is None else bitmasks.masked(scores, draw.bitmask)
+        _, least = Logits(scores).largest(1 if draw.is_greedy else 3)[-1]
+        require(scores[sample.token] >= least - 1e-4, "a draw broke its penalties, mask or filter")
+        found = [sample.logprob, *(score for _, score in sample.top)]
+        expected = [plain.logprob(sample.token), *(score for _, score in plain.top(2))]
+        driver.judge.same(found, expected, "a sample's logprobs")
 
 
 def steps_equal_one_pass(driver: Driver) -> None:
@@ -141,6 +175,7 @@ CHECKS = [
     tokens_spell_the_text,
     logits_are_sound,
     rows_agree_with_their_values,
+    a_batch_is_sampled_as_asked,
     steps_equal_one_pass,
     batched_equals_alone,
     fork_equals_recomputation,

@@ -17,11 +17,11 @@ def skipped(model):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_smollm2(backend):
+def test_smollm2_passes_the_conformance_suite(backend):
     assert skipped(float32(SMOL, backend, **SMALL)) == []
 
 
-def test_distilgpt2_on_torch():
+def test_distilgpt2_passes_the_conformance_suite_on_torch():
     assert skipped(float32(GPT2, "torch", **SMALL)) == []
 
 

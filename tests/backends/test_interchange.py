@@ -75,7 +75,9 @@ def greedy_scores(source, prompt, count):
     ids=str,
 )
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_crowd_gets_the_same_answers_at_the_edges_of_the_options(toy, backend, options):
+def test_concurrent_requests_get_the_same_answers_at_the_edges_of_the_options(
+    toy, backend, options
+):
     chance = random.Random(0)
     prompts = [[7] * chance.randint(1, 90) + chance.choices(range(3, 250), k=30) for _ in range(10)]
     request = {"n": 3, "temperature": 0, "max_tokens": 40, "ignore_eos": True, "logprobs": 0}
@@ -89,7 +91,7 @@ def test_a_crowd_gets_the_same_answers_at_the_edges_of_the_options(toy, backend,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_in_deterministic_mode_cold_warm_and_crowded_runs_are_equal_to_the_bit(
+def test_in_deterministic_mode_cold_warm_and_batched_runs_are_equal_to_the_bit(
     mini_folder, backend
 ):
     request = {"prompt": "Describe a harbour at dawn.", "temperature": 0, "seed": 3, "logprobs": 1}

@@ -42,7 +42,7 @@ def outcome(client, **request):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_conformance(toy, sampler):
+def test_it_passes_the_conformance_suite(toy, sampler):
     with standing_in():
         report = check(**float32(toy(), "tensorrt_llm", sampler_type=sampler))
     assert {result.outcome for result in report.results} == {"pass"}, report

@@ -106,8 +106,8 @@ async def measure(url, stream):
     """The median milliseconds of one client, and the requests a second of many."""
     latency = statistics.median(await keep_asking(url, stream, SECONDS))
     start = time.perf_counter()
-    crowd = await asyncio.gather(*(keep_asking(url, stream, SECONDS) for _ in range(CLIENTS)))
-    return 1000 * latency, sum(map(len, crowd)) / (time.perf_counter() - start)
+    latencies = await asyncio.gather(*(keep_asking(url, stream, SECONDS) for _ in range(CLIENTS)))
+    return 1000 * latency, sum(map(len, latencies)) / (time.perf_counter() - start)
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 
 from gateway import LogitsProcessor, hookimpl
 from gateway.testing.scripted import END, ScriptedRunner, babble, saying
+from tests.support.lazy import torch
 from tests.support.reference import Reference
 from tests.support.server import Client, float32, running, text_of, user, wait_until
 

@@ -118,7 +118,7 @@ def test_beams_on_two_models_and_their_requests_as_code(serve, visit, capsys, mo
     assert capsys.readouterr().out.split() == texts
 
 
-def test_schemas_errors_and_stopping(serve, visit):
+def test_the_page_takes_a_schema_shows_errors_and_stops_a_reply(serve, visit):
     client = serve(ScriptedRunner(delay=0.002))
     page = visit(client)
     page.check("[name=constrain]")

@@ -1,12 +1,13 @@
-"""/v1/responses, against OpenAI's description and its SDK."""
+"""/v1/responses, against the OpenAI SDK and its types."""
 
 from itertools import groupby
 
 import openai
 import pytest
+from openai.types import responses
 from pydantic import BaseModel
 
-from tests.support import openapi
+from tests.support import replies
 from tests.support.agents import LAMP, THINKER
 from tests.support.server import error_in, user
 
@@ -19,7 +20,7 @@ EVERYTHING = f"<think>Hm.</think>Sure.\n{CALL}\n{CALL}"
 def whole(client, **body):
     response = client.http.post(PATH, json={"input": "Go", "temperature": 0, **body})
     assert response.status_code == 200, response.text
-    return openapi.parse(response.text, "Response")
+    return replies.parse(response.text, responses.Response)
 
 
 def events(client, **body):
@@ -30,7 +31,8 @@ def events(client, **body):
     for frame in response.text.removesuffix("\n\n").split("\n\n"):
         name, data = (line.partition(": ")[2] for line in frame.split("\n"))
         words = name.removeprefix("response.").replace("output_text", "text").replace(".", "_")
-        found.append(openapi.parse(data, f"Response{words.title().replace('_', '')}Event"))
+        kind = getattr(responses, f"Response{words.title().replace('_', '')}Event")
+        found.append(replies.parse(data, kind))
         assert (found[-1]["type"], found[-1]["sequence_number"]) == (name, len(found) - 1)
     return found
 

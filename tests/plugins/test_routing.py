@@ -88,7 +88,7 @@ def test_replicas_take_turns_behind_a_model_that_refuses(fleet):
     assert served_by(client, 3, logit_bias={999: 1}) == ["a", "b", "a"]
 
 
-def test_a_rest_ends(fleet):
+def test_a_failed_model_is_tried_again_after_its_cooldown(fleet):
     client, a, _ = fleet("a", "cpu", cooldown_seconds=0.2)
     a.acts.append(cut)
     assert served_by(client) == ["cpu"]

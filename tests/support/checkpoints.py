@@ -2,13 +2,8 @@
 
 import json
 
-import tokenizers
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from gateway.testing.scripted import TEMPLATE
+from tests.support.lazy import torch, transformers
 
 TINY = {
     "hidden_size": 64,
@@ -47,7 +42,9 @@ def save_checkpoint(folder, tokenizer, model_type="llama", *, shard="1GB", **con
         **special,
         **ARCHITECTURES.get(model_type, {}),
     } | config
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **config)
+    )
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.5)
@@ -58,6 +55,8 @@ def save_checkpoint(folder, tokenizer, model_type="llama", *, shard="1GB", **con
 
 def confine_to_letters(folder):
     """Makes a model babble in lower case, as the scripted one does."""
+    from safetensors.torch import load_file, save_file
+
     weights = load_file(folder / "model.safetensors")
     head = torch.zeros_like(weights["lm_head.weight"])
     head[ord("a") : ord("z") + 1] = 8 * weights["lm_head.weight"][:26]
@@ -71,6 +70,9 @@ def edit_json(path, **changes):
 
 def byte_tokenizer():
     """The scripted runner's vocabulary and template, as transformers would load them."""
+    import tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
     alphabet = bytes_to_unicode()
     model = tokenizers.models.BPE({alphabet[byte]: byte for byte in range(256)}, [])
     inner = tokenizers.Tokenizer(model)
@@ -78,6 +80,6 @@ def byte_tokenizer():
     inner.decoder = tokenizers.decoders.ByteLevel()
     inner.add_special_tokens(["<s>", "<end>"])
     inner.add_tokens(["<think>"])
-    return PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<s>", eos_token="<end>", chat_template=TEMPLATE
     )

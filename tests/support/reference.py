@@ -1,10 +1,9 @@
 """Expected values, from transformers in float32."""
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gateway import Feed
+from tests.support.lazy import torch, transformers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -13,10 +12,12 @@ CAT = 2644
 
 class Reference:
     def __init__(self, source, **options):
-        self.tokenizer = AutoTokenizer.from_pretrained(source)
-        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, **options
+        )
+        self.model.requires_grad_(False)
 
-    @torch.no_grad()
     def embed(self, ids):
         return self.model.get_input_embeddings()(torch.tensor(ids))
 
@@ -24,7 +25,6 @@ class Reference:
         options.setdefault("add_generation_prompt", True)
         return self.tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
-    @torch.no_grad()
     def logprobs(self, ids):
         """Row i is the distribution that follows token i."""
         logits = self.model(torch.tensor([ids], device=self.model.device)).logits[0]

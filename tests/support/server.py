@@ -7,14 +7,16 @@ from contextlib import closing, contextmanager
 
 import httpx
 import openai
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from gateway.api.server import Server
 from gateway.testing.serving import listening, make_gateway
-from tests.support import openapi
+from tests.support import replies
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-REPLY_SCHEMAS = {CHAT: "CreateChatCompletionResponse", COMPLETIONS: "CreateCompletionResponse"}
-CHUNK_SCHEMAS = {CHAT: "CreateChatCompletionStreamResponse", COMPLETIONS: "CompletionChunk"}
+REPLY_TYPES = {CHAT: ChatCompletion, COMPLETIONS: Completion}
+CHUNK_TYPES = {CHAT: ChatCompletionChunk, COMPLETIONS: replies.CompletionChunk}
 # Each client would spend longer making its own than its test takes.
 TLS = httpx.create_ssl_context()
 
@@ -84,7 +86,7 @@ class Client:
     def reply(self, **body):
         response = self.post(body)
         assert response.status_code == 200, response.text
-        return openapi.parse(response.text, REPLY_SCHEMAS[path_for(body)])
+        return replies.parse(response.text, REPLY_TYPES[path_for(body)])
 
     def choice(self, **body):
         [choice] = self.reply(**body)["choices"]
@@ -109,8 +111,8 @@ class Client:
     def chunks(self, **body):
         *frames, done = (frame for frame in self.frames(**body) if not frame.startswith(":"))
         assert done == "data: [DONE]"
-        schema = CHUNK_SCHEMAS[path_for(body)]
-        return [openapi.parse(frame.removeprefix("data: "), schema) for frame in frames]
+        kind = CHUNK_TYPES[path_for(body)]
+        return [replies.parse(frame.removeprefix("data: "), kind) for frame in frames]
 
     def error(self, status=400, **body):
         return error_in(self.post(body), status)
@@ -118,7 +120,7 @@ class Client:
 
 def error_in(response, status):
     assert response.status_code == status, response.text
-    return openapi.parse(response.text, "ErrorResponse")["error"]
+    return replies.parse(response.text, replies.ErrorReply)["error"]
 
 
 @contextmanager

@@ -103,10 +103,10 @@ class Soak:
                     found = "fault"
                 outcomes[found] += 1
 
-        async def crowd():
+        async def run_clients():
             await asyncio.gather(*(client() for _ in range(clients)))
 
-        asyncio.run(crowd())
+        asyncio.run(run_clients())
         wait_until(lambda: not self._model.load and not self._worker._scheduled)
         assert not self._worker._scheduler._cache._live
         gc.collect()

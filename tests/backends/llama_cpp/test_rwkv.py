@@ -42,7 +42,7 @@ def test_a_chat_has_the_usual_turns_and_resumes_from_saved_state(tmp_path, templ
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == lasting
 
 
-def test_its_tokenizer_and_config(tmp_path):
+def test_rwkv_reports_its_tokenizer_and_config(tmp_path):
     with Pipeline(Rwkv(6).write(tmp_path / "a.gguf")) as pipeline:
         assert pipeline.tokenizer.encode("User\n\n\\") == [USER, BLANK_LINE, 1 + ord("\\")]
         config = pipeline.model.config

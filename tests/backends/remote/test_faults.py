@@ -50,7 +50,7 @@ def test_a_fault_before_the_first_byte_is_retried_with_backoff(facing, fault):
 
 
 @pytest.mark.parametrize(("status", "ours"), [(429, 429), (500, 502), (503, 503)])
-def test_retries_end(facing, status, ours):
+def test_retries_stop_at_their_limit(facing, status, ours):
     client, mock = facing(*[answering(status, {"error": "/srv/private"})] * 5, retries=1)
     error = client.error(ours, **ASK)
     assert (error["code"], len(mock.seen)) == ("upstream_error", 2)

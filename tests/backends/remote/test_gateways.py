@@ -36,7 +36,7 @@ def assert_same_beams(found, expected):
     assert found["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
 
 
-def test_conformance(behind):
+def test_it_passes_the_conformance_suite(behind):
     report = check(f"{behind.url}/v1", tolerance=0.01)
     assert {result.outcome for result in report.results} == {"pass"}, report
 
@@ -106,6 +106,7 @@ def test_a_processor_that_the_server_lacks_is_refused_and_not_ignored(behind):
         assert "'remote' cannot honour" in client.error(prompt="Go")["message"]
 
 
+@pytest.mark.model
 def test_another_tokenizer_than_the_servers_is_an_error(serve):
     behind = serve(plugins={"beam_search": False})
     with in_front_of(f"{behind.url}/v1", tokenizer=SMOL) as client:

@@ -54,6 +54,9 @@ def test_no_field_of_a_request_brings_a_row_to_the_host(toy, monkeypatch):
     request |= {"min_tokens": 4, "echo": True, "logprobs": 3}
     with running({"models": {"m": float32(toy(), "torch")}}) as client:
         expected = [client.texts(**request, use_beam_search=beams) for beams in (False, True)]
+        formatted = {"prompt": "Go on", "seed": 1, "logprobs": 1, "guided_regex": "[a-z]{4}-[0-9]"}
+        choice = client.text(**formatted)
         monkeypatch.setattr(runner, "split_rows", lambda logits: Rows(logits).split())
         monkeypatch.setattr(DeviceLogits, "values", property(lambda _: 1 / 0))
         assert [client.texts(**request, use_beam_search=on) for on in (False, True)] == expected
+        assert client.text(**formatted) == choice

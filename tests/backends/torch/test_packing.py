@@ -14,7 +14,7 @@ from tests.support.reference import Reference
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_cells_are_shared_only_by_forks_and_all_can_be_used(seed):
+def test_kv_blocks_are_shared_only_by_forks_and_all_can_be_used(seed):
     chance, blocks, owners = random.Random(seed), BlockTable(50, 4), [[] for _ in range(4)]
     for _ in range(300):
         sequence, other = chance.sample(range(4), 2)

@@ -139,7 +139,7 @@ def test_a_choice_that_beams_do_not_find_is_neither_echoed_nor_begun(fake):
     assert {text_of(chunks, 0), text_of(chunks, 1)} == {"Go far north", "Go far south"}
 
 
-def test_limits_and_end_tokens(fake):
+def test_a_format_respects_token_limits_and_end_tokens(fake):
     def ending(**fields):
         reply = fake.reply(prompt="Go", **fields)
         [choice] = reply["choices"]

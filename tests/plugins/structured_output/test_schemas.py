@@ -182,7 +182,7 @@ def test_a_discriminator_is_required_even_where_it_has_a_default():
         ("byte", ["", "YQ==", "YWJj"], ["Y", "YQ=", "Y Q="]),
     ],
 )
-def test_added_formats(name, valid, invalid):
+def test_added_string_formats_are_enforced(name, valid, invalid):
     test = accepts({**STRING, "format": name})
     assert [text for text in valid + invalid if test(text)] == valid
 

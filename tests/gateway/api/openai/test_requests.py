@@ -7,7 +7,7 @@ import pytest
 
 from gateway import StartupError
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
-from tests.support import openapi
+from tests.support import replies
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user
 
 BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
@@ -189,7 +189,7 @@ def test_models_answer_to_their_names_and_aliases():
     }
     backend = ScriptedBackend(a=ScriptedRunner(), b=ScriptedRunner())
     with running({"models": models}, {"scripted": backend}) as client:
-        listed = openapi.parse(client.http.get("/v1/models").text, "ListModelsResponse")
+        listed = replies.parse(client.http.get("/v1/models").text, replies.ModelList)
         assert [model["id"] for model in listed["data"]] == ["org/first", "second"]
         for name, real in {
             "org/first": "org/first",

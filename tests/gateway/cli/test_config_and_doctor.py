@@ -1,11 +1,11 @@
 """`gateway doctor` and `gateway config`, and the files that they read."""
 
 import pytest
-import torch
 import yaml
 
 from gateway.cli import main
 from gateway.settings.file import VARIABLE
+from tests.support.lazy import torch
 from tests.support.pages import ROOT
 
 PLUGIN = """
@@ -41,11 +41,12 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.model
 def test_the_doctor_says_what_works_and_why_not(run, monkeypatch):
     monkeypatch.setenv("PATH", "")
     lines = run("doctor", "plugins: {broken: {path: 'broken.py:Broken'}}").splitlines()[1:]
     found = {name: " ".join(rest) for name, *rest in map(str.split, lines)}
-    assert found["torch"].startswith(f"yes torch {torch.__version__}")
+    assert found["torch"].startswith(f"yes torch {torch.version.__version__}")
     assert found["llama_cpp"].startswith("yes llama-cpp-python 0.3.38")
     assert found["tensorrt_llm"].startswith("no it needs an NVIDIA GPU")
     assert found["broken"].startswith("no it is installed, and fails with ModuleNotFoundError")

@@ -67,7 +67,7 @@ def test_one_token_follows_the_last_call_until_a_reset(pipeline, expected):
     assert [model.generate_next_token([first], GREEDY)] == expected.greedy([first], 1)
 
 
-def test_the_models_config(pipeline):
+def test_the_models_config_has_the_checkpoints_sizes_and_tokens(pipeline):
     sizes = 259, 64, 96, 2, 4, 2, 1024
     assert astuple(pipeline.model.config) == (*sizes, 1e4, 1, None, 256, END, None, None, {END})
 

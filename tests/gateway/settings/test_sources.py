@@ -2,19 +2,19 @@
 
 import os
 import socket
-from pathlib import Path
 
 import pytest
 
 from gateway.cli import main
 from gateway.core import Core
 from gateway.settings.sources import Sources
+from tests.support.pages import ROOT
 from tests.support.process import gateway_process
 from tests.support.reference import SMOL
 from tests.support.server import Client, float32
 
 MODEL = "models:\n  Smol-1.5:\n    source: a.gguf\n"
-EXAMPLES = sorted((Path(__file__).parents[2] / "config").glob("*.yaml"))
+EXAMPLES = sorted(ROOT.glob("config/*.yaml"))
 
 
 @pytest.fixture
@@ -102,7 +102,11 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         ("- a", "should be a mapping"),
         ("", "should be a mapping"),
         ("models: {}", "line 1: models: "),
-        ("models: {a: {source: ~nobody-here/a.gguf}}", "there is no file ~nobody-here/a.gguf"),
+        pytest.param(
+            "models: {a: {source: ~nobody-here/a.gguf}}",
+            "there is no file ~nobody-here/a.gguf",
+            marks=pytest.mark.model,
+        ),
         ("server: {host: é..x}", "cannot listen on é..x"),
         ("models: [a]", "line 1: models: should be a valid dictionary"),
         ("models:\n  a:", "line 2: models.a.source: this is required"),
@@ -122,10 +126,18 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
             MODEL + "    backend: torch\n    options: {quantization: f16}",
             "options.quantization: this is an option of llama_cpp. Those of torch: threads,",
         ),
-        (MODEL + "    backend: torch", "source: the torch backend cannot load this"),
+        pytest.param(
+            MODEL + "    backend: torch",
+            "source: the torch backend cannot load this",
+            marks=pytest.mark.model,
+        ),
         (MODEL + "    options: {dtype: float32}", "llama_cpp: it refuses the option 'dtype'"),
         (MODEL + "    options: {quantization: q3}", "options.quantization: should be 'f32', 'f16'"),
-        (MODEL + "    options: {quantization: q4}", "options.quantization: a GGUF file is used as"),
+        pytest.param(
+            MODEL + "    options: {quantization: q4}",
+            "options.quantization: a GGUF file is used as",
+            marks=pytest.mark.model,
+        ),
         (MODEL + "    defaults: {temp: 1, }", "line 4: models.Smol-1.5.defaults.temp: unknown key"),
         (MODEL + "    defaults: {top_p: 2}", "defaults.top_p: should be less than or equal to 1"),
         (MODEL + "    chat_template: no.jinja", "chat_template: is neither Jinja nor a readable"),
@@ -139,7 +151,11 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
             "Did you mean 'echo'?",
         ),
         (MODEL + "plugins: {echo: {loud: 1}}", "line 4: plugins.echo.loud: unknown key"),
-        (MODEL, "line 3: models.Smol-1.5.source: there is no file a.gguf"),
+        pytest.param(
+            MODEL,
+            "line 3: models.Smol-1.5.source: there is no file a.gguf",
+            marks=pytest.mark.model,
+        ),
         ("models: {a: {source: 'parrot://'}}", "models.a.source: no backend serves"),
     ],
 )

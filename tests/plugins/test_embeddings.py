@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from openai.types import CreateEmbeddingResponse
 from transformers import AutoModel, AutoTokenizer
 
 from gateway import StartupError
 from gateway.testing import check
-from tests.support import openapi
+from tests.support import replies
 from tests.support.engines import in_front_of, serving
 from tests.support.server import BACKENDS, error_in, float32, running, user
 from tests.support.upstream import answering, mock_upstream
@@ -58,8 +59,8 @@ def test_vectors_equal_the_models_own_here_and_through_a_gateway(minilm, states)
     with in_front_of(f"{minilm.url}/v1") as front:
         assert vectors(front, input=TEXTS) == pytest.approx(found, abs=1e-6)
         assert "embedding model" in front.error(messages=user("Hi"))["message"]
-    reply = openapi.parse(
-        minilm.http.post(PATH, json={"input": TEXTS}).text, "CreateEmbeddingResponse"
+    reply = replies.parse(
+        minilm.http.post(PATH, json={"input": TEXTS}).text, CreateEmbeddingResponse
     )
     assert reply["usage"]["prompt_tokens"] == sum(map(len, states))
     assert vectors(minilm, input=TEXTS, dimensions=8) == pytest.approx(unit(found[:, :8]), abs=1e-5)

@@ -1,4 +1,4 @@
-"""A replica on Ray, against the same model in the front: python -m tests.benchmarks.fleet"""
+"""A replica on Ray, against the same model in the front: python -m tests.benchmarks.workers"""
 
 import tempfile
 from functools import partial

@@ -11,7 +11,7 @@ import pytest
 
 from gateway import hookimpl
 from gateway.testing.scripted import ScriptedRunner, babble
-from tests.support import agents, openapi
+from tests.support import agents, replies
 from tests.support.server import (
     BACKENDS,
     RAW_HEAD,
@@ -116,7 +116,7 @@ def test_a_failure_in_mid_stream_is_an_error_frame_and_harms_no_later_request(se
     client = serve(ScriptedRunner(failing_after(2)))
     request = {"model": "fake", "prompt": prompt, "max_tokens": 2000}
     *chunks, last = [
-        openapi.parse(frame[6:], "CompletionChunk") for frame in client.frames(**request)
+        replies.parse(frame[6:], replies.CompletionChunk) for frame in client.frames(**request)
     ]
     assert chunks
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)

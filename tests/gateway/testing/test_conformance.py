@@ -102,6 +102,15 @@ class DrawsCarelessly(ScriptedRunner):
         return [self.Row(row.values / 4) for row in super().forward(feeds)]
 
 
+class SamplesWithout(ScriptedRunner):
+    def __init__(self, field):
+        super().__init__(**SMALL)
+        self.field = field
+
+    def sample_batch(self, draws):
+        return super().sample_batch([replace(draw, **{self.field: None}) for draw in draws])
+
+
 class Boasting(ScriptedRunner):
     def __init__(self, **real):
         super().__init__(**SMALL)
@@ -149,6 +158,10 @@ def test_what_is_not_claimed_is_skipped():
         (RestartsOnAChunk(**SMALL), "tokens in steps equal one pass"),
         (ReusesItsBuffer(**SMALL), "logits are whole, last, and follow the context"),
         (DrawsCarelessly(**SMALL), "a row's methods agree with its values"),
+        *[
+            (SamplesWithout(field), "a batch is sampled as each row asks")
+            for field in ("penalties", "bitmask", "logprobs")
+        ],
         (Boasting(context_length=199), "it reads its whole context, and forks share it"),
         (Boasting(batch_tokens=31), "it takes its largest batch, and all its sequences"),
         (Boasting(batch_logits=7), "it takes its largest batch, and all its sequences"),
@@ -215,7 +228,7 @@ def test_the_command_prints_a_table_and_exits_by_it(toy, tmp_path, capsys):
     assert main(arguments) == 0
     table = capsys.readouterr().out
     assert "\npass  batched equals alone" in table
-    assert table.endswith("16 passed, 0 failed, 0 skipped\n")
+    assert table.endswith("17 passed, 0 failed, 0 skipped\n")
     assert main([*arguments, "--tolerance", "1000"]) == 1
     assert "earlier tokens change less than the tolerance" in capsys.readouterr().out
 

@@ -1,15 +1,9 @@
 import numpy as np
 import pytest
-import torch
-from transformers import (
-    MinPLogitsWarper,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
 from gateway import GatewayError, Logits, Sampling
-from gateway.decoding.sampler import filtered_weights
+from gateway.decoding.sampler import STRIDE, filtered_weights
+from tests.support.lazy import torch, transformers
 
 
 def row(seed, size=5000, spread=3):
@@ -17,16 +11,17 @@ def row(seed, size=5000, spread=3):
 
 
 def expected_probabilities(values, sampling):
-    scores = TemperatureLogitsWarper(sampling.temperature)(
+    scores = transformers.TemperatureLogitsWarper(sampling.temperature)(
         None, torch.tensor(values[None]).double()
     )
     if sampling.top_k > 0:
-        scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-    scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-    return MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0].numpy()
+        scores = transformers.TopKLogitsWarper(sampling.top_k)(None, scores)
+    scores = transformers.TopPLogitsWarper(sampling.top_p)(None, scores)
+    return transformers.MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0].numpy()
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.model
 def test_filters_equal_transformers(seed):
     pick = np.random.default_rng(seed).choice
     sampling = Sampling(
@@ -42,6 +37,7 @@ def test_filters_equal_transformers(seed):
     )
 
 
+@pytest.mark.model
 def test_draws_follow_the_distribution():
     logits, sampling = Logits(row(0, size=700)), Sampling(temperature=1.3, top_p=0.8)
     expected = 8000 * expected_probabilities(logits.values, sampling)
@@ -50,6 +46,17 @@ def test_draws_follow_the_distribution():
     assert not counts[~allowed].any()
     chi_square = ((counts - expected)[allowed] ** 2 / expected[allowed]).sum()
     assert chi_square < allowed.sum() + 4 * np.sqrt(2 * allowed.sum())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_nucleus_equals_that_of_a_full_sort_even_where_a_sample_of_the_row_misleads(seed):
+    pick = np.random.default_rng(seed).choice
+    values, top_p = row(seed, 20_000, pick([0.1, 1, 4])), float(pick([0.1, 0.5, 0.9, 0.99]))
+    values[::STRIDE] += pick([-9, 0, 9])
+    ranked = np.sort(np.exp(values.astype(float)))[::-1]
+    expected = np.searchsorted(ranked.cumsum() / ranked.sum(), top_p) + 1
+    found = np.count_nonzero(filtered_weights(values, values.max(), Sampling(top_p=top_p)))
+    assert abs(found - expected) <= 1  # float32 may round the total, or tie two weights.
 
 
 def test_rounding_errors_rarely_change_a_draw():
@@ -75,6 +82,7 @@ def test_the_vocabulary_is_never_sorted(fields, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, 20, 300, 6000])
+@pytest.mark.model
 def test_top_equals_a_full_sort(count):
     values = row(count)
     logprobs = torch.tensor(values).log_softmax(0).numpy()

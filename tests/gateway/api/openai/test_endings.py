@@ -28,7 +28,7 @@ from tests.support.server import user
         ({"ignore_eos": True, "stop_token_ids": [END]}, "one,two", "stop", 9),
     ],
 )
-def test_ending(serve, fields, text, reason, tokens):
+def test_a_choice_ends_with_the_right_text_reason_and_count(serve, fields, text, reason, tokens):
     client = serve(ScriptedRunner(saying("one,", BOS, "two")))
     reply = client.reply(prompt="Go: ", **fields)
     [choice] = reply["choices"]

@@ -239,6 +239,20 @@ def test_a_faulty_plugin_fails_its_own_request_by_name_and_no_other(serve, hook,
         assert stream.read().endswith(b"[DONE]\n\n")
 
 
+def test_a_search_cannot_step_a_branch_of_another_request(serve):
+    roots = []
+
+    def run(self, root, logits, emit):
+        roots.append(root)
+        yield [roots[0]]
+        emit(Delta(0, finish_reason="stop"))
+
+    search = type("Search", (), {"width": 1, "run": run})
+    client = serve(extra={"mixing": plugin(gateway_search=lambda: search())})
+    client.reply(prompt="One")
+    assert "The plugin 'mixing' " in client.error(500, prompt="Two")["message"]
+
+
 def test_a_processor_that_leaves_no_token_is_named(serve):
     client = serve(extra={"strict": plugin(gateway_logits_processor=lambda: filling(-np.inf))})
     assert "The plugin 'strict' forbids every token" in client.error(prompt="Go")["message"]

@@ -51,7 +51,7 @@ class Forgetful:
         (claiming(stream=(bool, False)), "the core's 'stream'"),
         (claiming(mood=(str, ...)), "'mood' a default"),
         (claiming(mood=(str, Field("", alias="Mood"))), "no alias"),
-        (plugin(gateway_backend=lambda: 1 / 0), r"ZeroDivisionError.*test_plugins.py, line \d+"),
+        (plugin(gateway_backend=lambda: 1 / 0), r"ZeroDivisionError.*test_loading.py, line \d+"),
     ],
 )
 def test_a_faulty_plugin_stops_start_up_by_name(serve, faulty, message):

@@ -18,7 +18,7 @@ from gateway.text.detokenizer import Detokenizer
 from gateway_beam_search.search import Beams
 
 
-class Guesser(LogitsProcessor):
+class WrongHints(LogitsProcessor):
     """Names tokens that it does not enforce, so much of what is fed ahead must be rolled back."""
 
     def forced(self):
@@ -30,7 +30,7 @@ def make_request(
     prompt,
     *,
     beams=False,
-    guess=False,
+    ahead=False,
     score=False,
     rows=False,
     checkpoint=None,
@@ -44,7 +44,7 @@ def make_request(
     if rows:
         encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
     encoded = replace(encoded, checkpoint=checkpoint)
-    processors, capacity = [Guesser()] * guess, runner.capacity
+    processors, capacity = [WrongHints()] * ahead, runner.capacity
     root = CoreBranch(
         encoded.keys, generation, TOKENIZER, Detokenizer([]), processors, sampling.max_tokens
     )
@@ -54,7 +54,7 @@ def make_request(
         room = capacity.tokens - len(prompt)
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
     speculation = None
-    if guess and not beams and capacity.can_trim:
+    if ahead and not beams and capacity.can_trim:
         speculation = Speculation(lambda ids, most: list(b"aabaab")[:most])
     return Request(generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation)
 
@@ -119,9 +119,9 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
             fields |= {"beams": True, "n": 2, "max_tokens": chance.randint(1, 9)}
         else:
             fields |= {"n": chance.choice([1, 1, 2, 7]), "max_tokens": chance.randint(1, 20)}
-        if guess := chance.random() < 0.4:
+        if ahead := chance.random() < 0.4:
             fields["logit_bias"] = {ord("a"): 6}
-        request = make_request(runner, prompt, guess=guess, **fields)
+        request = make_request(runner, prompt, ahead=ahead, **fields)
         scheduler.add(request)
         kept.append((request, prompt, fields))
         for _ in range(chance.randrange(12)):
