@@ -39,7 +39,9 @@ MODEL_PATHS = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only the tests that need no model")
+    parser.addoption(
+        "--quick", action="store_true", help="leave out slow tests, and any with a model"
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -53,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
         slow = {
             item
             for item in items
-            if item.get_closest_marker("model") or MODEL_FIXTURES.intersection(item.fixturenames)
+            if item.get_closest_marker("slow") or MODEL_FIXTURES.intersection(item.fixturenames)
         }
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
@@ -64,7 +66,7 @@ def _quick_imports_no_engine(pytestconfig):
     absent = ENGINES - sys.modules.keys()
     yield
     if pytestconfig.getoption("quick"):
-        assert not absent & sys.modules.keys(), "This test needs `@pytest.mark.model`."
+        assert not absent & sys.modules.keys(), "This test needs `@pytest.mark.slow`."
 
 
 def pytest_configure(config):
@@ -196,7 +198,7 @@ def serve(_close_later):
 
 @pytest.fixture(
     scope="session",
-    params=["scripted", *(pytest.param(name, marks=pytest.mark.model) for name in BACKENDS)],
+    params=["scripted", *(pytest.param(name, marks=pytest.mark.slow) for name in BACKENDS)],
 )
 def fake(request, tmp_path_factory):
     """A server on each backend, for the tests to which it does not matter what the model says."""

@@ -92,6 +92,7 @@ def compare(tmp_path):
     return compare
 
 
+@pytest.mark.slow
 def test_scripted_replies_equal_the_releases_to_the_bit(compare):
     compare({"scripted": {"source": "m", "backend": "slow", "options": {"delay": 0}}}, 120)
 

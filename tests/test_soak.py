@@ -2,10 +2,13 @@ import gc
 import logging
 from collections import deque
 
+import pytest
+
 from gateway.testing.scripted import ScriptedRunner
 from tests.support.soak import PLUGINS, Soak
 
 
+@pytest.mark.slow
 def test_many_clients_with_disconnects_and_faults_get_right_answers_and_leak_nothing(serve, caplog):
     caplog.set_level(logging.CRITICAL, "gateway")  # pytest would keep every record.
     runner = ScriptedRunner(sequences=32, batch_tokens=512, batch_logits=32)

@@ -138,6 +138,7 @@ def test_a_wrong_route_stops_start_up(fleet, tiers, words):
         fleet(*tiers)
 
 
+@pytest.mark.slow
 def test_with_a_replica_killed_under_load_only_streams_that_had_begun_fail(tmp_path, serve):
     (tmp_path / "replica.py").write_text(REPLICA)
     env = os.environ | {

@@ -106,7 +106,7 @@ def test_a_processor_that_the_server_lacks_is_refused_and_not_ignored(behind):
         assert "'remote' cannot honour" in client.error(prompt="Go")["message"]
 
 
-@pytest.mark.model
+@pytest.mark.slow
 def test_another_tokenizer_than_the_servers_is_an_error(serve):
     behind = serve(plugins={"beam_search": False})
     with in_front_of(f"{behind.url}/v1", tokenizer=SMOL) as client:

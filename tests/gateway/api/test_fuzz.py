@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from gateway.testing import ScriptedRunner
 
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "10")
 
 
+@pytest.mark.slow
 def test_no_route_answers_with_a_5xx(serve, tmp_path):
     model = {"aliases": ["*"], "defaults": {"max_tokens": 4}}
     client = serve(ScriptedRunner(context_length=256), model=model, limits={"n": 4})

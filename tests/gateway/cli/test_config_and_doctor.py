@@ -41,7 +41,7 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
-@pytest.mark.model
+@pytest.mark.slow
 def test_the_doctor_says_what_works_and_why_not(run, monkeypatch):
     monkeypatch.setenv("PATH", "")
     lines = run("doctor", "plugins: {broken: {path: 'broken.py:Broken'}}").splitlines()[1:]

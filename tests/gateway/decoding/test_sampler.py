@@ -21,7 +21,7 @@ def expected_probabilities(values, sampling):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.model
+@pytest.mark.slow
 def test_filters_equal_transformers(seed):
     pick = np.random.default_rng(seed).choice
     sampling = Sampling(
@@ -37,7 +37,7 @@ def test_filters_equal_transformers(seed):
     )
 
 
-@pytest.mark.model
+@pytest.mark.slow
 def test_draws_follow_the_distribution():
     logits, sampling = Logits(row(0, size=700)), Sampling(temperature=1.3, top_p=0.8)
     expected = 8000 * expected_probabilities(logits.values, sampling)
@@ -82,7 +82,7 @@ def test_the_vocabulary_is_never_sorted(fields, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, 20, 300, 6000])
-@pytest.mark.model
+@pytest.mark.slow
 def test_top_equals_a_full_sort(count):
     values = row(count)
     logprobs = torch.tensor(values).log_softmax(0).numpy()

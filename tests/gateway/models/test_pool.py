@@ -289,7 +289,7 @@ def memory_over_cycles(tmp_path, backend, cycles):
             yield loaded, process.memory()
 
 
-@pytest.mark.model
+@pytest.mark.slow
 def test_unloading_returns_the_memory(tmp_path):
     size, found = 2 * 135e6, list(memory_over_cycles(tmp_path, "llama_cpp", 5))
     assert min(loaded - unloaded for loaded, unloaded in found) > size

@@ -105,7 +105,7 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         pytest.param(
             "models: {a: {source: ~nobody-here/a.gguf}}",
             "there is no file ~nobody-here/a.gguf",
-            marks=pytest.mark.model,
+            marks=pytest.mark.slow,
         ),
         ("server: {host: é..x}", "cannot listen on é..x"),
         ("models: [a]", "line 1: models: should be a valid dictionary"),
@@ -129,14 +129,14 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         pytest.param(
             MODEL + "    backend: torch",
             "source: the torch backend cannot load this",
-            marks=pytest.mark.model,
+            marks=pytest.mark.slow,
         ),
         (MODEL + "    options: {dtype: float32}", "llama_cpp: it refuses the option 'dtype'"),
         (MODEL + "    options: {quantization: q3}", "options.quantization: should be 'f32', 'f16'"),
         pytest.param(
             MODEL + "    options: {quantization: q4}",
             "options.quantization: a GGUF file is used as",
-            marks=pytest.mark.model,
+            marks=pytest.mark.slow,
         ),
         (MODEL + "    defaults: {temp: 1, }", "line 4: models.Smol-1.5.defaults.temp: unknown key"),
         (MODEL + "    defaults: {top_p: 2}", "defaults.top_p: should be less than or equal to 1"),
@@ -154,7 +154,7 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
         pytest.param(
             MODEL,
             "line 3: models.Smol-1.5.source: there is no file a.gguf",
-            marks=pytest.mark.model,
+            marks=pytest.mark.slow,
         ),
         ("models: {a: {source: 'parrot://'}}", "models.a.source: no backend serves"),
     ],

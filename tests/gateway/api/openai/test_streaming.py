@@ -189,6 +189,7 @@ def test_a_full_queue_answers_429_and_counts_a_batch_as_one_request(serve):
     wait_until(lambda: client.http.post("/v1/completions", json={"prompt": "a"}).is_success)
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_stalled_holds_up_nobody(serve):
     observer = Observer()
     client = serve(ScriptedRunner(sequences=1), extra={"observer": observer})
