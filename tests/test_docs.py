@@ -18,7 +18,7 @@ import gateway_remote
 import gateway_tensorrt_llm
 import gateway_tools
 import gateway_torch
-from gateway import ModelSettings, hookspecs
+from gateway import Delta, Generation, ModelSettings, hookspecs
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.cli import main, parse_arguments
@@ -32,6 +32,7 @@ from gateway_structured_output import StructuredOutput
 from gateway_tools.formats import ToolFormat
 from tests.support.checkpoints import save_checkpoint
 from tests.support.pages import ROOT, examples, files_in, page
+from tests.support.plugins import plugin
 from tests.support.reference import SMOL
 from tests.support.server import running, user
 
@@ -87,6 +88,39 @@ def test_the_examples_of_the_other_interfaces_run(serve, toy, capsys):
     exec((tokens + plain).replace("http://127.0.0.1:8000", client.url), {})
     printed = "[80, 111, 257]\n[80]\n[111]\n[257]\n{'aborted': 0}\nPo\nPo\n"
     assert capsys.readouterr().out == printed
+
+
+def test_the_example_mask_and_the_example_copies_run(serve):
+    _, copies, mask, _ = examples("docs/plugins.md", "python")
+    exec(mask, names := {})
+    masking = plugin(gateway_logits_processor=lambda model: names["NoRepeats"](model.tokenizer))
+    client = serve(ScriptedRunner(saying("moon")), extra={"masking": masking})
+    assert re.match("mo[^o]", client.text(prompt="Go: ", temperature=0))
+
+    class Copying:
+        width = 1
+
+        def run(self, root, logits, emit):
+            given = {"generation": Generation("Go"), "delta": Delta(0, "hi", finish_reason="stop")}
+            names.update(given, branch=root, token=97, logits=logits)
+            exec(copies, names)
+            yield [names["other"]]
+            emit(names["delta"])
+
+    client = serve(extra={"copying": plugin(gateway_search=lambda: Copying())})
+    assert {"text": "HI", "shouted": True}.items() <= client.choice(prompt="Go").items()
+    assert names["generation"].sampling.temperature == 0
+    assert (len(names["branch"].output), len(names["other"].output)) == (0, 1)
+
+
+@pytest.mark.parametrize("kind", ["Generation", "Sampling", "Delta", "Branch", "Draw"])
+def test_the_reference_has_every_public_member_of_the_data_that_extensions_see(kind):
+    text = page("docs/writing-a-backend.md" if kind == "Draw" else "docs/plugins.md")
+    section = text.partition(f"### `{kind}`")[2].partition("\n#")[0]
+    members = re.findall(rf"^gateway\.{kind}\.(\w+)", page("tests/data/public-api.txt"), re.M)
+    assert members
+    for name in members:
+        assert re.search(rf"`(\w+\.)?{name}[`(]", section), name
 
 
 def test_the_example_dialect_runs(serve):

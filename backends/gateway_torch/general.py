@@ -25,7 +25,7 @@ class Pace(Enum):
 
     CHUNKS = "on its own state"
     TOKENS = "on its own state, token by token"
-    REREAD = "reading it all again at each step"
+    REREAD = "recomputing it at each step"
 
 
 class GeneralRunner(TorchRunner):

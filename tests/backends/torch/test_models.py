@@ -34,7 +34,7 @@ def load(load):
         ("lfm2", STATE),
         ("bloom", STATE),
         ("mamba", f"{STATE}, token by token"),
-        ("openai-gpt", "one sequence at a time, reading it all again at each step"),
+        ("openai-gpt", "one sequence at a time, recomputing it at each step"),
     ],
 )
 def test_each_takes_its_path_and_equals_transformers_past_any_window(load, toy, architecture, way):
