@@ -63,7 +63,9 @@ class DeviceLogits(Logits):
         return [(token, value) for token, value in self._fetch(count) if value > -np.inf]
 
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
-        if not (sample := sample_rows(self.row[None], [Draw(self, sampling, key)])[0]):
+        if (draw := Draw(self, sampling, key)).is_greedy:
+            return self._summary()[0]
+        if not (sample := sample_rows(self.row[None], [draw])[0]):
             raise GatewayError(NO_TOKEN)
         return sample.token
 

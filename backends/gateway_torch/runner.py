@@ -39,7 +39,14 @@ class TorchRunner(Runner):
     @torch.inference_mode()
     def sample_batch(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
         rows = [draw.logits.row for draw in draws if isinstance(draw.logits, DeviceLogits)]
-        return sample_rows(torch.stack(rows), draws) if rows else super().sample_batch(draws)
+        if not rows:
+            return super().sample_batch(draws)
+        # Many choices draw from one prompt's row, and must not take more memory than a pass does.
+        size = self.capacity.batch_logits
+        parts = (slice(start, start + size) for start in range(0, len(rows), size))
+        return [
+            each for part in parts for each in sample_rows(torch.stack(rows[part]), draws[part])
+        ]
 
     @torch.inference_mode()
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -12,17 +12,16 @@ from pydantic import BaseModel
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
 from gateway.api.exchange import Endpoint, Exchange
-from gateway.api.parsing import FIELD, parse_body
+from gateway.api.middleware.size import TAKES_EMBEDDINGS
+from gateway.api.parsing import FIELD, LARGE_BYTES, parse_body
 from gateway.api.writer import Writer
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.plugins.attribution import attribute_errors
 from gateway.request.context import current_request
-from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 
 JSON = "application/json"
-LARGE_BYTES = 2**17
 
 
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
@@ -35,7 +34,6 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
     )
 
     limits = gateway.settings.limits
-    takes_embeddings = reader.takes(FIELD)
 
     def read(raw: bytearray) -> tuple[Any, dict[str, Any]]:
         return reader.validate(parse_body(raw, limits))
@@ -45,12 +43,11 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         # A form, which any page may send to any site, cannot have this type.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
             raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
+        request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
         async with _in_time(arrived_at, limits):
             raw = bytearray()  # Joining a large body at the end would hold up the event loop.
             async for block in request.stream():
                 raw += block
-                if not takes_embeddings:
-                    require_within(limits, "body_bytes", len(raw), None, 413)
             body, fields = (
                 await asyncio.to_thread(read, raw) if len(raw) > LARGE_BYTES else read(raw)
             )

@@ -15,13 +15,9 @@ from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 
 FIELD = "prompt_embeds"
+LARGE_BYTES = 2**17
 # Decoding stops at the first item that does not fit, so trying the wrong one costs nothing.
-SHAPES: tuple[Any, ...] = (
-    list[int | float],
-    list[list[np.ndarray]],
-    list[np.ndarray],
-    str | list[str] | None,
-)
+SHAPES: tuple[Any, ...] = (list[int | float], list[list[np.ndarray]], list[np.ndarray])
 # A list, an object or a string takes far more memory than its brackets. A real row is far longer.
 ITEM_BYTES = 16
 
@@ -41,7 +37,7 @@ def size_beside_embeddings(raw: bytearray) -> int:
 
 def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
     """In `prompt_embeds`, each row may have become an array."""
-    data = _parse_large(raw) if len(raw) > limits.body_bytes else _parse(raw)
+    data = _parse_large(raw) if len(raw) > LARGE_BYTES else _parse(raw)
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")
     if data.get(FIELD) is not None:
@@ -61,12 +57,12 @@ def _parse(raw: bytes | bytearray) -> Any:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
-def _parse_large(raw: bytearray) -> dict[str, Any]:
+def _parse_large(raw: bytearray) -> Any:
     """Row by row, which takes a fraction of the memory and lets other threads run in between."""
     try:
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    except (ValueError, RecursionError):  # The other parser takes a NaN, and words each fault.
+        return _parse(raw)
     return {
         name: _parse_embeddings(value) if name == FIELD else _parse(bytes(value))
         for name, value in fields.items()
@@ -75,9 +71,9 @@ def _parse_large(raw: bytearray) -> dict[str, Any]:
 
 def _parse_embeddings(raw: msgspec.Raw) -> Any:
     for shape in SHAPES:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return msgspec.json.decode(raw, type=shape, dec_hook=lambda _, row: to_floats(row))
-    raise RequestError(f"{FIELD}: should be rows of numbers.", param=FIELD)
+    return _parse(bytes(raw))
 
 
 def _check_values(level: list[Any], limits: Limits) -> None:

@@ -22,6 +22,7 @@ STORAGES = {
 }
 LITERALS = {"GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1"}
 LONGEST_DESCRIPTION = 4096
+SLICE = 2**16
 
 
 def read_embeddings(value: object) -> list[Embeddings]:
@@ -33,6 +34,9 @@ def read_embeddings(value: object) -> list[Embeddings]:
 
 
 def to_floats(numbers: object) -> Floats:
+    if isinstance(numbers, list) and len(numbers) > SLICE:  # One call would hold the GIL too long.
+        starts = range(0, len(numbers), SLICE)
+        return np.concatenate([to_floats(numbers[start : start + SLICE]) for start in starts])
     # numpy would take "1" and true for numbers.
     if isinstance(numbers, list) and set(map(type, numbers)) <= {int, float}:
         # The engine refuses infinities, by their position.

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Protocol, Self, cast
 
 import numpy as np
@@ -17,6 +18,8 @@ from gateway.errors import GatewayError
 from gateway.events import Delta, Token
 from gateway.generation import Generation
 from gateway.text.tokenizer import Tokenizer
+
+_ROOT_IDS = count()
 
 
 class TextDecoder(Protocol):
@@ -49,6 +52,7 @@ class Branch:
         """The request's stop strings, and any that the chat template needs."""
         self._ids = TokenList(self.ids)
         self._keys = TokenList(prompt)
+        self._root_id = next(_ROOT_IDS)
         self._generation = generation
         self._tokenizer = tokenizer
         self._text = text
@@ -153,8 +157,10 @@ class CoreBranch(Branch):
     def vocabulary_size(self) -> int:
         return len(self._tokenizer.pieces)
 
-    def is_of(self, generation: Generation) -> bool:
-        return self._generation is generation
+    @property
+    def root_id(self) -> int:
+        """The same for all the branches of one prompt, and for no other."""
+        return self._root_id
 
     def ids_with(self, tokens: Sequence[int]) -> Ids:
         return self._ids.extended(tokens).array if tokens else self.ids

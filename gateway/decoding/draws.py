@@ -73,6 +73,8 @@ def scored(token: int, logits: Logits | None, top: int | None) -> Sample:
 def _choose(draw: Draw) -> int:
     row = draw.penalties.apply(draw.logits) if draw.penalties else draw.logits
     if draw.bitmask is not None:
+        row = Logits(row.values)
+        # A model usually obeys the mask by itself, and a greedy draw then need not apply it.
         if draw.is_greedy and bitmasks.allows(draw.bitmask, best := row.draw(draw.sampling, ())):
             return best
         row = Logits(bitmasks.masked(row.values, draw.bitmask))

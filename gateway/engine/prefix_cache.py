@@ -34,6 +34,8 @@ class PrefixCache:
         # How many leading positions two sequences hold in common, by descent from one fork.
         self._shared = np.zeros((self._capacity.sequences,) * 2, np.int32)
         self.used = 0
+        self.live_shrinks = 0
+        """How often a request has given up tokens, which is what makes room for another."""
 
     def acquire(self, tokens: CacheKeys, scope: str, current: Slot | None = None) -> Slot:
         """A live slot that holds as long a prefix of `tokens` as any of its scope can supply.
@@ -97,6 +99,7 @@ class PrefixCache:
             self.release(slot)
         else:
             self._idle[slot.id] = self._live.pop(slot.id)
+            self.live_shrinks += 1
 
     def release(self, slot: Slot) -> None:
         self._runner.release(slot.id)
@@ -149,6 +152,7 @@ class PrefixCache:
         return slot.length - int(self._shared[slot.id].max())
 
     def _forget(self, slot: Slot, length: int) -> None:
+        self.live_shrinks += slot.id in self._live
         self.used -= min(self._own(slot), slot.length - length)
         shared = np.minimum(self._shared[slot.id], length)
         self._shared[slot.id, :] = self._shared[:, slot.id] = shared

@@ -168,7 +168,7 @@ class Request:
             raise ValueError(f"A search of width {self.width} yielded {len(branches)} branches.")
         checked, room = [], self._room
         for branch in branches:
-            if not (isinstance(branch, CoreBranch) and branch.is_of(self.generation)):
+            if not (isinstance(branch, CoreBranch) and branch.root_id == self.root.root_id):
                 raise ValueError("A search may yield only its root, and forks of that.")
             if branch.finish_reason:
                 raise ValueError("A finished branch cannot be stepped.")
@@ -181,6 +181,11 @@ class Request:
         if branch.sequence_id is None or branch.sequence_id < self._first_sequence_id:
             return None
         return self.sequences[branch.sequence_id - self._first_sequence_id]
+
+    def _closest_to(self, branch: CoreBranch) -> Sequence | None:
+        """For a search that goes back to an earlier branch, the sequence to roll back."""
+        shared = branch.cache_keys.common_prefix
+        return max(self.sequences, key=lambda each: shared(each.tokens), default=None)
 
     def _rows_fed_ahead(self, branch: CoreBranch) -> list[Logits]:
         parent = self._parent_of(branch)
@@ -200,7 +205,7 @@ class Request:
                 ahead = self._tokens_ahead(branch, most_ahead) if most_ahead > 0 else ()
                 fed = tokens.extended(ahead) if ahead else tokens
                 sequence = Sequence(branch, fed, len(fed.array), len(tokens.array) - 1, [])
-            if parent:
+            if parent := parent or self._closest_to(branch):
                 sequence.inherit(parent)
             sequences.append(sequence)
         self._first_sequence_id += len(self.sequences)

@@ -23,7 +23,7 @@ class Scheduler:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._clock = 0  # Tokens fed so far.
-        # The request that last found no room, and how many sequences were reserved then.
+        # The request that last found no room, and the cache's `live_shrinks` then.
         self._blocked: tuple[Request, int] | None = None
 
     def add(self, request: Request) -> None:
@@ -73,12 +73,12 @@ class Scheduler:
             # A request with many prompts takes turns with the others.
             shares = Counter(request.generation.request_id for request in self._running)
             request = min(self._waiting, key=lambda each: shares[each.generation.request_id])
-            reserved = self._reserved()
-            if reserved + request.width > self._capacity.sequences:
+            if self._reserved() + request.width > self._capacity.sequences:
                 return
-            # Placing searches the prefix cache, and decoding alone never makes room.
-            if self._blocked == (request, reserved) and all(it.is_decoding for it in self._running):
+            # Placing searches the whole prefix cache, so it waits until the answer may differ.
+            if self._blocked == (request, self._cache.live_shrinks):
                 return
+            self._blocked = None
             # Its cost depends on what it can share, which is known once it has been placed.
             self._waiting.remove(request)
             self._running.append(request)
@@ -88,7 +88,9 @@ class Scheduler:
                 continue
             if len(self._running) > 1:
                 self._preempt()
-                self._blocked = request, reserved
+                # A prefill may yet bring in a prefix that this request shares.
+                if all(running.is_decoding for running in self._running):
+                    self._blocked = request, self._cache.live_shrinks
                 return
             limit = self._capacity.tokens
             message = f"The search needs more than the model's whole cache of {limit} tokens."
@@ -105,7 +107,7 @@ class Scheduler:
                 self._cache.checkpoint(chunk.slot)
         self._cache.make_room(size)
         try:
-            rows = self._runner.forward(feeds)
+            rows = list(self._runner.forward(feeds))
             if len(rows) != (wanted := sum([feed.logits for feed in feeds])):
                 raise ValueError(f"It gave {len(rows)} rows of logits, and was asked for {wanted}.")
         except Exception as cause:

@@ -119,6 +119,7 @@ class Worker:
     def _fail(self, requests: list[Request], error: GatewayError) -> None:
         for request in requests:
             request.fail(error)
+            request.close()
         self._deliver(requests)
 
     def _deliver(self, requests: list[Request]) -> None:

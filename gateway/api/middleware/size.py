@@ -8,6 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway.api.parsing import FIELD, size_beside_embeddings
 from gateway.settings.schema import Limits
 
+TAKES_EMBEDDINGS = "gateway.takes_embeddings"
+"""A route sets this to false in its scope, to have a large body refused without being read."""
+
 
 class LimitBodySize:
     def __init__(self, app: ASGIApp, limits: Limits) -> None:
@@ -17,25 +20,27 @@ class LimitBodySize:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        usual = self._limits.body_bytes
-        largest = max(usual, self._limits.prompt_embeds_bytes)
-        announced, body = int(dict(scope["headers"]).get(b"content-length", 0)), bytearray()
+        usual, body = self._limits.body_bytes, bytearray()
+        announced = int(dict(scope["headers"]).get(b"content-length", 0))
 
         async def receive_within_limits() -> Message:
-            if announced > largest:
-                raise self._too_large()
-            message = await receive()
-            body.extend(message.get("body", b""))
-            if len(body) > largest:
-                raise self._too_large()
-            if message["type"] == "http.request" and not message.get("more_body"):
-                size = len(body)
-                if size > usual:
-                    size = await asyncio.to_thread(size_beside_embeddings, body)
-                body.clear()
-                if size > usual:
-                    raise self._too_large()
-            return message
+            """What lies beyond `body_bytes` is held back until the whole body has been measured."""
+            with_embeddings = self._limits.prompt_embeds_bytes * scope.get(TAKES_EMBEDDINGS, True)
+            passed_on = len(body)
+            while max(announced, len(body)) <= max(usual, with_embeddings):
+                message = await receive()
+                body.extend(message.get("body", b""))
+                if len(body) <= usual or message["type"] != "http.request":
+                    if not message.get("more_body"):
+                        body.clear()
+                    return message
+                if not message.get("more_body") and len(body) <= with_embeddings:
+                    if await asyncio.to_thread(size_beside_embeddings, body) > usual:
+                        break
+                    rest = bytes(memoryview(body)[passed_on:])
+                    body.clear()
+                    return {**message, "body": rest}
+            raise self._too_large()
 
         await self._app(scope, receive_within_limits, send)
 

@@ -20,7 +20,7 @@ def chat(*messages):
 
 @pytest.fixture
 def smol_encoder(both, smol):
-    return PromptEncoder(both.gateway.directory.find(smol.model).tokenizer)
+    return PromptEncoder(both.gateway.registry.find(smol.model, None).tokenizer)
 
 
 def assert_same_ids(encoder, theirs):

@@ -1,6 +1,7 @@
-"""A body over `limits.body_bytes` takes another parser, which must give the same result."""
+"""A large body takes another parser, which must give the same result."""
 
 import json
+import math
 import random
 import tracemalloc
 
@@ -8,12 +9,11 @@ import numpy as np
 import pytest
 
 from gateway import RequestError
+from gateway.api import parsing
 from gateway.api.parsing import parse_body, size_beside_embeddings
 from gateway.settings.schema import Limits
 from gateway.testing import ScriptedRunner
 from tests.support.server import COMPLETIONS, JSON, error_in
-
-ANY_IS_LARGE = Limits(body_bytes=1)
 
 
 def plain(value):
@@ -33,8 +33,9 @@ def assert_same(found, expected):
         assert_same(*pair)
 
 
-@pytest.mark.parametrize("limits", [Limits(), ANY_IS_LARGE], ids=["small", "large"])
-def test_any_body_whole_or_damaged_is_read_as_json_reads_it(limits):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch, is_large):
+    monkeypatch.setattr(parsing, "LARGE_BYTES", 0 if is_large else 10**6)
     chance, as_arrays = random.Random(0), 0
     for _ in range(3000):
         shape = [chance.randint(0, 4) for _ in range(chance.randint(1, 3))]
@@ -48,12 +49,12 @@ def test_any_body_whole_or_damaged_is_read_as_json_reads_it(limits):
             expected = json.loads(raw)
         except ValueError:
             with pytest.raises(RequestError):
-                parse_body(raw, limits)
+                parse_body(raw, Limits())
         else:
-            found = parse_body(raw, limits)
+            found = parse_body(raw, Limits())
             as_arrays += "array" in repr(found)
             assert_same(plain(found), expected)
-    assert as_arrays > 300 or limits is not ANY_IS_LARGE
+    assert as_arrays > 300 or not is_large
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -78,7 +79,7 @@ def peak_memory(function, *arguments):
 
 def test_large_rows_take_less_memory_than_their_text():
     raw = bytearray(json.dumps({"prompt_embeds": [[0.12345678] * 1024] * 100}).encode())
-    assert peak_memory(parse_body, raw, ANY_IS_LARGE) < len(raw) / 2
+    assert peak_memory(parse_body, raw, Limits()) < len(raw) / 2
 
 
 @pytest.mark.parametrize("field", ["prompt_embeds", "metadata"])
@@ -89,13 +90,13 @@ def test_a_body_of_tiny_items_is_measured_without_being_built(field, item):
     assert peak_memory(size_beside_embeddings, raw) < 2 * len(raw)
 
 
-@pytest.mark.parametrize("rows", [[[1, "2"]], [[1, 2], 3], [[[1, None]]], {"a": 1}, [True]])
+@pytest.mark.parametrize(
+    "rows", [[[1, "2"]], [[1, 2], 3], [[1, math.nan]], [[[1, None]]], {"a": 1}, [True]]
+)
 def test_large_embeddings_that_are_not_rows_are_refused_by_name(serve, rows):
     body = json.dumps({"prompt_embeds": rows})
-    padded = body[:-2] + " " * 500 + body[-2:]
-    response = serve(limits={"body_bytes": 400}).http.post(
-        COMPLETIONS, content=padded, headers=JSON
-    )
+    padded = body[:-2] + " " * parsing.LARGE_BYTES + body[-2:]
+    response = serve().http.post(COMPLETIONS, content=padded, headers=JSON)
     assert error_in(response, 400)["param"] == "prompt_embeds"
 
 

@@ -1,5 +1,6 @@
 """The scheduler, driven step by step, with no thread."""
 
+import copy
 import random
 from dataclasses import replace
 
@@ -35,12 +36,13 @@ def make_request(
     rows=False,
     checkpoint=None,
     request_id=None,
+    search=None,
     **fields,
 ):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
     generation = replace(generation, request_id=request_id or generation.request_id)
-    encoded = EncodedPrompt.of_tokens(prompt)
+    encoded = EncodedPrompt.of_tokens(list(prompt))
     if rows:
         encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
     encoded = replace(encoded, checkpoint=checkpoint)
@@ -50,7 +52,7 @@ def make_request(
     )
     if beams:
         search = Beams(sampling.n, sampling, TOKENIZER, 1, False)
-    else:
+    elif not search:
         room = capacity.tokens - len(prompt)
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
     speculation = None
@@ -293,3 +295,37 @@ def test_long_prompts_share_a_quarter_of_each_pass_while_a_reply_is_waiting():
     sizes = [sum(len(feed.tokens) for feed in batch) for batch in runner.batches[1:]]
     assert ended(reply)
     assert sizes == [1 + 8] * 10 + [32] * 10
+
+
+def test_a_search_that_goes_back_to_an_earlier_branch_does_not_prefill_again():
+    class Backtracking:
+        width = 1
+
+        def run(self, root, logits, emit):
+            for token in b"abcdef":
+                branch = copy.deepcopy(root)
+                for _ in range(3):
+                    branch.append(token, None)
+                    yield [branch]
+            emit(Delta(0, finish_reason="stop"))
+
+    runner = ScriptedRunner()
+    run(Scheduler(runner), request := make_request(runner, b"x" * 300, search=Backtracking()))
+    assert outcome(request)
+    assert len(runner.fed) == 300 + 6 * 3
+
+
+def test_choices_that_take_turns_share_one_prefill_even_without_the_prefix_cache():
+    runner = ScriptedRunner(sequences=3)
+    request = make_request(runner, b"x" * 300, n=12, max_tokens=5)
+    run(Scheduler(runner, deterministic=True), request)
+    assert len(runner.fed) == 300 + 12 * 4
+
+
+def test_a_request_that_found_no_room_starts_once_it_can_share_a_prefix():
+    runner = ScriptedRunner(context_length=100, tokens=100, batch_tokens=64)
+    scheduler = Scheduler(runner)
+    first, second = (make_request(runner, b"x" * 60, max_tokens=size) for size in (30, 2))
+    scheduler.add(first)
+    run(scheduler, second)
+    assert len(runner.batches) == 3

@@ -1,10 +1,11 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fastapi import Body
+from fastapi import Body, Request
 
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, encode
 from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
@@ -101,11 +102,35 @@ def test_naming_prompt_embeds_makes_no_room_for_anything_else(client, rows):
     assert "limits.body_bytes" in client.error(413, **padded(3000, prompt_embeds=rows))["message"]
 
 
-def answer_to_half_a_request(client, length):
+def test_a_route_is_given_no_more_than_the_limit_of_a_body_that_is_refused(serve):
+    seen = []
+
+    def add_upload(app):
+        @app.post("/upload")
+        async def upload(request: Request):
+            async for block in request.stream():
+                seen.append(len(block))
+
+    def blocks():
+        for _ in range(20):
+            yield b"a" * 500
+            time.sleep(0.002)
+
+    client = serve(extra={"upload": plugin(gateway_routes=add_upload)}, limits={"body_bytes": 1000})
+    error_in(client.http.post("/upload", content=blocks()), 413)
+    assert sum(seen) <= 1000
+
+
+def test_a_route_without_embeddings_refuses_a_large_body_before_it_is_sent(client):
+    assert answer_to_half_a_request(client, 3000, CHAT).startswith(b"HTTP/1.1 413")
+
+
+def answer_to_half_a_request(client, length, path=COMPLETIONS):
     with socket.create_connection(("127.0.0.1", client.http.base_url.port), 20) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
-            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n{" % length
+            b"POST %b HTTP/1.1\r\nHost: localhost\r\n"
+            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n{"
+            % (path.encode(), length)
         )
         return connection.recv(100)
 
