@@ -1,4 +1,4 @@
-"""Turns an exception from a plugin or a backend into one request's error, naming the owner."""
+"""Turns an exception from a plugin or a backend into one request's error, naming its owner."""
 
 import logging
 import operator

@@ -44,6 +44,11 @@ class PluginFields:
     def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         return _given([validate_section(each, _part(each, section), path) for each in self.models])
 
+    def first_of(self, plugin: str, given: Mapping[str, Any]) -> str | None:
+        """The first of a plugin's fields that a request has."""
+        own = (name for name, owner in self.owners.items() if owner == plugin)
+        return next((name for name in own if name in given), None)
+
     def takes(self, name: str, value: object) -> bool:
         try:
             return name in self.from_settings({name: value}, ())

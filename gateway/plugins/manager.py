@@ -49,12 +49,12 @@ class Plugins:
                 yield implementation.plugin_name, result
 
     async def ask(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
-        """Call a request hook: each result, with the label of the plugin that gave it."""
+        """Call a request hook: each plugin's name, with its result if it has one."""
         answers = []
         for implementation in self.implementations(hook):
             result = await ask_one(implementation, **arguments)
             if result is not None:
-                answers.append((plugin_label(implementation.plugin_name), result))
+                answers.append((implementation.plugin_name, result))
                 if getattr(self._manager.hook, hook).spec.opts["firstresult"]:
                     break
         return answers

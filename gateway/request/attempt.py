@@ -23,7 +23,7 @@ from gateway.models.lease import Lease
 from gateway.models.model import Model
 from gateway.models.pool import Pool
 from gateway.plugins.attribution import attribute_errors, attributed_events
-from gateway.plugins.manager import ask_one
+from gateway.plugins.manager import ask_one, plugin_label
 from gateway.request.context import current_request
 from gateway.request.hooks import HookCaller
 from gateway.request.limits import check_generation
@@ -138,7 +138,8 @@ class Attempt:
         with attribute_errors(backend):
             stepped = generator.steps(generation, decoding)
             events = await stack.enter_async_context(generator.generate(generation, decoding))
-        for name, transform in [(backend, None), *transforms]:
+        stages = [(plugin_label(plugin), transform) for plugin, transform in transforms]
+        for name, transform in [(backend, None), *stages]:
             events = await stack.enter_async_context(
                 aclosing(attributed_events(name, events, transform))
             )

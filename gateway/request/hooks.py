@@ -49,7 +49,7 @@ class HookCaller:
         searches = await self.ask("gateway_search", generation)
         asking = [self._field_of(name, generation) for name, _ in searches]
         if len(searches) > 1:
-            first, second = (asking[at] or searches[at][0] for at in (0, 1))
+            first, second = (asking[at] or plugin_label(searches[at][0]) for at in (0, 1))
             message = f"{first} and {second} each replace the search. Ask for one of them."
             raise RequestError(message, param=asking[1])
         params = [self._field_of(name, generation) for name, _ in processors]
@@ -57,10 +57,12 @@ class HookCaller:
         tokenizer = self.model.tokenizer
         drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
         return Decoding(
-            [*(attributed_processor(*answer) for answer in processors), *formats],
-            AttributedSearch(*searches[0]) if searches else None,
+            [*(attributed_processor(*_labelled(each)) for each in processors), *formats],
+            AttributedSearch(*_labelled(searches[0])) if searches else None,
             next(iter(params + asking), None),
-            AttributedDrafter(*drafters[0], tokenizer) if drafters and tokenizer else None,
+            AttributedDrafter(*_labelled(drafters[0]), tokenizer)
+            if drafters and tokenizer
+            else None,
         )
 
     async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:
@@ -77,13 +79,16 @@ class HookCaller:
                 field = constraint.param.partition(".")[0]
                 message = f"{field} needs a plugin that enforces formats, and none is on."
                 raise RequestError(message, param=field, code="unsupported_parameter")
-            grammars.append(attributed_processor(*answers[0]))
+            grammars.append(attributed_processor(*_labelled(answers[0])))
         has_limit = outline.aside is not None and outline.aside.limit is not None
         if outline.has_parts and (grammars or has_limit):
             return [outline_processor(generation, self.model.require_tokenizer(None), grammars)]
         return grammars
 
     def _field_of(self, plugin: str, generation: Generation) -> str | None:
-        owners = self.fields.owners.items() if self.fields else ()
-        own = (name for name, owner in owners if plugin_label(owner) == plugin)
-        return next((name for name in own if name in generation.fields), None)
+        return self.fields.first_of(plugin, generation.fields) if self.fields else None
+
+
+def _labelled(answer: tuple[str, Any]) -> tuple[str, Any]:
+    plugin, result = answer
+    return plugin_label(plugin), result

@@ -173,7 +173,8 @@ def _prose_means_answer(outline: Outline) -> bool:
 def _favour(allowed: Floats, answer: Floats, logits: Floats) -> None:
     """Gives the answer's best token the logit of the best forbidden one, if that is higher.
 
-    A model that wants to answer in prose has little left for `{`, and would call tools for ever.
+    A model that wants to answer in prose has little left for the format's first token, and would
+    always take an alternative.
     """
     wanted, best = logits[allowed == -np.inf].max(initial=-np.inf), answer.max()
     if wanted > best > -np.inf:

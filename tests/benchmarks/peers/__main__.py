@@ -32,7 +32,8 @@ def main():
         ]
         for number in range(flags.rounds):
             for race in races:
-                race.run(contestants, ours_first=number % 2 == 0)
+                for repeat in range(race.repeats):
+                    race.run(contestants, ours_first=(number + repeat) % 2 == 0)
             print(f"Round {number + 1} of {flags.rounds}", flush=True)
             flags.out.with_suffix(".md").write_text(text := table(races, contestants))
             plot(races, flags.out.with_suffix(".svg"))

@@ -43,6 +43,8 @@ class Race:
     ours: str = "gateway"
     by_gap: bool = False
     """Compares the longest wait of the first stream for a token, and not the whole time."""
+    repeats: int = 1
+    """Runs in each round. A ratio that is close to 1 needs more of them."""
     disputed: int = 0
     in_passes: list = field(default_factory=list)
     gaps: tuple = field(default_factory=lambda: ([], []))
@@ -89,9 +91,15 @@ class Workloads:
     def races(self):
         streams = self._streams
         return [
-            Race("one stream, greedy", ONE, streams([32], 96), 1.0),
-            Race("one stream, top-p", ONE, streams([32], 96, temperature=1, top_p=0.9), 1.15),
-            Race("one stream, 5 logprobs", ONE, streams([32], 96, logprobs=5), 1.15),
+            Race("one stream, greedy", ONE, streams([32], 96), 1.0, repeats=5),
+            Race(
+                "one stream, top-p",
+                ONE,
+                streams([32], 96, temperature=1, top_p=0.9),
+                1.15,
+                repeats=5,
+            ),
+            Race("one stream, 5 logprobs", ONE, streams([32], 96, logprobs=5), 1.15, repeats=5),
             Race("eight streams", EIGHT, streams([32] * 8, 48), 1.0),
             Race("n=4 after 200 tokens", EIGHT, streams([200], 48, n=4, temperature=1), 1.0),
             Race("a five-field record", ONE, self._record, 2.0),
