@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
+import httpx
 import numpy as np
-import psutil
 
 from tests.benchmarks.racing import stream_all
 from tests.support.process import gateway_process
 from tests.support.release import RELEASE, environment_for, export_release
 from tests.support.schemas import record
+from tests.support.server import TLS
 
 VOCABULARY = 150_000
 ITEM = record(name={"type": "string"}, note={"type": "string"})
@@ -23,10 +24,10 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 500}
 # Each has its streams, its prompts' length, and its fields.
 WORKLOADS = {
     "greedy": (32, 100, {}),
+    "greedy, context 30,000": (32, 30_000, {}),
     "top-p 0.9": (32, 100, {"temperature": 1, "top_p": 0.9, "seed": 1}),
     "greedy, 5 logprobs": (32, 100, {"logprobs": 5}),
     "greedy under a schema": (32, 100, {"guided_json": SCHEMA}),
-    "greedy, context 30,000": (32, 30_000, {}),
     "one stream": (1, 100, {}),
     "one stream, context 30,000": (1, 30_000, {}),
 }
@@ -42,27 +43,17 @@ def start(stack, packages):
     return stack.enter_context(gateway_process(env=env))
 
 
-def cpu_seconds(server, bodies, tokens):
-    process = psutil.Process(server.popen.pid)
-    usual = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens}
-    bodies = [usual | body | {"cache_salt": str(next(SALTS))} for body in bodies]
-    before = sum(process.cpu_times()[:2])
-    answers = stream_all(server.url, bodies)
-    assert all(answer.tokens == tokens for answer in answers)
-    return sum(process.cpu_times()[:2]) - before, [answer.text for answer in answers]
-
-
 def measure(server, workload, tokens):
-    """Microseconds for a token, without the cost of a request's start, and the texts."""
+    """Microseconds for each token after the last prefill, and the texts."""
     streams, length, fields = workload
+    tokens *= 8 if streams == 1 else 1
+    usual = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens}
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(streams, length)).tolist()
-    bodies = [fields | {"prompt": prompt} for prompt in prompts]
-    repeats = 8 if streams == 1 else 1  # The clock ticks only every 10 ms.
-    starts = sum(cpu_seconds(server, bodies, 1)[0] for _ in range(repeats))
-    seconds, texts = zip(
-        *(cpu_seconds(server, bodies, tokens) for _ in range(repeats)), strict=True
-    )
-    return 1e6 * (sum(seconds) - starts) / (repeats * streams * (tokens - 1)), texts
+    bodies = [usual | fields | {"prompt": it, "cache_salt": str(next(SALTS))} for it in prompts]
+    answers = stream_all(server.url, bodies)
+    seconds, early = httpx.post(f"{server.url}/stopwatch", verify=TLS).json()
+    assert all(answer.tokens == tokens for answer in answers)
+    return 1e6 * seconds / (streams * tokens - early), [answer.text for answer in answers]
 
 
 def spread(values):
@@ -73,8 +64,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", default=RELEASE)
     parser.add_argument("--only", metavar="REGEX", default="", help="of the workloads' names")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=600, help="in each stream")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--tokens", type=int, default=250, help="in each stream")
     flags = parser.parse_args()
     costs = {name: ([], []) for name in WORKLOADS if re.search(flags.only, name)}
 

@@ -28,9 +28,10 @@ def make_row(random):
 
 
 class ReadyRows(Runner):
-    capacity = Capacity(2**15, tokens=2**21, sequences=64, batch_tokens=2**15, batch_logits=256)
+    capacity = Capacity(2**15, tokens=2**21, sequences=64, batch_tokens=2**20, batch_logits=256)
 
     def __init__(self):
+        self.rows_given, self.last_prefill = 0, None
         random = np.random.default_rng(0)
         self.tokenizer = Tokenizer(
             lambda text, control: list(text.encode()),
@@ -41,8 +42,10 @@ class ReadyRows(Runner):
         self._rows = [make_row(random) for _ in range(ROWS)]
 
     def forward(self, feeds):
+        self.rows_given += sum(feed.logits > 0 for feed in feeds)
         if not all(feed.position for feed in feeds):
             time.sleep(0.1)  # A prefill waits for the other streams, so that they decode together.
+            self.last_prefill = time.process_time(), self.rows_given
         return [
             Logits(self._rows[hash((feed.position + index, feed.tokens[index])) % ROWS])
             for feed in feeds
@@ -62,10 +65,22 @@ class ReadyRows(Runner):
         pass
 
 
+RUNNER = ReadyRows()
+
+
 class Options(BaseModel):
     pass
 
 
 @hookimpl
 def gateway_backend():
-    return Backend("ready_rows", Options, lambda *_: ReadyRows())
+    return Backend("ready_rows", Options, lambda *_: RUNNER)
+
+
+@hookimpl
+def gateway_routes(app):
+    @app.post("/stopwatch")
+    async def read_and_reset():
+        """The CPU's seconds since the last prefill, and how many tokens came before that."""
+        (began, early), RUNNER.rows_given = RUNNER.last_prefill, 0
+        return time.process_time() - began, early
