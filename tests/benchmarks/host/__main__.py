@@ -44,16 +44,16 @@ def start(stack, packages):
 
 
 def measure(server, workload, tokens):
-    """Microseconds for each token after the last prefill, and the texts."""
+    """Microseconds for each token, and the texts."""
     streams, length, fields = workload
     tokens *= 8 if streams == 1 else 1
     usual = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens}
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(streams, length)).tolist()
     bodies = [usual | fields | {"prompt": it, "cache_salt": str(next(SALTS))} for it in prompts]
     answers = stream_all(server.url, bodies)
-    seconds, early = httpx.post(f"{server.url}/stopwatch", verify=TLS).json()
+    seconds = httpx.post(f"{server.url}/stopwatch?streams={streams}", verify=TLS).json()
     assert all(answer.tokens == tokens for answer in answers)
-    return 1e6 * seconds / (streams * tokens - early), [answer.text for answer in answers]
+    return 1e6 * seconds, [answer.text for answer in answers]
 
 
 def spread(values):
@@ -64,7 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", default=RELEASE)
     parser.add_argument("--only", metavar="REGEX", default="", help="of the workloads' names")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--tokens", type=int, default=250, help="in each stream")
     flags = parser.parse_args()
     costs = {name: ([], []) for name in WORKLOADS if re.search(flags.only, name)}

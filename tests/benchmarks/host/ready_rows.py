@@ -31,7 +31,7 @@ class ReadyRows(Runner):
     capacity = Capacity(2**15, tokens=2**21, sequences=64, batch_tokens=2**20, batch_logits=256)
 
     def __init__(self):
-        self.rows_given, self.last_prefill = 0, None
+        self.passes = []
         random = np.random.default_rng(0)
         self.tokenizer = Tokenizer(
             lambda text, control: list(text.encode()),
@@ -42,10 +42,12 @@ class ReadyRows(Runner):
         self._rows = [make_row(random) for _ in range(ROWS)]
 
     def forward(self, feeds):
-        self.rows_given += sum(feed.logits > 0 for feed in feeds)
         if not all(feed.position for feed in feeds):
             time.sleep(0.1)  # A prefill waits for the other streams, so that they decode together.
-            self.last_prefill = time.process_time(), self.rows_given
+            self.passes.clear()
+        else:
+            positions = sum(feed.position for feed in feeds)
+            self.passes.append((len(feeds), positions, time.process_time()))
         return [
             Logits(self._rows[hash((feed.position + index, feed.tokens[index])) % ROWS])
             for feed in feeds
@@ -80,7 +82,7 @@ def gateway_backend():
 @hookimpl
 def gateway_routes(app):
     @app.post("/stopwatch")
-    async def read_and_reset():
-        """The CPU's seconds since the last prefill, and how many tokens came before that."""
-        (began, early), RUNNER.rows_given = RUNNER.last_prefill, 0
-        return time.process_time() - began, early
+    async def seconds_for_a_token(streams: int):
+        """The whole process's CPU time, over the passes in which every stream was decoding."""
+        (_, start, began), *_, (_, end, ended) = (it for it in RUNNER.passes if it[0] == streams)
+        return (ended - began) / (end - start)
