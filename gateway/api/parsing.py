@@ -63,6 +63,8 @@ def _parse_large(raw: bytearray) -> Any:
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):  # The other parser takes a NaN, and words each fault.
         return _parse(raw)
+    if FIELD not in fields:
+        return _parse(raw)
     return {
         name: _parse_embeddings(value) if name == FIELD else _parse(bytes(value))
         for name, value in fields.items()
