@@ -9,7 +9,10 @@ import yaml
 
 from gateway.errors import KeyPath, StartupError, spell_path
 
-VARIABLE = re.compile(r"\$\{(\w+)\}")
+# Without a name, it has matched only the start of something else.
+VARIABLE = re.compile(r"\$\{(?:(?P<name>\w+)(?::-(?P<default>(?:(?!\$\{)[^}])*))?\})?")
+# Templates, stop strings and patterns have their own uses for `${`.
+MODELS_TEXT = {"chat_template", "defaults"}
 NO_BREAK = "\N{NO-BREAK SPACE}".encode()
 MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -67,12 +70,22 @@ class ConfigFile:
         if isinstance(value, list):
             return [self._expand(item, path) for item in value]
         if isinstance(value, str):
-            return VARIABLE.sub(lambda found: self._read_variable(found[1], path), value)
+            return VARIABLE.sub(lambda found: self._substitute(found, path), value)
         return value
 
-    def _read_variable(self, name: str, path: KeyPath) -> str:
+    def _substitute(self, found: re.Match[str], path: KeyPath) -> str:
+        name, default = found["name"], found["default"]
+        if not name:
+            if path[:1] == ("models",) and MODELS_TEXT.intersection(path[2:3]):
+                return found[0]
+            # The value is not quoted, since it may be a secret.
+            raise self._error(path, "`${` must begin `${NAME}` or `${NAME:-default}`")
         self.variables.add(name)
+        if default is not None:
+            return os.environ.get(name) or default
         if name not in os.environ:
-            origin = self.origins.get(path, self._path)
-            raise StartupError(f"{origin}: {spell_path(path)}: the variable {name} is not set.")
+            raise self._error(path, f"the variable {name} is not set")
         return os.environ[name]
+
+    def _error(self, path: KeyPath, problem: str) -> StartupError:
+        return StartupError(f"{self.origins.get(path, self._path)}: {spell_path(path)}: {problem}.")

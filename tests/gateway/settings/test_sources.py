@@ -63,6 +63,28 @@ def test_variables_reach_every_level(write, monkeypatch):
     assert settings.plugins == {"echo": False}
 
 
+@pytest.mark.parametrize(("value", "key"), [("secret", "secret"), ("", "d:-v"), (None, "d:-v")])
+def test_a_variable_may_have_a_default(write, monkeypatch, value, key):
+    if value is not None:
+        monkeypatch.setenv("MY_KEY", value)
+    [found] = load(config=write('server: {api_keys: ["${MY_KEY:-d:-v}${NO:-}"]}')).server.api_keys
+    assert found.key.get_secret_value() == key
+
+
+@pytest.mark.parametrize(
+    "text", ["${K-x}", "${K:?x}", "${K:=x}", "${ K }", "${}", "${K", "${{ K }}", "${A:-${K}}"]
+)
+def test_what_cannot_be_expanded_stops_start_up_unless_it_is_for_the_model(
+    write, monkeypatch, capsys, text
+):
+    monkeypatch.setenv("K", "k")
+    assert main(["config", write(f'server:\n  api_keys: ["{text}"]')]) == 2
+    assert "line 2: server.api_keys: `${` must begin" in capsys.readouterr().err
+    own = f'    chat_template: "{{{{ a }}}}{text}"\n    defaults: {{stop: ["{text}"]}}'
+    [model], kept = load(config=write(MODEL + own)).models.values(), text.replace("${K}", "k")
+    assert (model.chat_template, model.defaults) == ("{{ a }}" + kept, {"stop": [kept]})
+
+
 def test_a_variable_in_the_file_is_text_and_never_yaml(write, monkeypatch, caplog):
     monkeypatch.setenv("GATEWAY_KEY", "a: [b # ${C}")
     monkeypatch.setenv("PORT", "81")
