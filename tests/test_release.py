@@ -5,6 +5,7 @@ import random
 import subprocess
 from contextlib import ExitStack, closing
 
+import httpx
 import pytest
 
 from tests.support.agents import LAMP, THINKER
@@ -99,6 +100,33 @@ def test_scripted_replies_equal_the_releases_to_the_bit(compare):
 
 def test_float32_replies_equal_the_releases_on_both_local_backends(compare, toy):
     compare({backend: float32(toy(), backend, threads=1) for backend in BACKENDS}, 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("front_is_released", [True, False])
+def test_the_release_and_todays_gateway_read_each_others_tokens(tmp_path, front_is_released):
+    releases = environment_for(export_release(tmp_path)), None
+    front_env, behind_env = releases if front_is_released else reversed(releases)
+    models = {"m": {"source": "m", "backend": "slow", "options": {"delay": 0}}}
+    (config := tmp_path / "a.yaml").write_text(
+        json.dumps({"models": models, "plugins": SLOW_BACKEND})
+    )
+    wanted = {"logprobs": 2, "prompt": True}
+    body = {"prompt_token_ids": [195, 169], "seed": 1, "token_events": wanted}
+    with (
+        gateway_process("--config", config, env=behind_env) as behind,
+        gateway_process(f"{behind.url}/v1", env=front_env) as front,
+    ):
+        direct, passed_on = (httpx.post(f"{it.url}/generate", json=body) for it in (behind, front))
+        assert len(direct.json()["token_events"]) == 16
+        assert passed_on.json() == direct.json()
+        today = (behind if front_is_released else front).url
+        first, later = (
+            httpx.post(f"{today}/generate", json=body | {"token_events": wanted | {"version": it}})
+            for it in (1, 2)
+        )
+        assert first.json() == direct.json()
+        assert later.json()["error"]["message"] == "token_events.version: should be 1."
 
 
 def test_the_releases_list_of_public_names_has_only_grown():

@@ -44,7 +44,7 @@ async def detect(upstream: Upstream, options: Options) -> Peer:
 async def _listing(upstream: Upstream) -> Listing:
     async with upstream.call("models") as response:
         try:
-            return Listing.model_validate_json(await response.aread())
+            return Listing.model_validate_json(await upstream.read(response))
         except ValidationError:
             raise _unclear(
                 "has no list of models. Set `options.profile` and `options.model`"

@@ -14,6 +14,8 @@ class Options(BaseModel):
     top_logprobs: int | None = Field(None, ge=1)
     connect_seconds: float = Field(5, gt=0)
     read_seconds: float = Field(300, gt=0)
+    event_bytes: int = Field(2**24, ge=1)
+    reply_bytes: int = Field(2**27, ge=1)
     retries: int = Field(2, ge=0, le=10)
 
     @field_validator("api_key")

@@ -13,7 +13,7 @@ from gateway import Delta, Event, Generation, Prompt, Usage
 from gateway_remote import token_events
 from gateway_remote.profiles import Profile
 from gateway_remote.upstream import Upstream
-from gateway_remote.wire import Choice, Chunk, Logprobs, Message, ToolCall, server_sent
+from gateway_remote.wire import Choice, Chunk, Logprobs, Message, ToolCall
 
 DRAIN_SECONDS = 0.25
 FINISH_REASONS = (None, "stop", "length", "content_filter", "tool_calls", "function_call")
@@ -54,10 +54,10 @@ class ReplyReader:
     async def _chunks(self, response: httpx.Response) -> AsyncIterator[Chunk]:
         if "text/event-stream" not in response.headers.get("content-type", ""):
             self._said_done = True
-            yield Chunk.model_validate_json(await response.aread())
+            yield Chunk.model_validate_json(await self._upstream.read(response))
             return
         blocks = response.aiter_bytes()
-        async for data in server_sent(blocks):
+        async for data in self._upstream.events(blocks):
             if data.strip() == b"[DONE]":
                 self._said_done = True
                 break

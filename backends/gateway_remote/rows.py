@@ -53,7 +53,7 @@ class Rows:
         if profile.hides_partial_tokens:  # The bias does not show in the logprobs.
             body["logit_bias"] = {str(self._letter): 100}
         async with self._upstream.call("completions", body) as response:
-            content = await response.aread()
+            content = await self._upstream.read(response)
         try:
             [choice] = Chunk.model_validate_json(content).choices
             events = [each.token() for each in choice.token_events or ()]

@@ -1,8 +1,12 @@
-"""`token_events`: a reply's tokens with their ids and bytes, which OpenAI's layouts leave out."""
+"""`token_events`: a reply's tokens with their ids and bytes, which OpenAI's layouts leave out.
+
+Two gateways of different releases speak this, so a version's shapes never change. A request that
+names no version means 1, and a front leaves 1 out, since the first release would refuse the key.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -13,6 +17,7 @@ MOST_ALTERNATIVES = 128
 
 
 class Wanted(RequestObject):
+    version: Literal[1] = Field(1, description="Of the protocol. It decides the reply's shape.")
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
     prompt: bool = False
     ids: bool = Field(False, description="Refuse a model that would give text without tokens.")

@@ -18,11 +18,13 @@ from pydantic_core import from_json, to_json
 from gateway import GatewayError, RequestError, SettingError
 from gateway_remote.connections import Connections
 from gateway_remote.options import Options
+from gateway_remote.reading import read_whole, server_sent
 
 logger = logging.getLogger("gateway.remote")
 
 FIRST_BACKOFF_SECONDS = 0.25
 LONGEST_WAIT_SECONDS = 10
+ERROR_BYTES = 2**22  # Some servers quote the whole request.
 STALLS = (httpx.ReadTimeout, httpx.WriteTimeout)
 CLIENTS_FAULT = (400, 413, 422, 501)
 INPUT_TOO_LONG = "too large to process"  # llama-server says so with a 500.
@@ -75,10 +77,25 @@ class Upstream:
         """Whether it is up. It need not have a list of models."""
         try:
             async with self.connections.send(self._request("models", None)) as response:
-                await response.aread()
-        except httpx.HTTPError:
+                await self.read(response)
+        except (httpx.HTTPError, GatewayError):
             return False
         return response.status_code < 500 and response.status_code not in (401, 403)
+
+    async def read(self, response: httpx.Response) -> bytearray:
+        limit = self._options.reply_bytes
+        try:
+            return await read_whole(response.aiter_bytes(), limit)
+        except OverflowError:
+            raise self.failure("sent a reply of over `options.reply_bytes`", limit) from None
+
+    async def events(self, content: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
+        limit = self._options.event_bytes
+        try:
+            async for data in server_sent(content, limit):
+                yield data
+        except OverflowError:
+            raise self.failure("sent an event of over `options.event_bytes`", limit) from None
 
     def failure(self, problem: str, detail: object, status: int = 502) -> GatewayError:
         return GatewayError(self._report(problem, detail), code="upstream_error", status=status)
@@ -119,7 +136,7 @@ class Upstream:
         try:
             async with self.connections.send(request) as response:
                 if response.status_code != 200:
-                    raise self._error_for(response, await response.aread())
+                    raise await self._error_for(response)
                 begun = True
                 yield response
         except httpx.HTTPError as error:
@@ -129,8 +146,13 @@ class Upstream:
             message = self._report("cannot be reached", repr(error))
             raise PassingError(message, code="upstream_unreachable", status=502) from None
 
-    def _error_for(self, response: httpx.Response, content: bytes) -> GatewayError:
-        status, body = response.status_code, content.decode(errors="replace")
+    async def _error_for(self, response: httpx.Response) -> GatewayError:
+        status = response.status_code
+        try:
+            content = await read_whole(response.aiter_bytes(), ERROR_BYTES)
+        except OverflowError:
+            return self.failure(f"answered {status} at great length", f"over {ERROR_BYTES} bytes")
+        body = content.decode(errors="replace")
         if status in CLIENTS_FAULT or INPUT_TOO_LONG in body:
             with suppress(ValueError):
                 return self.refusal(from_json(content))

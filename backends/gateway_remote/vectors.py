@@ -26,7 +26,7 @@ class Rows(BaseModel):
 async def embed(texts: Texts, peer: Peer, upstream: Upstream) -> AsyncGenerator[Event, None]:
     body = {"model": peer.model, "input": texts.inputs, "encoding_format": "base64"}
     async with upstream.call("embeddings", body) as response:
-        content = await response.aread()
+        content = await upstream.read(response)
     try:
         reply = Rows.model_validate_json(content)
         found = {row.index: row.embedding for row in reply.data}

@@ -1,6 +1,5 @@
 """The shapes of a reply and its chunks, as loosely as servers differ."""
 
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -101,22 +100,6 @@ class Chunk(BaseModel):
     choices: list[Choice] = Field(default_factory=list)
     usage: Counts | None = None
     error: Any = None
-
-
-async def server_sent(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Each event's data. Lines are cut here, since httpx also cuts them at U+2028 and the like."""
-    rest, data = b"", []
-    async for block in content:
-        *lines, rest = (rest + block).split(b"\n")
-        for line in lines:
-            name, _, value = line.removesuffix(b"\r").partition(b":")
-            if name == b"data":
-                data.append(value.removeprefix(b" "))
-            elif name == b"error":  # As older llama-servers send it.
-                data.append(b'{"error": %b}' % value)
-            elif not line.strip() and data:
-                yield b"\n".join(data)
-                data.clear()
 
 
 def _named(name: str, logprob: float | None, top: dict[str, float | None]) -> Token:

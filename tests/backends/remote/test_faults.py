@@ -184,3 +184,28 @@ def test_a_key_in_the_url_is_scrubbed_as_it_was_sent():
 
     with mock_upstream(quoting) as mock, in_front_of(f"{mock.url}?key=abcdefg%2Bh") as client:
         assert client.error(**ASK)["message"].endswith("/v1/completions?key=***")
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "block", "words"),
+    [
+        (200, "text/event-stream", b"a" * 2**16, "event_bytes"),
+        (200, "text/event-stream", b"data: %b\n" % (b"a" * 2**16), "event_bytes"),
+        (200, "application/json", b" " * 2**16, "reply_bytes"),
+        (400, "application/json", b"a" * 2**16, "answered 400"),
+        (500, "text/html", b"a" * 2**16, "answered 500"),
+    ],
+    ids=["line", "event", "reply", "refusal", "error"],
+)
+def test_an_endless_answer_is_cut_off_with_a_502(facing, status, kind, block, words):
+    sent = []
+
+    def endless(handler):
+        handler.begin(status, content_type=kind, content_length=10**10)
+        while len(sent) < 3000:
+            sent.append(handler.wfile.write(block))
+
+    client, _ = facing(endless, reply_bytes=2**20)
+    assert words in client.error(502, **ASK)["message"]
+    assert sum(sent) < 2**25
+    assert client.text(**ASK) == "Hello"
