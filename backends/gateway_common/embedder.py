@@ -24,6 +24,7 @@ from gateway import (
     Vectors,
 )
 from gateway_common.recipe import Recipe
+from gateway_common.sanity import require_numbers
 from gateway_common.sizing import Sizes
 
 BATCH_TOKENS = 2048
@@ -53,6 +54,9 @@ class Embedder(Generator):
     @abstractmethod
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """A row for each. The first is the longest."""
+
+    def check_weights(self) -> None:
+        require_numbers(self._thread.submit(self.embed, [[0]]).result())
 
     @asynccontextmanager
     async def generate(

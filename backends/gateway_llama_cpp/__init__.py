@@ -36,12 +36,11 @@ def _devices() -> str:
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.embedder import LlamaEmbedder, is_for_embedding
-    from gateway_llama_cpp.model import LoadedModel
     from gateway_llama_cpp.runner import LlamaRunner
-    from gateway_llama_cpp.source import find_gguf
+    from gateway_llama_cpp.source import open_model
 
     recipe = None if is_gguf(settings) else find_recipe(settings, options.pooling)
-    model = LoadedModel(find_gguf(settings, options), options)
+    model = open_model(settings, options)
     try:
         if recipe or options.pooling or is_for_embedding(model):
             return LlamaEmbedder(model, settings, options, recipe or Recipe(options.pooling))

@@ -49,6 +49,7 @@ class LlamaEmbedder(Embedder):
         self._context, self._batch = model.open_context(wanted)
         if llama.llama_pooling_type(self._context) not in POOLINGS.values():
             raise SettingError(("options", "pooling"), "the file names none that is supported.")
+        self.check_weights()
 
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         if memory := llama.llama_get_memory(self._context):

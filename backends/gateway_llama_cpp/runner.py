@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import Capacity, Feed, Logits, Runner, StartupError
+from gateway_common.sanity import require_numbers
 from gateway_common.sizing import plan_capacity
 from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.input_rows import InputRows
@@ -36,6 +37,8 @@ class LlamaRunner(Runner):
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
         if not self._memory:
             raise StartupError("it does not generate text. To embed with it, set `pooling`.")
+        require_numbers(self.forward([Feed(0, 0, [0], 1)])[0].values)
+        self.release(0)
         logger.info(
             "%s: a context of %d tokens, a cache of %d, %d threads%s",
             model.path.name,

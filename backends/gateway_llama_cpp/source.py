@@ -3,14 +3,26 @@
 import re
 from pathlib import Path
 
-from gateway import ModelSettings, SettingError
+from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
 from gateway_common.sources import checkpoint_folder, is_gguf, local_path
 from gateway_llama_cpp.convert import store
 from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, WEIGHTS, Architecture
+from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.options import Options, Quantization
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def open_model(settings: ModelSettings, options: Options) -> LoadedModel:
+    """A conversion that has been damaged is made again. A user's own file is never touched."""
+    path = find_gguf(settings, options)
+    try:
+        return LoadedModel(path, options)
+    except StartupError:
+        if is_gguf(settings) or not store.discard_if_damaged(path):
+            raise
+    return LoadedModel(find_gguf(settings, options), options)
 
 
 def find_gguf(settings: ModelSettings, options: Options) -> Path:

@@ -32,6 +32,7 @@ class TorchEmbedder(Embedder):
         self._device = model.device
         self._pooling = recipe.pooling
         self._threads = options.threads or usable_cores()
+        self.check_weights()
 
     @torch.inference_mode()
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:

@@ -15,6 +15,7 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture, rope_of
 from gateway_common.cores import usable_cores
 from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.sanity import require_numbers
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
 from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
@@ -88,7 +89,9 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
         speed_up_products(model, threads)
     # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
-    width = model(input_ids=ids, use_cache=False, return_dict=True)["logits"].shape[-1]
+    logits = model(input_ids=ids, use_cache=False, return_dict=True)["logits"]
+    require_numbers(logits.detach().float().cpu().numpy())
+    width = logits.shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
     runner = fastest_runner(model, tokenizer, capacity, threads)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))

@@ -39,6 +39,20 @@ def convert_once(
     return path
 
 
+def discard_if_damaged(path: Path) -> bool:
+    """Asked once a file has failed to load, since this is slow. It may only have been too large."""
+    from gguf import GGUFReader
+
+    with FileLock(path.with_suffix(".lock")):
+        try:
+            GGUFReader(path)
+        except (ValueError, IndexError, KeyError, FileNotFoundError):
+            logger.warning("%s is damaged", path)
+            path.unlink(missing_ok=True)
+            return True
+    return False
+
+
 def _convert(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> None:
