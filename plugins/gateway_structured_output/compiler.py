@@ -1,8 +1,10 @@
 """Turns constraints into grammars for one model, on other threads, and keeps the latest."""
 
 import asyncio
+import hashlib
 import json
 import re
+import threading
 from collections import OrderedDict
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -54,6 +56,31 @@ class Grammar:
     """Set when a copy fails, since the lexer may have failed for good."""
 
 
+@dataclass
+class Compilation:
+    """One grammar, for all the requests that want it. It stops when the last of them leaves."""
+
+    result: Future[Grammar]
+    abandoned: threading.Event
+    waiters: int = 0
+
+    @property
+    def is_usable(self) -> bool:
+        if self.abandoned.is_set():
+            return False
+        return not (self.result.done() and (self.result.exception() or self.result.result().spoilt))
+
+    async def wait(self) -> Grammar:
+        self.waiters += 1
+        try:
+            return await asyncio.shield(asyncio.wrap_future(self.result))
+        finally:
+            self.waiters -= 1
+            if not self.waiters and not self.result.done():
+                self.abandoned.set()
+                self.result.cancel()
+
+
 class Compiler:
     def __init__(
         self, tokenizer: Tokenizer, trials: Trials, separators: tuple[str, str], cache_size: int
@@ -63,44 +90,47 @@ class Compiler:
         self._trials = trials
         self._separators = separators
         self._cache_size = cache_size
-        self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()
+        self._cache: OrderedDict[bytes, Compilation] = OrderedDict()
 
     async def compile(self, constraint: Constraint) -> Grammar:
-        key = repr(constraint)
-        future = self._cache.pop(key, None)
-        if not future or (future.done() and (future.exception() or future.result().spoilt)):
-            future = self._trials.threads.submit(self._build, constraint)
-        self._cache[key] = future
+        key = hashlib.sha256(repr(constraint).encode()).digest()
+        compilation = self._cache.pop(key, None)
+        if not compilation or not compilation.is_usable:
+            abandoned = threading.Event()
+            result = self._trials.threads.submit(self._build, constraint, abandoned)
+            compilation = Compilation(result, abandoned)
+        self._cache[key] = compilation
         if len(self._cache) > self._cache_size:
             self._cache.popitem(last=False)
         try:
-            # Others may be waiting for the same grammar.
-            return await asyncio.shield(asyncio.wrap_future(future))
+            return await compilation.wait()
         except ValueError as problem:
             raise constraint.refusal(problem) from None
 
-    def _build(self, constraint: Constraint) -> Grammar:
+    def _build(self, constraint: Constraint, abandoned: threading.Event) -> Grammar:
         with suppress(ValueError) if constraint.rules else nullcontext():
-            return self._grammar(constraint)
-        rules = {name: self._enforceable(rule) for name, rule in constraint.rules.items()}
-        return self._grammar(replace(constraint, rules=rules))
+            return self._grammar(constraint, abandoned)
+        rules = {
+            name: self._enforceable(rule, abandoned) for name, rule in constraint.rules.items()
+        }
+        return self._grammar(replace(constraint, rules=rules), abandoned)
 
-    def _enforceable(self, rule: Constraint) -> Constraint:
+    def _enforceable(self, rule: Constraint, abandoned: threading.Event) -> Constraint:
         """The rule, or as much of it as can be enforced. Tried alone, so that it gets the blame."""
         if not rule.strict:
             with suppress(ValueError):
-                self._grammar(rule)
+                self._grammar(rule, abandoned)
                 return rule
             rule = replace(rule, value=loosen(rule.value))
         try:
-            self._grammar(rule)
+            self._grammar(rule, abandoned)
         except ValueError as problem:
             raise rule.refusal(problem) from None
         return rule
 
-    def _grammar(self, constraint: Constraint) -> Grammar:
+    def _grammar(self, constraint: Constraint, abandoned: threading.Event) -> Grammar:
         kind, text = self._source(constraint)
-        grammar = self._trials.run(kind, text)
+        grammar = self._trials.run(kind, text, abandoned)
         matcher = LLMatcher(self._tables, grammar, log_level=0)
         opening = matcher.compute_ff_tokens()
         # Some faults show only in the first mask.

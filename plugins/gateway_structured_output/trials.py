@@ -4,16 +4,19 @@ A thread cannot be stopped at a deadline, and a long chain of rules overflows ll
 """
 
 import json
+import selectors
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 MOST_AT_ONCE = 4
+POLL_SECONDS = 0.05
 # By its path, so that it imports llguidance alone and starts in a moment.
 COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
 
@@ -29,17 +32,22 @@ class Trials:
         if not self._idle:
             self._idle.append(Process())
 
-    def run(self, kind: str, text: str) -> str:
+    def run(self, kind: str, text: str, abandoned: threading.Event) -> str:
         """The grammar in llguidance's form. Raises `ValueError` if it is not safe to compile."""
         process = self._take()
-        started = time.monotonic()
-        if answer := process.ask([kind, text], self._seconds):
+        deadline = time.monotonic() + self._seconds
+        answer = process.ask(
+            [kind, text], lambda: abandoned.is_set() or time.monotonic() >= deadline
+        )
+        if answer:
             self._idle.append(process)
             if "error" in answer:
                 raise ValueError(answer["error"])
             return answer["grammar"]
         process.close()
-        if time.monotonic() - started >= self._seconds:
+        if abandoned.is_set():
+            raise CancelledError
+        if time.monotonic() >= deadline:
             raise ValueError(f"it takes over {self._seconds:g} seconds to compile")
         raise ValueError("it is too large, or too deeply nested, to compile")
 
@@ -65,20 +73,18 @@ class Process:
     def alive(self) -> bool:
         return self._popen.poll() is None
 
-    def ask(self, question: object, seconds: float) -> dict[str, str] | None:
-        """None if the process ends, or is killed for being late."""
+    def ask(self, question: object, gives_up: Callable[[], bool]) -> dict[str, str] | None:
+        """None if the process ends, or the caller `gives_up` before it answers."""
         assert self._popen.stdin
         assert self._popen.stdout
-        deadline = threading.Timer(seconds, self._popen.kill)
-        deadline.start()
-        try:
+        with suppress(OSError, ValueError), selectors.DefaultSelector() as answers:
+            answers.register(self._popen.stdout, selectors.EVENT_READ)
             self._popen.stdin.write(json.dumps(question).encode() + b"\n")
             self._popen.stdin.flush()
-            return dict(json.loads(self._popen.stdout.readline()))
-        except (OSError, ValueError):
-            return None
-        finally:
-            deadline.cancel()
+            while not gives_up():
+                if answers.select(POLL_SECONDS):
+                    return dict(json.loads(self._popen.stdout.readline()))
+        return None
 
     def close(self) -> None:
         with suppress(OSError), self._popen:

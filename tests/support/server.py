@@ -1,5 +1,6 @@
 """A gateway on a real socket, in a thread, and a client that checks every reply's shape."""
 
+import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,15 @@ class Client:
 
     def post(self, body):
         return self.http.post(path_for(body), json={"model": self.model, **body})
+
+    def unread(self, **body):
+        """A socket that has sent the request. It takes in little of a reply that is not read."""
+        connection, content = socket.socket(), json.dumps(body).encode()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.http.base_url.port))
+        connection.sendall(RAW_HEAD % len(content) + content)
+        return connection
 
     def reply(self, **body):
         response = self.post(body)

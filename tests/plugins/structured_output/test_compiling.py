@@ -1,6 +1,7 @@
 """No grammar harms the server, and forced text is spelt right on any tokenizer."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -20,14 +21,18 @@ ROOMY = {"schema_bytes": 10**7}
 def tried(monkeypatch):
     """The texts that have gone to be compiled."""
     texts, run = [], trials.Trials.run
-    monkeypatch.setattr(
-        trials.Trials, "run", lambda self, kind, text: texts.append(text) or run(self, kind, text)
-    )
+    monkeypatch.setattr(trials.Trials, "run", lambda *given: texts.append(given[2]) or run(*given))
     return texts
 
 
 def helpers():
     return {each for each in psutil.Process().children() if trials.COMMAND[-1] in each.cmdline()}
+
+
+def slow_schema(name):
+    options = [{"const": f"{name}{number}"} for number in range(24000)]
+    definitions = {"a": {"oneOf": options}}
+    return {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": definitions}
 
 
 def test_the_cache_keeps_the_latest_grammars(serve, tried):
@@ -46,15 +51,32 @@ def test_large_bounds_compile_once_for_a_whole_batch(serve, tried):
 
 def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve, tried):
     client = serve(plugins={"structured_output": {"compile_seconds": 1.5}}, limits=ROOMY)
-    options = [{"const": f"a{number}"} for number in range(24000)]
-    slow = {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": {"a": {}}}
-    slow["$defs"]["a"] = {"oneOf": options}
     with ThreadPoolExecutor(1) as pool:
-        refused = pool.submit(client.error, prompt="Go", guided_json=slow)
+        refused = pool.submit(client.error, prompt="Go", guided_json=slow_schema("a"))
         wait_until(lambda: tried)
         assert client.text(prompt="Go", guided_regex="A") == "A"
         assert not refused.done()
         assert "over 1.5 seconds" in refused.result()["message"]
+
+
+@pytest.mark.slow
+def test_a_grammar_stops_compiling_when_its_last_client_leaves(serve, tried, caplog):
+    before = helpers()
+    client = serve(plugins={"structured_output": {"compile_seconds": 3600}}, limits=ROOMY)
+    [model] = client.gateway.models
+    with ExitStack() as stack:
+        first, *_ = (
+            stack.enter_context(client.unread(prompt="Go", guided_json=slow_schema(name)))
+            for name in "aabcdefghijk"
+        )
+        wait_until(lambda: model.load == 12 and len(tried) == trials.MOST_AT_ONCE)
+        first.close()
+        wait_until(lambda: model.load == 11)
+        started = helpers() - before
+        assert len(tried) == trials.MOST_AT_ONCE
+    wait_until(lambda: sum(not each.is_running() for each in started) >= trials.MOST_AT_ONCE)
+    assert client.text(prompt="Go", guided_regex="A") == "A"
+    assert "ERROR" not in caplog.text
 
 
 def test_a_grammar_that_would_crash_the_process_is_refused(serve):
