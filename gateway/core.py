@@ -17,7 +17,8 @@ from typing import Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
 from gateway.backend import Backend, Generator
-from gateway.errors import GatewayError, StartupError, shutting_down
+from gateway.context import current_request
+from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.generation import Generation
 from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
@@ -26,7 +27,6 @@ from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import DIALECTS, PluginFields
 from gateway.plugins.manager import Plugins, starting
 from gateway.request.attempt import Attempt, Reply
-from gateway.request.context import current_request
 from gateway.request.hooks import HookCaller
 from gateway.settings.schema import Settings
 
@@ -44,6 +44,17 @@ class Gateway(ABC):
     @abstractmethod
     def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:
         """Entering validates the request and starts it. Leaving cancels what is left of it."""
+
+    def allowed_models(self) -> Sequence[str] | None:
+        """The `models` of the current request's API key. None if it may use all."""
+        key = current_request().key
+        return key.models if key else None
+
+    def require_admin(self) -> None:
+        """Refuses the current request, unless it is an admin's."""
+        if not current_request().is_admin:
+            message = "This needs a key with `admin: true`."
+            raise RequestError(message, code="admin_key_required", status=403)
 
 
 class Core(Gateway):

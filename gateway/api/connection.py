@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.errors import error_body
 from gateway.api.writer import Writer
+from gateway.context import current_request
 from gateway.errors import shutting_down
 from gateway.plugins.attribution import to_gateway_error
-from gateway.request.context import current_request
 
 LAST_FRAME_SECONDS = 5
 

@@ -15,10 +15,10 @@ from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.middleware.size import TAKES_EMBEDDINGS
 from gateway.api.parsing import FIELD, LARGE_BYTES, parse_body
 from gateway.api.writer import Writer
+from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.plugins.attribution import attribute_errors
-from gateway.request.context import current_request
 from gateway.settings.schema import Limits
 
 JSON = "application/json"

@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, spell_path
-from gateway.request.context import current_request
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 
+from gateway.context import current_request
 from gateway.core import Core
-from gateway.errors import GatewayError, RequestError
+from gateway.errors import GatewayError
 from gateway.models.model import Model
 from gateway.models.pool import LoadError
 from gateway.models.registry import may_use
-from gateway.request.context import current_request
 
 logger = logging.getLogger("gateway")
 
@@ -32,10 +32,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
         return {"status": "ready"}
 
     async def require_admin() -> None:
-        key = current_request().key
-        if not (key.admin if key else gateway.settings.server.is_loopback):
-            message = "This needs a key with `admin: true`."
-            raise RequestError(message, code="admin_key_required", status=403)
+        gateway.require_admin()
 
     admin = [Depends(require_admin)]
 

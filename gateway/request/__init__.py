@@ -1,1 +1,1 @@
-"""One request on one model: its context, its limits, the hook calls and the attempt itself."""
+"""One request on one model: its limits, the hook calls and the attempt itself."""

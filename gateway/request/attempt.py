@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NoReturn, TypeAlias
 
 from gateway.backend import Generator
+from gateway.context import current_request
 from gateway.decoding.search import Decoding
 from gateway.errors import GatewayError, RequestError, UnsupportedError
 from gateway.events import Delta, Event, Usage
@@ -24,7 +25,6 @@ from gateway.models.model import Model
 from gateway.models.pool import Pool
 from gateway.plugins.attribution import attribute_errors, attributed_events
 from gateway.plugins.manager import ask_one, plugin_label
-from gateway.request.context import current_request
 from gateway.request.hooks import HookCaller
 from gateway.request.limits import check_generation
 

@@ -10,9 +10,11 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from pydantic import BaseModel
 
 from gateway import Gateway, Model, Outcome, hookimpl
 from gateway_metrics.gauges import LABELS, Gauges
+from gateway_metrics.own_models import OwnModels
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -23,7 +25,11 @@ TOKENS = ("prompt", "cached", "completion", "reasoning")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    class Settings(BaseModel):
+        admin_only: bool = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._admin_only = settings.admin_only
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -55,7 +61,12 @@ class Metrics:
 
         @app.get("/metrics", response_class=Response)
         async def metrics() -> Response:
-            return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+            if self._admin_only:
+                gateway.require_admin()
+            # A key with no models is a scraper's, and reads everything.
+            models = gateway.allowed_models()
+            shown = OwnModels(self._registry, models) if models else self._registry
+            return Response(generate_latest(shown), media_type=CONTENT_TYPE_LATEST)
 
     @hookimpl
     def gateway_responded(self, route: str | None, status: int, seconds: float) -> None:

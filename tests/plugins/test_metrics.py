@@ -48,3 +48,27 @@ def test_the_queue_and_those_who_leave_are_seen(serve):
             lambda: [read(client, each) for each in ("open", "running", "waiting")] == [3, 1, 2]
         )
     wait_until(lambda: read(client, "generations_total", outcome="left") == 3)
+
+
+@pytest.mark.parametrize("admin_only", [False, True])
+def test_a_key_reads_the_figures_of_its_own_models(serve, admin_only):
+    keys = [{"key": "admin", "admin": True}, {"key": "own", "models": ["fake"]}]
+    client = serve(
+        others={"hidden": {}},
+        server={"api_keys": [*keys, {"key": "scraper", "models": []}]},
+        plugins={"metrics": {"admin_only": admin_only}},
+    )
+
+    def models_seen(key):
+        found = families(client.with_key(key))
+        return {each.labels.get("model") for family in found for each in family.samples}
+
+    for model in ("fake", "hidden"):
+        client.with_key("admin").reply(prompt="Go", model=model)
+    assert models_seen("admin") == {"fake", "hidden", None}
+    if admin_only:
+        for key in ("own", "scraper"):
+            assert client.with_key(key).http.get("/metrics").status_code == 403
+    else:
+        assert models_seen("scraper") == {"fake", "hidden", None}
+        assert (models_seen("own"), read(client, "prompt_tokens_total")) == ({"fake"}, 2)

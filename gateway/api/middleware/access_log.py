@@ -9,9 +9,9 @@ from uuid import uuid4
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gateway.context import CURRENT_REQUEST, RequestContext
 from gateway.errors import GatewayError
 from gateway.plugins.manager import Plugins, ask_one
-from gateway.request.context import CURRENT_REQUEST, RequestContext
 
 logger = logging.getLogger("gateway.requests")
 

@@ -10,9 +10,9 @@ from hmac import compare_digest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
+from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import RequestError
-from gateway.request.context import current_request
 from gateway.settings.schema import ApiKey
 
 MINUTE = 60
@@ -58,7 +58,8 @@ class RequireKey:
             return await self._app(scope, receive, send)
         try:
             account = self._identify(scope)
-            current_request().key = account.key
+            context = current_request()
+            context.key, context.is_admin = account.key, account.key.admin
             account.check()
         except RequestError as error:
             return await refuse(error, scope, receive, send)

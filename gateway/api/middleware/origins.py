@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
+from gateway.context import current_request
 from gateway.errors import RequestError
 from gateway.settings.schema import ServerSettings
 
@@ -15,6 +16,7 @@ from gateway.settings.schema import ServerSettings
 class RequireOwnOrigin:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
+        self._is_loopback = settings.is_loopback
         self._origins = settings.cors_origins
         self._hosts = {*settings.allowed_hosts, "localhost", settings.host.lower()}
         # Beyond loopback it has names that only its operator knows.
@@ -24,6 +26,7 @@ class RequireOwnOrigin:
         if scope["type"] != "lifespan" and (problem := self._problem(Headers(scope=scope))):
             error = RequestError(problem, code="foreign_origin", status=403)
             return await refuse(error, scope, receive, send)
+        current_request().is_admin = self._is_loopback
         await self._app(scope, receive, send)
 
     def _problem(self, headers: Headers) -> str | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from gateway.context import current_request
 from gateway.core import Core
-from gateway.request.context import current_request
 
 
 def add_routes(app: FastAPI, gateway: Core) -> None:

@@ -12,6 +12,7 @@ from gateway.settings.schema import ApiKey
 class RequestContext:
     request_id: str
     key: ApiKey | None = None
+    is_admin: bool = False
     log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
 
@@ -30,5 +31,5 @@ CURRENT_REQUEST: ContextVar[RequestContext] = ContextVar("request")
 
 
 def current_request() -> RequestContext:
-    """Outside a request, as in a `Pipeline`, one that may do anything."""
+    """Outside a request, as in a `Pipeline`, one that may use any model."""
     return CURRENT_REQUEST.get(None) or RequestContext("")
