@@ -77,7 +77,7 @@ def spell_path(path: KeyPath) -> str:
 
 
 def nearest(name: object, valid: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(name), list(valid), n=1)), None)
+    return next(iter(difflib.get_close_matches(str(name)[:200], list(valid), n=1)), None)
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -92,16 +92,17 @@ class Embedder(Generator):
         for at, given in enumerate(texts.inputs):
             param = f"input[{at}]" if len(texts.inputs) > 1 else "input"
             if isinstance(given, str):
+                if self.tokenizer.exceeds(given, self._context_length):
+                    raise self._wrong_length(param, f"{len(given)} characters")
                 inputs.append(self.tokenizer.read(given.lower() if self._lowercases else given))
             elif problem := self.tokenizer.unknown_id(given):
                 raise RequestError(f"{param}: {problem}", param=param)
             else:
                 inputs.append(given)
             if not 0 < len(inputs[-1]) <= self._context_length:
-                raise RequestError(
-                    f"{param} has {len(inputs[-1])} tokens, and this model reads 1 to "
-                    f"{self._context_length}.",
-                    param=param,
-                    code="context_length_exceeded",
-                )
+                raise self._wrong_length(param, f"{len(inputs[-1])} tokens")
         return inputs
+
+    def _wrong_length(self, param: str, size: str) -> RequestError:
+        message = f"{param} has {size}, and this model reads 1 to {self._context_length} tokens."
+        return RequestError(message, param=param, code="context_length_exceeded")

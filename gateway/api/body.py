@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, create_model, model_validator
 from gateway.api.known_fields import BOOKKEEPING, FEATURES, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.plugins.fields import PluginFields
+from gateway.request.limits import require_within
+from gateway.settings.schema import Limits
 from gateway.utils.validation import ModelT, validate_request
 
 
@@ -23,13 +25,19 @@ class RequestObject(BaseModel):
 
 class BodyReader(Generic[ModelT]):
     def __init__(
-        self, model: type[ModelT], fields: PluginFields | None, *, ignore_unknown: bool
+        self,
+        model: type[ModelT],
+        fields: PluginFields | None,
+        limits: Limits,
+        *,
+        ignore_unknown: bool,
     ) -> None:
         owners = fields.owners if fields else {}
         for name in model.model_fields.keys() & owners.keys():
             raise StartupError(f"The plugin '{owners[name]}' claims the core's '{name}'.")
         self._model = model
         self._fields = fields
+        self._limits = limits
         self._ignore_unknown = ignore_unknown
         self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
 
@@ -42,6 +50,8 @@ class BodyReader(Generic[ModelT]):
         for name in data:
             if not self.takes(name):
                 self._check_unclaimed(name, data[name])
+        if isinstance(messages := data.get("messages"), list):  # Each would become an object.
+            require_within(self._limits, "messages", len(messages), "messages")
         body = validate_request(self._model, data)
         return body, self._fields.from_request(data) if self._fields else {}
 

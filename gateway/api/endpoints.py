@@ -12,8 +12,9 @@ from pydantic import BaseModel
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
 from gateway.api.exchange import Endpoint, Exchange
+from gateway.api.measuring import FIELD
 from gateway.api.middleware.size import TAKES_EMBEDDINGS
-from gateway.api.parsing import FIELD, LARGE_BYTES, parse_body
+from gateway.api.parsing import LARGE_BYTES, parse_body
 from gateway.api.writer import Writer
 from gateway.context import current_request
 from gateway.core import Core
@@ -27,13 +28,13 @@ JSON = "application/json"
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
     if any(getattr(route, "path", None) == endpoint.path for route in app.routes):
         raise StartupError(f"{owner} adds a second route {endpoint.path}.")
+    limits = gateway.settings.limits
     reader = BodyReader(
         endpoint.body,
         gateway.fields[endpoint.dialect] if endpoint.dialect else None,
+        limits,
         ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
     )
-
-    limits = gateway.settings.limits
 
     def read(raw: bytearray) -> tuple[Any, dict[str, Any]]:
         return reader.validate(parse_body(raw, limits))

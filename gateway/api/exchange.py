@@ -13,6 +13,7 @@ from gateway.core import Core
 from gateway.generation import Generation
 from gateway.models.model import Model
 from gateway.request.attempt import Reply
+from gateway.request.limits import require_within
 from gateway.utils.concurrency import run_all
 from gateway.utils.validation import ModelT
 
@@ -36,6 +37,10 @@ class Exchange(Generic[ModelT]):
             replies = await run_all(
                 stack.enter_async_context(self._gateway.generate(each)) for each in generations
             )
+            if len(replies) > 1:  # The model's defaults and the plugins may have raised them.
+                asked = (reply.generation.sampling for reply in replies)
+                choices = sum(sampling.best_of or sampling.n for sampling in asked)
+                require_within(self._gateway.settings.limits, "batch_size", choices, "prompt")
             ways = ",".join(dict.fromkeys(f"{each.model.backend}/{each.way}" for each in replies))
             self._writer.headers.append((b"x-gateway-path", quote(ways, safe="/,").encode()))
             yield replies
@@ -48,8 +53,9 @@ class Exchange(Generic[ModelT]):
 
     def read_chat(self, body: dict[str, Any]) -> Generation:
         """What a body for /v1/chat/completions asks for. A dialect can translate into one."""
-        ignore = self._gateway.settings.server.unknown_fields == "ignore"
-        reader = BodyReader(ChatRequest, self._gateway.fields["chat"], ignore_unknown=ignore)
+        settings, declared = self._gateway.settings, self._gateway.fields["chat"]
+        ignore = settings.server.unknown_fields == "ignore"
+        reader = BodyReader(ChatRequest, declared, settings.limits, ignore_unknown=ignore)
         request, fields = reader.validate(body)
         [generation] = request.generations(fields)
         return generation

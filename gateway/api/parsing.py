@@ -1,4 +1,4 @@
-"""Parses a body. Only `prompt_embeds` may take one beyond `limits.body_bytes`."""
+"""Parses a body, once it has been measured. The rows of `prompt_embeds` become arrays."""
 
 import math
 from contextlib import suppress
@@ -9,35 +9,26 @@ import msgspec
 import numpy as np
 from pydantic_core import from_json
 
-from gateway.api.tensors import to_floats
+from gateway.api.measuring import FIELD, require_few_values
+from gateway.api.tensors import NOT_ROWS
+from gateway.decoding.arrays import Floats
 from gateway.errors import RequestError
 from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 
-FIELD = "prompt_embeds"
 LARGE_BYTES = 2**17
-# Decoding stops at the first item that does not fit, so trying the wrong one costs nothing.
-SHAPES: tuple[Any, ...] = (list[int | float], list[list[np.ndarray]], list[np.ndarray])
-# A list, an object or a string takes far more memory than its brackets. A real row is far longer.
-ITEM_BYTES = 16
+SLICE_BYTES = 2**18
+MOST_DIMENSIONS = 3
 
 
-class _Embeddings(msgspec.Struct):
-    prompt_embeds: msgspec.Raw = msgspec.Raw()
-
-
-def size_beside_embeddings(raw: bytearray) -> int:
-    """What counts against `limits.body_bytes`. It builds none of the body's values."""
-    try:
-        rows = bytes(msgspec.json.decode(raw, type=_Embeddings).prompt_embeds)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return len(raw)
-    return len(raw) - len(rows) + ITEM_BYTES * sum(map(rows.count, b'[{"'))
+class _AnyList(msgspec.Struct, array_like=True):
+    """Matches a list, and builds none of its items."""
 
 
 def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
-    """In `prompt_embeds`, each row may have become an array."""
-    data = _parse_large(raw) if len(raw) > LARGE_BYTES else _parse(raw)
+    require_few_values(raw, limits)
+    is_large = len(raw) > min(LARGE_BYTES, limits.json_values)
+    data = _parse_large(raw) if is_large else _parse(raw)
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")
     if data.get(FIELD) is not None:
@@ -63,19 +54,43 @@ def _parse_large(raw: bytearray) -> Any:
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):  # The other parser takes a NaN, and words each fault.
         return _parse(raw)
-    if FIELD not in fields:
+    if (rows := fields.pop(FIELD, None)) is None:
+        fields.clear()
         return _parse(raw)
-    return {
-        name: _parse_embeddings(value) if name == FIELD else _parse(bytes(value))
-        for name, value in fields.items()
-    }
+    data = {name: _parse(bytes(value)) for name, value in fields.items()}
+    try:
+        return data | {FIELD: _parse_embeddings(rows, MOST_DIMENSIONS)}
+    except (msgspec.DecodeError, UnicodeError):
+        raise RequestError(f"{FIELD}: {NOT_ROWS}.", param=FIELD) from None
 
 
-def _parse_embeddings(raw: msgspec.Raw) -> Any:
-    for shape in SHAPES:
-        with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(raw, type=shape, dec_hook=lambda _, row: to_floats(row))
-    return _parse(bytes(raw))
+def _parse_embeddings(raw: msgspec.Raw, dimensions: int) -> Any:
+    """Decoding stops at the first item that does not fit, so trying a wrong shape costs nothing."""
+    if dimensions == MOST_DIMENSIONS:
+        with suppress(msgspec.ValidationError):
+            return msgspec.json.decode(raw, type=str | list[str] | None)
+    if dimensions > 1:
+        try:
+            msgspec.json.decode(raw, type=list[_AnyList])
+        except msgspec.ValidationError:
+            pass
+        else:
+            items = msgspec.json.decode(raw, type=list[msgspec.Raw])
+            return [_parse_embeddings(each, dimensions - 1) for each in items]
+    return _parse_numbers(bytes(raw))
+
+
+def _parse_numbers(text: bytes) -> Floats:
+    """A slice at a time, since Python's numbers take eight times the memory of their text."""
+    slices, start = [], 0
+    while start < len(text):
+        comma = text.find(b",", start + SLICE_BYTES)
+        end = len(text) if comma < 0 else comma
+        listed = b"[" * bool(start) + text[start:end] + b"]" * (comma >= 0)
+        with np.errstate(over="ignore"):  # The engine refuses infinities, by their position.
+            slices.append(np.array(msgspec.json.decode(listed, type=list[float]), np.float32))
+        start = end + 1
+    return np.concatenate(slices)
 
 
 def _check_values(level: list[Any], limits: Limits) -> None:

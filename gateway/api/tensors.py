@@ -22,7 +22,7 @@ STORAGES = {
 }
 LITERALS = {"GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1"}
 LONGEST_DESCRIPTION = 4096
-SLICE = 2**16
+NOT_ROWS = "should be rows of numbers, all of one length"
 
 
 def read_embeddings(value: object) -> list[Embeddings]:
@@ -33,16 +33,15 @@ def read_embeddings(value: object) -> list[Embeddings]:
     return [Embeddings(_read_one(value))]
 
 
-def to_floats(numbers: object) -> Floats:
-    if isinstance(numbers, list) and len(numbers) > SLICE:  # One call would hold the GIL too long.
-        starts = range(0, len(numbers), SLICE)
-        return np.concatenate([to_floats(numbers[start : start + SLICE]) for start in starts])
+def _read_row(numbers: object) -> Floats:
+    if isinstance(numbers, np.ndarray):
+        return numbers
     # numpy would take "1" and true for numbers.
     if isinstance(numbers, list) and set(map(type, numbers)) <= {int, float}:
         # The engine refuses infinities, by their position.
         with suppress(OverflowError), np.errstate(over="ignore"):
             return np.array(numbers, np.float32)
-    raise ValueError("should be rows of numbers, all of one length")
+    raise ValueError(NOT_ROWS)
 
 
 def _read_one(value: object) -> Floats:
@@ -61,10 +60,6 @@ def _read_one(value: object) -> Floats:
                     )
             return np.stack(found)
     return _read_row(value)
-
-
-def _read_row(value: object) -> Floats:
-    return value if isinstance(value, np.ndarray) else to_floats(value)
 
 
 def _from_file(text: str) -> Floats:

@@ -1,7 +1,7 @@
 """`logit_bias`, the three penalties and `min_tokens`, as edits to a few tokens of a row."""
 
 import copy
-from collections.abc import Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from gateway.decoding.arrays import Floats, Ids
 from gateway.decoding.logits import Logits
 from gateway.generation import Sampling
+from gateway.utils.sharing import shared
 
 NO_TOKENS: Ids = np.empty(0, np.int32)
 
@@ -39,8 +40,8 @@ class TokenCounts:
     def __init__(self, sampling: Sampling, prompt: Ids, end_tokens: Set[int]) -> None:
         self._sampling = sampling
         bias = sampling.logit_bias
-        self._bias = (np.array([*bias], np.int32), np.array([*bias.values()], np.float32))
-        self._end_tokens = np.array([*end_tokens], np.int32)
+        self._bias = (_ids_of(bias), _amounts_of(bias)) if bias else None
+        self._end_tokens = _ids_of(end_tokens) if sampling.min_tokens else NO_TOKENS
         # transformers' repetition penalty counts the prompt. OpenAI's two penalties do not.
         self._seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
         self._is_counting = bool(sampling.presence_penalty or sampling.frequency_penalty)
@@ -63,7 +64,7 @@ class TokenCounts:
     def penalties(self, output_length: int) -> Penalties | None:
         sampling = self._sampling
         is_early = output_length < sampling.min_tokens
-        if not (sampling.logit_bias or self._seen is not None or self._is_counting or is_early):
+        if not (self._bias or self._seen is not None or self._is_counting or is_early):
             return None
         tokens = self._generated
         amounts = -(sampling.presence_penalty + sampling.frequency_penalty * self._counts)
@@ -71,10 +72,20 @@ class TokenCounts:
             tokens = np.concatenate((tokens, self._end_tokens))
             amounts = np.concatenate((amounts, np.full(len(self._end_tokens), -np.inf)))
         return Penalties(
-            self._bias if sampling.logit_bias else None,
+            self._bias,
             None if self._seen is None else (self._seen, sampling.repetition_penalty),
             (tokens, amounts.astype(np.float32)) if len(tokens) else None,
         )
+
+
+@shared
+def _ids_of(tokens: Collection[int]) -> Ids:
+    return np.fromiter(tokens, np.int32, len(tokens))
+
+
+@shared
+def _amounts_of(bias: Mapping[int, float]) -> Floats:
+    return np.fromiter(bias.values(), np.float32, len(bias))
 
 
 def _find(tokens: Ids, token: int) -> tuple[int, bool]:

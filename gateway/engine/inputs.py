@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -36,16 +37,20 @@ class InputProcessor:
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
         if self._encoder.source is PLAIN_TEMPLATE:
             logger.warning("The model has no chat template, so chats get a plain one.")
-        # No longer text can fit, so none is tokenised.
-        self._longest_text = capacity.context_length * max(map(len, tokenizer.pieces))
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     async def make_request(self, generation: Generation, decoding: Decoding) -> Request:
-        try:
-            encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, generation)
-        except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
+        def make() -> Request:
             return self._request_for(self._encode(generation), generation, decoding)
-        return self._request_for(await encoding, generation, decoding)
+
+        # A batch's prompts go one at a time, so that other requests can come between them.
+        async with self._turns.setdefault(generation.request_id, asyncio.Lock()):
+            try:
+                making = asyncio.get_running_loop().run_in_executor(None, make)
+            except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
+                return make()
+            return await making
 
     def _encode(self, generation: Generation) -> EncodedPrompt:
         prompt = generation.prompt
@@ -60,7 +65,7 @@ class InputProcessor:
             encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
         else:
             try:
-                ids = self._encoder.encode(prompt, longest=self._longest_text)
+                ids = self._encoder.encode(prompt, self._capacity.context_length)
             except OverflowError as error:
                 raise self._too_long(f"{error} characters", _param(prompt)) from None
             self._check_ids(ids, _param(prompt))

@@ -109,7 +109,8 @@ class Pipeline:
     ) -> Output | Iterator[Output]:
         if config is not None:
             given = sampling_fields(config, self._model) | without_nulls(given)
-        reader = BodyReader(kind, self._gateway.fields[kind.dialect], ignore_unknown=False)
+        declared, limits = self._gateway.fields[kind.dialect], self._gateway.settings.limits
+        reader = BodyReader(kind, declared, limits, ignore_unknown=False)
         body, fields = reader.validate(given)
         generation, *others = body.generations(fields, max_tokens=None)
         if others:

@@ -11,10 +11,15 @@ from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
 from gateway.generation import Generation, Texts
 from gateway.models.model import HostedModel
-from gateway.plugins.attribution import AttributedDrafter, AttributedSearch, attributed_processor
+from gateway.plugins.attribution import (
+    AttributedDrafter,
+    AttributedSearch,
+    attribute_errors,
+    attributed_processor,
+)
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import Plugins, ask_one, plugin_label
-from gateway.request.limits import check_constraint
+from gateway.request.limits import check_constraint, check_generation
 from gateway.settings.schema import Limits
 from gateway.structure.mask import outline_processor
 
@@ -36,9 +41,8 @@ class HookCaller:
             native = ANY.dump_python(native, mode="json", by_alias=True, exclude_unset=True)
             generation = replace(generation, fields=fields, native=native)
         for plugin in self.plugins.implementations("gateway_prepare"):
-            generation = (
-                await ask_one(plugin, generation=generation, model=self.model) or generation
-            )
+            if changed := await ask_one(plugin, generation=generation, model=self.model):
+                self._check_change(generation := changed, plugin_label(plugin.plugin_name))
         return generation
 
     async def decoding(self, generation: Generation) -> Decoding:
@@ -84,6 +88,14 @@ class HookCaller:
         if outline.has_parts and (grammars or has_limit):
             return [outline_processor(generation, self.model.require_tokenizer(None), grammars)]
         return grammars
+
+    def _check_change(self, generation: Generation, plugin: str) -> None:
+        try:
+            with attribute_errors(plugin):
+                check_generation(generation, self.limits)
+        except RequestError as error:
+            error.args = (f"{plugin} took the request past a limit. {error}",)
+            raise
 
     def _field_of(self, plugin: str, generation: Generation) -> str | None:
         return self.fields.first_of(plugin, generation.fields) if self.fields else None

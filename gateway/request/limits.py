@@ -26,6 +26,8 @@ def check_generation(generation: Generation, limits: Limits) -> None:
     require_within(limits, "n", sampling.best_of or 0, "best_of")
     require_within(limits, "stop_strings", len(sampling.stop), "stop")
     require_within(limits, "stop_length", max(map(len, sampling.stop), default=0), "stop")
+    require_within(limits, "stop_token_ids", len(sampling.stop_token_ids), "stop_token_ids")
+    require_within(limits, "logit_bias", len(sampling.logit_bias), "logit_bias")
     if isinstance(prompt, Chat):
         require_within(limits, "messages", len(prompt.messages), "messages")
     elif isinstance(prompt, Texts):

@@ -27,7 +27,7 @@ class OutlineProcessor(LogitsProcessor):
         self._outline = outline = generation.outline
         self.constrains = bool(grammars)
         self._symbols = Symbols.of(tokenizer)
-        self._end_tokens = sorted(tokenizer.ending(generation.sampling))
+        self._end_tokens = tokenizer.ending(generation.sampling)
         self._unused = grammars
         self._bitmask_size = bitmasks.size_for(len(tokenizer.pieces))
         self._state = ParserState(outline, tokenizer)
@@ -117,7 +117,7 @@ class OutlineProcessor(LogitsProcessor):
         crossing.update(*map(symbols.starting_with, state.awaited()))
         wrong = [token for token in crossing if is_allowed(token) and not self._can_cross(token)]
         must_go_on = state.stage is Stage.ASIDE and not self._outline.allows_any_text
-        return wrong + self._end_tokens if must_go_on else wrong
+        return [*wrong, *self._end_tokens] if must_go_on else wrong
 
     def _can_cross(self, token: int) -> bool:
         state = copy.copy(self._state)

@@ -26,7 +26,9 @@ class Markers:
         self._control = any_of(control)
         self._marker = any_of(self._ids)
         self._secret = str(secrets.randbits(128))
-        self._hidden = re.compile(rf"{self._secret}(\d{{8}})")
+        self._numbers = {text: f"{self._secret}{token:08}" for text, token in self._ids.items()}
+        self._by_number = {number: text for text, number in self._numbers.items()}
+        self._hidden = re.compile(rf"{self._secret}\d{{8}}")
         self._spell = cache(self._spell_out)
 
     def hide(self, chat: Chat) -> Chat:
@@ -51,9 +53,9 @@ class Markers:
                 ordinary.append(part)
         return ids + encode("".join(ordinary), control=True)
 
-    def length_of(self, rendered: str) -> int:
-        """With each hidden marker counted as a few characters."""
-        return len(rendered) - rendered.count(self._secret) * (len(self._secret) + 6)
+    def reveal(self, rendered: str) -> str:
+        """With each hidden marker spelt again."""
+        return self._hidden.sub(lambda found: self._by_number[found[0]], rendered)
 
     def _by_text(self, tokens: Iterable[int]) -> dict[str, int]:
         texts = {self._tokenizer.pieces[token].decode(errors="replace"): token for token in tokens}
@@ -61,7 +63,7 @@ class Markers:
 
     def _hide(self, value: Any, markers: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            return markers.sub(lambda found: f"{self._secret}{self._ids[found[0]]:08}", value)
+            return markers.sub(lambda found: self._numbers[found[0]], value)
         if isinstance(value, Mapping):
             return {self._hide(key, markers): self._hide(value[key], markers) for key in value}
         if isinstance(value, list | tuple):
@@ -69,10 +71,8 @@ class Markers:
         return value
 
     def _encode_as_text(self, part: str) -> list[int]:
-        pieces = self._tokenizer.pieces
-        text = self._hidden.sub(lambda found: pieces[int(found[1])].decode(), part)
         ids: list[int] = []
-        for token in self._tokenizer.encode(text, control=False):
+        for token in self._tokenizer.encode(self.reveal(part), control=False):
             ids += self._spell(token) if token in self._tokens else [token]
         return ids
 

@@ -1,7 +1,5 @@
 """Turns any form of prompt into the ids that the model reads."""
 
-import math
-
 import jinja2
 
 from gateway.errors import StartupError
@@ -35,12 +33,12 @@ class PromptEncoder:
     def render(self, chat: Chat) -> str:
         return self._template.render(chat)
 
-    def encode(self, prompt: Chat | str | tuple[int, ...], longest: float = math.inf) -> list[int]:
-        """Raises `OverflowError`, with its length, for a text of over `longest` characters."""
+    def encode(self, prompt: Chat | str | tuple[int, ...], limit: int | None = None) -> list[int]:
+        """Raises `OverflowError`, with its length, for a long text of over `limit` tokens."""
         if isinstance(prompt, tuple):
             return list(prompt)
         text = prompt if isinstance(prompt, str) else self.render(self._markers.hide(prompt))
-        if len(text) > longest and (length := self._markers.length_of(text)) > longest:
-            raise OverflowError(length)
+        if limit and self._tokenizer.exceeds(plain := self._markers.reveal(text), limit):
+            raise OverflowError(len(plain))
         # A chat gets no prefix: a template that wants a BOS writes its own.
         return self._tokenizer.read(text) if isinstance(prompt, str) else self._markers.encode(text)

@@ -4,10 +4,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Protocol
 
 from gateway.generation import Sampling
+from gateway.utils.sharing import shared
 
+NO_TOKENS = frozenset[int]()
+SLICE = 2**16
+USUAL_TOKEN_LENGTH = 6
+TOKENS_AT_A_CUT = 64  # Far more than cutting a text can add.
 TAG = re.compile(r"[<\[].+[>\]]")
 
 
@@ -66,8 +72,25 @@ class Tokenizer:
 
     def ending(self, sampling: Sampling) -> frozenset[int]:
         """The tokens that end a choice of this request."""
-        own = frozenset() if sampling.ignore_eos else self.end_tokens
-        return own.union(sampling.stop_token_ids)
+        own = NO_TOKENS if sampling.ignore_eos else self.end_tokens
+        return _union(own, sampling.stop_token_ids) if sampling.stop_token_ids else own
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """True if a long text surely has over `limit` tokens. Ask before tokenising it.
+
+        A tokenizer takes some 200 bytes for each character, so this gives it a slice at a time.
+        """
+        if len(text) <= max(SLICE, USUAL_TOKEN_LENGTH * limit):
+            return False
+        if len(text) > limit * self._longest_piece:
+            return True
+        slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
+        counts = (len(self.encode(each, control=True)) - TOKENS_AT_A_CUT for each in slices)
+        return any(count > limit for count in accumulate(counts))
+
+    @cached_property
+    def _longest_piece(self) -> int:
+        return max(map(len, self.pieces))
 
     def unknown_id(self, ids: Iterable[int]) -> str | None:
         """A sentence about the first id that is not in the vocabulary, if there is one."""
@@ -76,6 +99,11 @@ class Tokenizer:
             if not 0 <= token < size:
                 return f"there is no token {token}. This model has ids 0 to {size - 1}."
         return None
+
+
+@shared
+def _union(own: frozenset[int], more: Iterable[int]) -> frozenset[int]:
+    return own.union(more)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

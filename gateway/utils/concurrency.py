@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -12,14 +13,19 @@ T = TypeVar("T")
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Their results, in order. The first to fail cancels the others, and its error is raised."""
-    waiting = list(coroutines)
+    waiting, tasks = deque(coroutines), []
     if len(waiting) == 1:
         return [await waiting[0]]
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in waiting]
+            while waiting:
+                tasks.append(group.create_task(waiting.popleft()))
+                await asyncio.sleep(0)  # Started together, thousands would hold up the event loop.
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    finally:
+        for coroutine in waiting:
+            coroutine.close()
     return [task.result() for task in tasks]
 
 

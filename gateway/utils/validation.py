@@ -1,11 +1,12 @@
 """Validates request bodies, and reads pydantic's errors for them and for the settings."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
 from gateway.errors import KeyPath, RequestError, spell_path
+from gateway.utils.fail_fast import fail_fast_validator
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -14,7 +15,7 @@ UNKNOWN_KEY = "unknown key"
 
 def validate_request(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:
     try:
-        return model.model_validate(body)
+        return cast("ModelT", fail_fast_validator(model).validate_python(body))
     except ValidationError as error:
         path, problem = first_problem(error, body)
         param = spell_path(path) or None

@@ -12,12 +12,14 @@ THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text"}
 
 
 def read_input(instructions: str | None, items: str | list[Json]) -> list[Json]:
-    messages = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[Json] = []
+    if instructions:
+        _add(messages, {"role": "system", "content": instructions})
     if isinstance(items, str):
-        return [*messages, {"role": "user", "content": items}]
+        items = [{"role": "user", "content": items}]
     for at, item in enumerate(items):
         _add(messages, _read_item(item, f"input[{at}]"))
-    return messages
+    return [message | {"content": "".join(message["content"])} for message in messages]
 
 
 def refusal(param: str, problem: str, code: str | None = None) -> RequestError:
@@ -26,16 +28,17 @@ def refusal(param: str, problem: str, code: str | None = None) -> RequestError:
 
 def _add(messages: list[Json], new: Json) -> None:
     """A turn's thinking, text and calls are several items, and one message."""
+    texts = [new["content"]] if new["content"] else []  # They are joined once, at the end.
     last: Json = messages[-1] if messages else {"role": None}
     goes_on = "tool_calls" in new or not (last.get("content") or "reasoning_content" in new)
     if last["role"] == new["role"] == "assistant" and goes_on:
-        calls = [*last.get("tool_calls", ()), *new.get("tool_calls", ())]
-        last["content"] += new["content"]
-        last |= {"tool_calls": calls} if calls else {}
+        last["content"] += texts
+        if "tool_calls" in new:
+            last.setdefault("tool_calls", []).extend(new["tool_calls"])
     elif len(messages) == 1 and last["role"] in INSTRUCTING and new["role"] in INSTRUCTING:
-        last["content"] += f"\n\n{new['content']}"  # Many templates take only one.
+        last["content"] += ["\n\n", *texts]  # Many templates take only one.
     else:
-        messages.append(new)
+        messages.append(new | {"content": texts})
 
 
 def _read_item(item: Json, path: str) -> Json:

@@ -1,7 +1,7 @@
 """The body of `/v1/responses`, and the chat that it means."""
 
 import re
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -21,6 +21,7 @@ Included: TypeAlias = Literal[
     "web_search_call.results",
 ]
 
+MOST_ITEMS = 2**14
 RESEND = "this server stores nothing. Send the earlier items, and the reply's `output`, in `input`"
 # Each with the values that ask for nothing, and what to do instead.
 NOT_OFFERED: dict[str, tuple[tuple[object, ...], str]] = {
@@ -59,7 +60,7 @@ class ResponseRequest(BaseModel, strict=True, extra="allow"):
     """Further fields, such as `seed` and `use_beam_search`, mean what they do in a chat."""
 
     model: str = "default"
-    input: str | list[Json] = Field(examples=["Hello!"])
+    input: Annotated[list[Json], Field(max_length=MOST_ITEMS)] | str = Field(examples=["Hello!"])
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     temperature: float | None = None

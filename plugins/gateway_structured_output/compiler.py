@@ -6,7 +6,6 @@ import json
 import re
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -60,7 +59,7 @@ class Grammar:
 class Compilation:
     """One grammar, for all the requests that want it. It stops when the last of them leaves."""
 
-    result: Future[Grammar]
+    result: asyncio.Future[Grammar]
     abandoned: threading.Event
     waiters: int = 0
 
@@ -73,7 +72,7 @@ class Compilation:
     async def wait(self) -> Grammar:
         self.waiters += 1
         try:
-            return await asyncio.shield(asyncio.wrap_future(self.result))
+            return await asyncio.shield(self.result)
         finally:
             self.waiters -= 1
             if not self.waiters and not self.result.done():
@@ -98,7 +97,7 @@ class Compiler:
         if not compilation or not compilation.is_usable:
             abandoned = threading.Event()
             result = self._trials.threads.submit(self._build, constraint, abandoned)
-            compilation = Compilation(result, abandoned)
+            compilation = Compilation(asyncio.wrap_future(result), abandoned)
         self._cache[key] = compilation
         if len(self._cache) > self._cache_size:
             self._cache.popitem(last=False)

@@ -68,22 +68,24 @@ class Fields(BaseModel, strict=True):
 
 
 def find_constraint(fields: Mapping[str, Any]) -> Constraint | None:
-    asked = [each for each in _offers(Fields.model_validate(fields)) if each.value is not None]
+    asked = [each for each in _offers(fields) if each.value is not None]
     if len(asked) > 1:
         raise asked[1].refusal(f"a reply can have one format, and {asked[0].param} gives another")
     return asked[0] if asked else None
 
 
-def _offers(fields: Fields) -> Iterator[Constraint]:
+def _offers(given: Mapping[str, Any]) -> Iterator[Constraint]:
+    """With the values that the request has, and not copies, since a batch's prompts share them."""
+    fields = Fields.model_validate(given)
     if (format := fields.response_format) and format.json_schema:
         yield Constraint("json", format.json_schema.schema_, "response_format.json_schema.schema")
     elif format and format.type == "json_object":
         yield Constraint("json_object", True, "response_format")
-    outputs = (
-        fields.structured_outputs.model_dump(by_alias=True) if fields.structured_outputs else {}
-    )
+    outputs = {name.rstrip("_"): value for name, value in fields.structured_outputs or ()}
     if outputs.get("json_object"):
         yield Constraint("json_object", True, "structured_outputs.json_object")
     for kind in ("json", "regex", "choice", "grammar"):
         yield Constraint(kind, outputs.get(kind), f"structured_outputs.{kind}")
-        yield Constraint(kind, getattr(fields, f"guided_{kind}"), f"guided_{kind}")
+        name = f"guided_{kind}"
+        value = getattr(fields, name)
+        yield Constraint(kind, given.get(name) if value == given.get(name) else value, name)

@@ -3,12 +3,13 @@
 import copy
 import time
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import Branch, Constraint, MaskProcessor, Sampling
+from gateway import Branch, Constraint, MaskProcessor, Sampling, Tokenizer
 from gateway_structured_output.compiler import Grammar, explain
 
 # Of the engine's thread: what a token may take, and how far a request may run over that.
@@ -37,29 +38,30 @@ class Guide(MaskProcessor):
         self._constraint = constraint
         self._matcher = grammar.start.deep_copy()
         self._forced = grammar.opening
-        self._end_tokens = sorted(grammar.tokenizer.end_tokens.union(sampling.stop_token_ids))
+        # Made when first needed, since a batch has a guide for each waiting prompt.
+        self._end_tokens = cache(partial(_end_tokens, grammar.tokenizer, sampling))
         self._ended = False
         self._budget = TimeBudget()  # Its forks share it.
 
     def bitmask(self, branch: Branch) -> NDArray[np.uint8]:
         if self._forced or self._is_complete():
             bitmask = bytearray(len(self._grammar.tokenizer.pieces) // 8 + 1)
-            further = self._forced[:1] or self._end_tokens
+            further = self._forced[:1] or self._end_tokens()
         else:
             started = time.thread_time()
             bitmask = bytearray(self._matcher.compute_bitmask())
             self._budget.charge(started, tokens=0)
             self._check()
-            further = self._end_tokens if self._matcher.is_accepting() else []
+            further = self._end_tokens() if self._matcher.is_accepting() else []
         for token in further:
             bitmask[token >> 3] |= 1 << (token & 7)
         return np.frombuffer(bitmask, np.uint8)
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         super().apply(logits, branch)
-        if not self._forced and self._is_complete() and logits[self._end_tokens].max() == -np.inf:
+        if not self._forced and self._is_complete() and logits[self._end_tokens()].max() == -np.inf:
             # `min_tokens` forbids the end, and nothing else can follow.
-            logits[self._end_tokens[0]] = 0
+            logits[self._end_tokens()[0]] = 0
 
     def advance(self, token: int) -> None:
         # Under `ignore_eos` the branch goes on after an end token, with more of them.
@@ -93,3 +95,7 @@ class Guide(MaskProcessor):
             raise self._constraint.refusal(explain(self._matcher.get_error()))
         if self._budget.left < 0:
             raise self._constraint.refusal("it is too slow to follow, and may be ambiguous")
+
+
+def _end_tokens(tokenizer: Tokenizer, sampling: Sampling) -> list[int]:
+    return sorted(tokenizer.end_tokens.union(sampling.stop_token_ids))

@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 
 from gateway import Chat, Endpoint, Exchange, Generation, Model, RequestError, hookimpl
 
+MOST_TOKENS = 2**18
+
 
 class TokenizeRequest(BaseModel, strict=True, extra="allow"):
     """Beside `messages`, further fields such as `tools` mean what they do in a chat."""
@@ -72,6 +74,13 @@ def _refuse_chat_fields(exchange: Exchange[TokenizeRequest], further: dict[str, 
 
 def _encode(prompt: Chat | str, add_special_tokens: bool | None, model: Model) -> list[int]:
     tokenizer = model.require_tokenizer("model")
+    limit = max(MOST_TOKENS, int(model.generator.architecture.get("max_length", 0)))
+    param, text = (
+        ("messages", model.render(prompt)) if isinstance(prompt, Chat) else ("prompt", prompt)
+    )
+    if tokenizer.exceeds(text, limit):
+        message = f"{param}: this route takes a text of up to {limit} tokens. Send it in parts."
+        raise RequestError(message, param=param, code="limit_exceeded")
     if isinstance(prompt, Chat):
         return [*(tokenizer.prompt_prefix if add_special_tokens else ()), *model.encode(prompt)]
     if add_special_tokens is False:

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 from gateway import RequestError, RequestObject
 from gateway_tools.formats import ToolFormat
 
+MOST_TOOLS = 2048
+
 
 class Name(RequestObject):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
@@ -32,7 +34,7 @@ class Named(RequestObject):
 
 class Subset(RequestObject):
     mode: Literal["auto", "required"]
-    tools: list[Named] = Field(min_length=1)
+    tools: list[Named] = Field(min_length=1, max_length=MOST_TOOLS)
 
 
 class Allowed(RequestObject):
@@ -55,7 +57,7 @@ Choice: TypeAlias = (
 
 
 class Fields(BaseModel, strict=True):
-    tools: list[Tool] = []
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Annotated[Choice, Discriminator(_kind_of)] = "auto"
     parallel_tool_calls: bool = True
     tool_format: ToolFormat | None = Field(

@@ -5,7 +5,7 @@ import asyncio
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api.parsing import FIELD, size_beside_embeddings
+from gateway.api.measuring import FIELD, size_beside_embeddings
 from gateway.settings.schema import Limits
 
 TAKES_EMBEDDINGS = "gateway.takes_embeddings"

@@ -4,13 +4,15 @@ import json
 import math
 import random
 import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from gateway import RequestError
-from gateway.api import parsing
-from gateway.api.parsing import parse_body, size_beside_embeddings
+from gateway import RequestError, read_embeddings
+from gateway.api import measuring, parsing
+from gateway.api.measuring import size_beside_embeddings
+from gateway.api.parsing import parse_body
 from gateway.settings.schema import Limits
 from gateway.testing import ScriptedRunner
 from tests.support.server import COMPLETIONS, JSON, error_in
@@ -36,6 +38,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch, is_large):
     monkeypatch.setattr(parsing, "LARGE_BYTES", 0 if is_large else 10**6)
+    monkeypatch.setattr(parsing, "SLICE_BYTES", 5)
     chance, as_arrays = random.Random(0), 0
     for _ in range(3000):
         shape = [chance.randint(0, 4) for _ in range(chance.randint(1, 3))]
@@ -51,7 +54,12 @@ def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch, is_larg
             with pytest.raises(RequestError):
                 parse_body(raw, Limits())
         else:
-            found = parse_body(raw, Limits())
+            try:
+                found = parse_body(raw, Limits())
+            except RequestError:  # Only what the route would refuse as not being rows.
+                with pytest.raises(ValueError, match="rows"):
+                    read_embeddings(expected["prompt_embeds"])
+                continue
             as_arrays += "array" in repr(found)
             assert_same(plain(found), expected)
     assert as_arrays > 300 or not is_large
@@ -80,6 +88,47 @@ def peak_memory(function, *arguments):
 def test_large_rows_take_less_memory_than_their_text():
     raw = bytearray(json.dumps({"prompt_embeds": [[0.12345678] * 1024] * 100}).encode())
     assert peak_memory(parse_body, raw, Limits()) < len(raw) / 2
+
+
+@pytest.mark.parametrize("layout", ["[%b]", "[[%b]]", "[[[%b]]]", "[%b,true]", "[[1],%b]"])
+def test_no_layout_of_embeddings_becomes_python_numbers(layout):
+    raw = bytearray(b'{"prompt_embeds": %b}' % (layout.encode() % b",".join([b"1.5"] * 2**21)))
+
+    def parse():
+        with suppress(RequestError):
+            assert np.size(parse_body(raw, Limits())["prompt_embeds"]) == 2**21
+
+    assert peak_memory(parse) < 3.5 * len(raw)
+
+
+def test_values_are_counted_as_json_reads_them_wherever_a_block_ends(monkeypatch):
+    chance = random.Random(0)
+
+    def make(depth):
+        """A value, and what it counts for beyond the mark before it."""
+        if not depth or chance.random() < 0.3:
+            return "".join(chance.choices('\\",:[{a\n', k=chance.randrange(6))), 0
+        items, counts = zip(*(make(depth - 1) for _ in range(chance.randint(1, 4))), strict=True)
+        count = sum(counts) + len(items) - 1 + measuring.COLLECTION_VALUES
+        if chance.random() < 0.5:
+            return items, count
+        return {f'{at}\\":': item for at, item in enumerate(items)}, count + len(items)
+
+    for _ in range(300):
+        monkeypatch.setattr(measuring, "BLOCK_BYTES", chance.randint(1, 20))
+        value, expected = make(3)
+        assert measuring.count_values(bytearray(json.dumps(value).encode())) == expected
+
+
+@pytest.mark.parametrize("item", ["1.5", "1000", '"ab"', "[]", "{}"])
+def test_too_many_values_are_refused_by_name_before_any_is_built(item):
+    raw = bytearray(b'{"n": 1, "prompt": [%b]}' % b",".join([item.encode()] * 3_000_000))
+
+    def parse():
+        with pytest.raises(RequestError, match=r"^prompt: .* limits.json_values"):
+            parse_body(raw, Limits())
+
+    assert peak_memory(parse) < len(raw) / 4
 
 
 @pytest.mark.parametrize("field", ["prompt_embeds", "metadata"])

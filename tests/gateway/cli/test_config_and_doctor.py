@@ -1,10 +1,11 @@
 """`gateway doctor` and `gateway config`, and the files that they read."""
 
+import re
+
 import pytest
 import yaml
 
 from gateway.cli import main
-from gateway.settings.file import VARIABLE
 from tests.support.lazy import torch
 from tests.support.pages import ROOT
 
@@ -80,7 +81,7 @@ def test_the_effective_settings_have_the_defaults_and_no_secret(run, monkeypatch
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)
 def test_an_example_means_the_same_however_it_is_saved(run, path, monkeypatch):
     text = "# Café\n" + path.read_text()
-    for name in VARIABLE.findall(text):
+    for name in re.findall(r"\$\{(\w+)", text):
         monkeypatch.setenv(name, f"{name}-value")
     expected, windows = run("config", text), text.replace("\n", "\r\n")
     assert expected.startswith("server:")

@@ -3,17 +3,19 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from fastapi import Body, Request
 
-from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, encode
+from gateway.testing.scripted import PIECES, TOKENIZER, ScriptedBackend, ScriptedRunner, encode
 from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
 from tests.support.agents import tool
 from tests.support.plugins import plugin
 from tests.support.server import CHAT, COMPLETIONS, error_in, running, user, wait_until
 
 LIMITS = {"body_bytes": 2000, "prompt_embeds_bytes": 4000, "json_depth": 8, "batch_size": 4}
+LIMITS |= {"stop_token_ids": 3, "logit_bias": 2, "json_values": 400}
 LIMITS |= {"messages": 3, "n": 3, "stop_strings": 2, "stop_length": 5, "schema_bytes": 100}
 
 
@@ -67,6 +69,17 @@ def client():
         ("n", "/generate", lambda count: {"prompt": "Go", "best_of": count, "max_tokens": 1}),
         ("stop_strings", COMPLETIONS, lambda count: {"prompt": "Go", "stop": ["1"] * count}),
         ("stop_length", COMPLETIONS, lambda size: {"prompt": "Go", "stop": "1" * size}),
+        (
+            "stop_token_ids",
+            COMPLETIONS,
+            lambda count: {"prompt": "a", "stop_token_ids": [1] * count},
+        ),
+        (
+            "logit_bias",
+            COMPLETIONS,
+            lambda count: {"prompt": "Go", "logit_bias": dict.fromkeys(range(count), 1)},
+        ),
+        ("json_values", COMPLETIONS, lambda count: {"prompt": [1] * (count - 16)}),
         ("schema_bytes", COMPLETIONS, lambda size: {"prompt": "Go", "guided_json": schema(size)}),
         (
             "schema_bytes",
@@ -91,7 +104,26 @@ def test_a_request_at_a_limit_passes_and_one_past_it_is_told_which(client, limit
         assert (error["code"], f"limits.{limit}" in error["message"]) == ("limit_exceeded", True)
 
 
-def test_far_past_a_limit_nothing_breaks(client):
+@pytest.mark.parametrize(
+    ("change", "limit"), [({"n": 500}, "n"), ({"stop": ["a"] * 65}, "stop_strings")]
+)
+def test_a_limit_holds_after_the_plugins_too(serve, change, limit):
+    def raising(generation):
+        return replace(generation, sampling=generation.sampling.model_copy(update=change))
+
+    client = serve(extra={"greedy": plugin(gateway_prepare=raising)})
+    error = client.error(prompt="Go")
+    assert error["message"].startswith("The plugin 'greedy' took the request past a limit.")
+    assert (f"limits.{limit} " in error["message"], client.runner.batches) == (True, [])
+
+
+def test_a_batch_is_held_to_its_size_with_the_models_own_n(serve):
+    client = serve(model={"defaults": {"n": 3}}, limits={"batch_size": 5})
+    assert "limits.batch_size" in client.error(prompt=["a", "b"])["message"]
+
+
+def test_far_past_a_limit_nothing_breaks(serve):
+    client = serve()
     deep = '{"prompt": "Go", "metadata": %s}' % ("[" * 900 + "]" * 900)
     assert "json_depth" in error_in(client.http.post(COMPLETIONS, content=deep), 400)["message"]
     assert answer_to_half_a_request(client, 10**12).startswith(b"HTTP/1.1 413")
@@ -144,13 +176,25 @@ def test_a_request_that_takes_too_long_is_ended_wherever_it_is(serve):
 
 
 def test_a_text_that_cannot_fit_is_not_tokenised(serve):
-    client = serve(ScriptedRunner(context_length=100))
-    for prompt in ({"prompt": "a" * 701}, {"messages": user("a" * 701)}):
-        error = client.error(**prompt)
-        assert error["code"] == "context_length_exceeded"
-        assert " characters, " in error["message"]
-    client.reply(prompt="<think>" * 99)
-    client.reply(messages=user("<s>" * 25), max_tokens=1)
+    sizes = []
+
+    def counting(text, *, control):
+        sizes.append(len(text))
+        return encode(text, control=control)
+
+    # By its length alone, a text could fit if it were all this token.
+    tokenizer = replace(TOKENIZER, encode=counting, pieces=[*PIECES[:-1], b"<think>".ljust(1000)])
+    client = serve(ScriptedRunner(tokenizer=tokenizer, context_length=1000))
+    for size, most in ((10**6 + 1, 0), (10**6 - 100, 2**16)):
+        for prompt in ({"prompt": "a" * size}, {"messages": user("a" * size)}):
+            sizes.clear()
+            error = client.error(**prompt)
+            assert error["code"] == "context_length_exceeded"
+            assert " characters, " in error["message"]
+            assert sum(sizes) <= most
+    client = serve(ScriptedRunner(context_length=10_000, tokens=10_000, batch_tokens=10_000))
+    client.reply(prompt="<think>" * 9999)
+    client.reply(messages=user("<s>" * 2500), max_tokens=1)
 
 
 def test_a_long_text_does_not_keep_the_tokenizer_from_short_ones():

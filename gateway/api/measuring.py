@@ -1,0 +1,67 @@
+"""Measures a body without building its values, which take many times the memory of their text."""
+
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+
+from gateway.request.limits import require_within
+from gateway.settings.schema import Limits
+
+FIELD = "prompt_embeds"
+# A list, an object or a string takes far more memory than its brackets. A real row is far longer.
+ITEM_BYTES = 16
+COLLECTION_VALUES = 8
+WEIGHTS = np.bincount(list(b",:" + b"[{" * COLLECTION_VALUES), minlength=256).astype(np.uint8)
+NOT_MARKS = bytes(set(range(256)).difference(b'",:[{'))
+BLOCK_BYTES = 2**17
+NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class _Embeddings(msgspec.Struct):
+    prompt_embeds: msgspec.Raw = msgspec.Raw()
+
+
+def size_beside_embeddings(raw: bytearray) -> int:
+    """What counts against `limits.body_bytes`."""
+    rows = bytes(_embeddings_in(raw))
+    return len(raw) - len(rows) + ITEM_BYTES * sum(map(rows.count, b'[{"'))
+
+
+def require_few_values(raw: bytearray, limits: Limits) -> None:
+    """The numbers in `prompt_embeds` do not count, since they go straight into arrays."""
+    if len(raw) * COLLECTION_VALUES <= limits.json_values:
+        return
+    if (count := count_values(raw)) <= limits.json_values:
+        return
+    if (count := count - bytes(_embeddings_in(raw)).count(b",")) > limits.json_values:
+        require_within(limits, "json_values", count, _largest_field(raw, limits))
+
+
+def count_values(raw: bytearray) -> int:
+    """Each value and key, by the mark before it. A list or an object counts as several."""
+    count, escape, began_in_string = 0, b"", False
+    for start in range(0, len(raw), BLOCK_BYTES):
+        block = (escape + raw[start : start + BLOCK_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" * block.endswith(b"\\")
+        marks = np.frombuffer(block.replace(b'\\"', b"").translate(None, NOT_MARKS), np.uint8)
+        quotes = np.append(began_in_string, marks == ord('"'))
+        in_string = np.logical_xor.accumulate(quotes)
+        count += int(WEIGHTS[marks[~in_string[1:]]].sum())
+        began_in_string = in_string[-1]
+    return count
+
+
+def _embeddings_in(raw: bytearray) -> msgspec.Raw:
+    try:
+        return msgspec.json.decode(raw, type=_Embeddings).prompt_embeds
+    except NOT_JSON:
+        return msgspec.Raw()
+
+
+def _largest_field(raw: bytearray, limits: Limits) -> str | None:
+    if raw.count(b":") * COLLECTION_VALUES <= limits.json_values:  # Or the fields are too many.
+        with suppress(*NOT_JSON):
+            fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+            return max(fields, key=lambda name: len(fields[name]), default=None)
+    return None
