@@ -15,6 +15,7 @@ from gateway.decoding.penalties import Penalties
 from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
+from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
@@ -61,6 +62,7 @@ __all__ = [
     "MaskProcessor",
     "Model",
     "ModelSettings",
+    "ModelThread",
     "Outcome",
     "Outline",
     "Output",

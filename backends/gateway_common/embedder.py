@@ -3,7 +3,6 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
@@ -16,6 +15,7 @@ from gateway import (
     Generation,
     Generator,
     ModelSettings,
+    ModelThread,
     RequestError,
     SettingError,
     Texts,
@@ -49,14 +49,18 @@ class Embedder(Generator):
         self._batch_texts = sizes.max_sequences
         self._lowercases = recipe.lowercases
         self.architecture = {"max_length": self._context_length}
-        self._thread = ThreadPoolExecutor(1, "gateway-embedder")
+        self._thread = ModelThread(settings)
 
     @abstractmethod
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """A row for each. The first is the longest."""
 
     def check_weights(self) -> None:
-        require_numbers(self._thread.submit(self.embed, [[0]]).result())
+        try:
+            require_numbers(self._thread.submit(self.embed, [[0]]).result())
+        except BaseException:
+            self._thread.shutdown()
+            raise
 
     @asynccontextmanager
     async def generate(

@@ -10,7 +10,7 @@ from fastapi import Depends, FastAPI
 from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import GatewayError
-from gateway.models.model import Model
+from gateway.models.model import HostedModel, Model
 from gateway.models.pool import LoadError
 from gateway.models.registry import may_use
 
@@ -57,7 +57,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
         return _describe(model)
 
 
-async def _any_can_serve(models: Sequence[Model]) -> bool:
+async def _any_can_serve(models: Sequence[HostedModel]) -> bool:
     """A probe has about a second, so it cannot wait for a remote server that is down."""
     checks = [asyncio.create_task(_can_serve(model)) for model in models]
     try:
@@ -70,8 +70,10 @@ async def _any_can_serve(models: Sequence[Model]) -> bool:
             check.cancel()
 
 
-async def _can_serve(model: Model) -> bool:
+async def _can_serve(model: HostedModel) -> bool:
     """One that failed is tried again only by a request, which must be able to reach a lazy one."""
+    if model.failure:
+        return False
     if model.state != "loaded":
         return model.state != "failed" or model.settings.lazy
     try:

@@ -1,14 +1,18 @@
 """Runs the app on uvicorn."""
 
 import asyncio
+import faulthandler
 import logging
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import FrameType
 
 import uvicorn
 
 from gateway.api.app import create_app, with_middleware
+from gateway.api.protocol import Connection
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.settings.schema import ServerSettings
@@ -17,6 +21,8 @@ logger = logging.getLogger("gateway")
 
 # Longer than clients keep an idle connection, so that none is closed as they reuse it.
 IDLE_CONNECTION_SECONDS = 75
+# After the drain, for unloading the models. Then it logs every thread's stack, and exits.
+EXIT_SECONDS = 14
 OPEN_TO_ALL = """NO API KEY IS SET, and %s is open to the network.
 Anyone who can reach it can use the models. Set server.api_keys."""
 
@@ -46,6 +52,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="on",
+            http=partial(Connection, limits=gateway.settings.limits),  # type: ignore[arg-type]
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
@@ -76,6 +83,21 @@ class Server(uvicorn.Server):
             await super().main_loop()
         finally:
             starting.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # Twice a second.
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.close_if_overdue(now)
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.should_exit:
+            # This timer needs neither the event loop nor the GIL, so nothing can hold it up.
+            seconds = self._gateway.settings.server.drain_seconds + EXIT_SECONDS
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         gateway = self._gateway

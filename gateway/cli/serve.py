@@ -1,11 +1,15 @@
 """`gateway serve`"""
 
+import faulthandler
+import resource
 from argparse import ArgumentParser, Namespace
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from gateway.cli.flags import MODEL_FLAGS, Commands, configured
 from gateway.cli.logs import log_as_json
 from gateway.workers.front import on_ray
+
+ENOUGH_FILES = 2**16
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
@@ -29,6 +33,9 @@ def run(flags: Namespace) -> int:
     # FastAPI is slow to import, and `--help` has no use for it.
     from gateway.api.server import Server, bind
 
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)
+    _allow_more_files()
     with configured(flags) as gateway:
         settings = gateway.settings.server
         if settings.log_format == "json":
@@ -38,3 +45,12 @@ def run(flags: Namespace) -> int:
         with bind(settings) as socket, cluster:
             server.serve_on(socket)
     return 0
+
+
+def _allow_more_files() -> None:
+    """Each connection is one, and the usual soft limit is 1,024, or 256 on a Mac."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, ENOUGH_FILES)
+    if 0 < soft < wanted:
+        with suppress(ValueError):  # The system has a lower limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

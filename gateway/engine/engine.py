@@ -1,13 +1,15 @@
 """The engine as the layers above see it: a `Generator` that queues requests for its thread."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from gateway.backend import Generator, Runner
+from gateway.context import current_request
 from gateway.decoding.search import Decoding
 from gateway.engine.inputs import InputProcessor
-from gateway.engine.worker import Worker
-from gateway.events import Event
+from gateway.engine.worker import OutputQueue, Worker
+from gateway.errors import GatewayError
+from gateway.events import Event, Usage
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
@@ -22,16 +24,17 @@ class Engine(Generator):
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings)
-        self._worker = Worker(runner, deterministic=settings.deterministic)
+        self._worker = Worker(runner, settings)
 
     @asynccontextmanager
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         request = await self._inputs.make_request(generation, decoding)
+        request.key = key.name if (key := current_request().key) else ""
         queue = self._worker.submit(request)
         try:
-            async with aclosing(queue.events()) as events:
+            async with aclosing(_events(queue)) as events:
                 yield events
         finally:
             self._worker.abort(request)
@@ -41,3 +44,13 @@ class Engine(Generator):
 
     def close(self) -> None:
         self._worker.close()
+
+
+async def _events(queue: OutputQueue) -> AsyncGenerator[Event, None]:
+    while True:
+        for output in await queue.take():
+            if isinstance(output, GatewayError):
+                raise output
+            yield output
+            if isinstance(output, Usage):
+                return

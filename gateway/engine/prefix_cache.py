@@ -1,5 +1,6 @@
 """Owns the KV cache's slots: those that requests are using, and the idle ones kept for reuse."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,12 +110,15 @@ class PrefixCache:
 
     def fits(self, tokens: int) -> bool:
         """Whether the live slots can grow by `tokens`, at the idle ones' expense if need be."""
-        if self.used + tokens <= self._capacity.tokens:
-            return True
-        live = list(self._live)
-        inherited = np.tril(self._shared[np.ix_(live, live)]).max(axis=1, initial=0).sum()
-        pinned = sum(slot.length for slot in self._live.values()) - int(inherited)
-        return pinned + tokens <= self._capacity.tokens
+        is_free = self.used + tokens <= self._capacity.tokens
+        return is_free or tokens <= self.room_beside(self._live.values())
+
+    def room_beside(self, slots: Iterable[Slot]) -> int:
+        """How many tokens would fit if only these slots were kept."""
+        lengths = {slot.id: slot.length for slot in slots}
+        ids = np.array([*lengths], np.intp)
+        inherited = np.tril(self._shared[np.ix_(ids, ids)]).max(axis=1, initial=0).sum()
+        return self._capacity.tokens - sum(lengths.values()) + int(inherited)
 
     def make_room(self, tokens: int) -> None:
         """Evict until `tokens` more fit. Ends go first, since beginnings are reused the most."""

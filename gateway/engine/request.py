@@ -37,6 +37,8 @@ class Request:
     ) -> None:
         """Without a `search`, the prompt is prefilled and every choice is empty."""
         self.generation = generation
+        self.key = ""
+        """The name of the API key whose share of the sequences it uses."""
         self.prompt = prompt
         self.root = root
         self.width = search.width if search else 1
@@ -54,6 +56,8 @@ class Request:
         self.batch_size = 1
         """How many sequences were running in its last pass."""
         self.is_decoding = False
+        self.is_paused = False
+        """While its reader is behind. It keeps its slots until another request needs them."""
         self.is_finished = False
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
@@ -76,6 +80,11 @@ class Request:
                 cached = sequence.slot.length if sequence.slot else self.common_prefix
                 total += sequence.length - cached
         return total
+
+    @property
+    def uncached(self) -> int:
+        """The room in the KV cache that it needs to start, if it shares nothing with others."""
+        return self.common_prefix + self.pending
 
     def receive(self, sequence: Sequence, rows: abc.Sequence[Logits]) -> None:
         """Takes a sequence's next rows."""

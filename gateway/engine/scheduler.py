@@ -1,18 +1,20 @@
 """Decides which requests run, and runs one step for them. It knows nothing of threads."""
 
-from collections import Counter, deque
-
 from gateway.backend import Runner
 from gateway.engine.batch import Chunk, plan_batch
+from gateway.engine.fairness import FairOrder
 from gateway.engine.kv_cache_manager import KVCacheManager
 from gateway.engine.request import Request
 from gateway.engine.step import advance
 from gateway.errors import RequestError
 from gateway.plugins.attribution import to_gateway_error
 
+# The search for a request that fits is made at every step, so it has to be short.
+MOST_PASSED = 64
+
 
 class Scheduler:
-    """Admits requests in order of arrival. When the KV cache is full, it preempts the newest."""
+    """Runs all the requests that fit, taken in a fair order."""
 
     def __init__(self, runner: Runner, *, deterministic: bool = False) -> None:
         self._runner = runner
@@ -20,24 +22,24 @@ class Scheduler:
         self._deterministic = deterministic
         self._manager = KVCacheManager(runner, reuse=not deterministic)
         self._cache = self._manager.cache
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        self._order = FairOrder()
+        self._running: dict[Request, None] = {}  # In order of admission.
         self._clock = 0  # Tokens fed so far.
         # The request that last found no room, and the cache's `live_shrinks` then.
         self._blocked: tuple[Request, int] | None = None
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self._order.add(request)
         self._advance([request])
 
     def cancel(self, request: Request) -> None:
-        if request in self._running or request in self._waiting:
+        if request in self._order:
             self._remove(request)
 
     def gauges(self) -> dict[str, int]:
         return {
             "running": len(self._running),
-            "waiting": len(self._waiting),
+            "waiting": max(len(self._order) - len(self._running), 0),
             "cache_tokens": self._cache.used,
             "cache_capacity": self._capacity.tokens,
         }
@@ -49,10 +51,12 @@ class Scheduler:
                 self._manager.place(request)
         while not self._fits():
             self._preempt()
-        self._admit()
+        if len(self._running) < len(self._order):
+            self._admit()
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
-        in_turn = sorted(self._running, key=lambda request: request.served_at + request.pending)
+        in_turn = [request for request in self._running if not request.is_paused]
+        in_turn.sort(key=lambda request: request.served_at + request.pending)
         is_decoding = any(request.is_decoding for request in in_turn)
         if batch := plan_batch(in_turn, self._capacity, is_decoding=is_decoding):
             self._advance(self._forward(batch))
@@ -64,38 +68,73 @@ class Scheduler:
         return self._cache.fits(sum([request.pending for request in self._running]))
 
     def _preempt(self) -> None:
-        request = self._running.pop()
-        self._manager.free(request, keep=True)
-        self._waiting.appendleft(request)
+        """Stops the least deserving running request. The prefix cache keeps what it can of it."""
+        running = [request for request in self._order if request in self._running]
+        self._stop(max(reversed(running), key=lambda request: request.is_paused))
 
     def _admit(self) -> None:
-        while self._waiting and not (self._deterministic and self._running):
-            # A request with many prompts takes turns with the others.
-            shares = Counter(request.generation.request_id for request in self._running)
-            request = min(self._waiting, key=lambda each: shares[each.generation.request_id])
-            if self._reserved() + request.width > self._capacity.sequences:
+        """A request starts if it fits beside those ahead of it. Those behind it give way."""
+        ahead: list[Request] = []
+        sequences, room, passed, is_first_without_room = self._capacity.sequences, None, 0, True
+        for request in self._order:
+            if not sequences or passed == MOST_PASSED or (self._deterministic and self._running):
                 return
-            # Placing searches the whole prefix cache, so it waits until the answer may differ.
-            if self._blocked == (request, self._cache.live_shrinks):
-                return
-            self._blocked = None
-            # Its cost depends on what it can share, which is known once it has been placed.
-            self._waiting.remove(request)
-            self._running.append(request)
-            request.served_at = self._clock
-            self._manager.place(request)
-            if self._fits():
+            if request.is_paused:
                 continue
-            if len(self._running) > 1:
-                self._preempt()
-                # A prefill may yet bring in a prefix that this request shares.
-                if all(running.is_decoding for running in self._running):
-                    self._blocked = request, self._cache.live_shrinks
-                return
-            limit = self._capacity.tokens
-            message = f"The search needs more than the model's whole cache of {limit} tokens."
-            request.fail(RequestError(message, code="context_length_exceeded"))
-            self._remove(request)
+            if request not in self._running and request.width <= sequences:
+                room = self._room_beside(ahead) if room is None else room
+                if request.uncached <= room:
+                    self._start_by_preempting(request)
+                elif not ahead:
+                    self._refuse(request)
+                elif is_first_without_room:
+                    is_first_without_room = self._start_by_sharing(request)
+            if request in self._running:
+                ahead.append(request)
+                sequences, room = sequences - request.width, None
+            else:
+                passed += 1
+
+    def _room_beside(self, requests: list[Request]) -> int:
+        slots = (each.slot for request in requests for each in request.sequences if each.slot)
+        return self._cache.room_beside(slots) - sum([request.pending for request in requests])
+
+    def _start_by_preempting(self, request: Request) -> None:
+        while self._reserved() + request.width > self._capacity.sequences:
+            self._preempt()
+        self._start(request)
+        while not self._fits():
+            self._preempt()
+
+    def _start_by_sharing(self, request: Request) -> bool:
+        """It may fit after all if it shares a prefix, which is known once it has been placed."""
+        # Placing searches the whole prefix cache, so it waits until the answer may differ.
+        is_hopeless = self._blocked == (request, self._cache.live_shrinks)
+        if is_hopeless or self._reserved() + request.width > self._capacity.sequences:
+            return False
+        self._start(request)
+        if self._fits():
+            return True
+        self._stop(request)
+        # A prefill may yet bring in a prefix that this request shares.
+        if all(running.is_decoding for running in self._running):
+            self._blocked = request, self._cache.live_shrinks
+        return False
+
+    def _start(self, request: Request) -> None:
+        self._running[request] = None
+        request.served_at = self._clock
+        self._manager.place(request)
+
+    def _stop(self, request: Request) -> None:
+        self._running.pop(request, None)
+        self._manager.free(request, keep=True)
+
+    def _refuse(self, request: Request) -> None:
+        limit = self._capacity.tokens
+        message = f"The search needs more than the model's whole cache of {limit} tokens."
+        request.fail(RequestError(message, code="context_length_exceeded"))
+        self._remove(request)
 
     def _forward(self, batch: list[Chunk]) -> list[Request]:
         """Runs the model. Returns the requests that now have all the rows of their step."""
@@ -139,7 +178,7 @@ class Scheduler:
                 self._manager.hand_over(request, previous)
 
     def _remove(self, request: Request) -> None:
-        (self._running if request in self._running else self._waiting).remove(request)
-        self._manager.free(request, keep=True)
+        self._order.remove(request)
+        self._stop(request)
         self._blocked = None
         request.close()

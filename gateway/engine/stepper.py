@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ from gateway.decoding.draws import sample_on_host
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
 from gateway.engine.inputs import InputProcessor
+from gateway.engine.model_thread import ModelThread
 from gateway.engine.request import Request
 from gateway.engine.step import advance
 from gateway.errors import GatewayError
@@ -48,7 +48,7 @@ class Stepper(Generator):
         self._inputs = InputProcessor(tokenizer, capacity, settings)
         self._read = read
         # Plugins' code has one thread for each model, as in the engine.
-        self._thread = ThreadPoolExecutor(1, "gateway-stepper")
+        self._thread = ModelThread(settings)
 
     async def begin(self, generation: Generation) -> Branch:
         """The checked prompt, for a request that the engine runs by itself.
@@ -72,7 +72,7 @@ class Stepper(Generator):
                 async with aclosing(_flatten(first, steps)) as events:
                     yield events
         finally:
-            with suppress(RuntimeError):  # The model has been unloaded.
+            with suppress(GatewayError):  # The model has been unloaded.
                 self._thread.submit(request.close)
 
     def close(self) -> None:

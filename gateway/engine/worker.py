@@ -1,59 +1,37 @@
 """The engine's thread, and the queues between it and the event loop."""
 
-import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from gateway.backend import Runner
 from gateway.engine.request import Request
 from gateway.engine.scheduler import Scheduler
+from gateway.engine.watchdog import Watched
 from gateway.errors import GatewayError, shutting_down
-from gateway.events import Event, Usage
+from gateway.events import Event
 from gateway.plugins.attribution import to_gateway_error
+from gateway.settings.schema import ModelSettings
+from gateway.utils.flow import FlowQueue
 
-Outputs: TypeAlias = list[Event | GatewayError]
-
-
-class OutputQueue:
-    """One request's events, on its event loop. They come a step's worth at a time.
-
-    It is unbounded, so that a slow reader holds up nobody. A reply's own length bounds it.
-    """
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._outputs: Outputs = []
-        self._ready = self.loop.create_future()
-
-    def put(self, outputs: Outputs) -> None:
-        self._outputs += outputs
-        if not self._ready.done():
-            self._ready.set_result(None)
-
-    async def events(self) -> AsyncGenerator[Event, None]:
-        while True:
-            await self._ready
-            outputs, self._outputs, self._ready = self._outputs, [], self.loop.create_future()
-            for output in outputs:
-                if isinstance(output, GatewayError):
-                    raise output
-                yield output
-                if isinstance(output, Usage):
-                    return
+Output: TypeAlias = Event | GatewayError
+OutputQueue: TypeAlias = FlowQueue[Output]
 
 
 class Worker:
-    def __init__(self, runner: Runner, *, deterministic: bool) -> None:
+    def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self._runner = runner
-        self._deterministic = deterministic
-        self._scheduler = Scheduler(runner, deterministic=deterministic)
+        self._deterministic = settings.deterministic
+        self._watched = Watched(settings)
+        self._scheduler = Scheduler(runner, deterministic=self._deterministic)
         self._scheduled: list[Request] = []
-        # Guards the two below. The thread never holds it while the model runs.
+        # Guards the four below. The thread never holds it while the model runs.
         self._changed = threading.Condition()
         self._open: dict[Request, OutputQueue] = {}
+        self._paused: set[Request] = set()
+        self._is_stale = False
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="gateway-engine", daemon=True)
         self._thread.start()
@@ -62,14 +40,15 @@ class Worker:
         with self._changed:
             if self._closing:
                 raise shutting_down()
-            queue = self._open[request] = OutputQueue()
-            self._changed.notify()
+            queue = self._open[request] = FlowQueue(partial(self._set_paused, request))
+            self._note_change()
         return queue
 
     def abort(self, request: Request) -> None:
         """Does nothing to a request that has finished."""
         with self._changed:
-            self._open.pop(request, None)
+            if request in self._open:
+                self._forget(request)
 
     def gauges(self) -> dict[str, int]:
         return self._scheduler.gauges()
@@ -80,25 +59,56 @@ class Worker:
             self._changed.notify()
         self._thread.join()
 
+    def _set_paused(self, request: Request, is_paused: bool) -> None:
+        with self._changed:
+            # One that runs alone would hold up all the others, and preempting it would change bits.
+            if request in self._open and not self._deterministic:
+                (self._paused.add if is_paused else self._paused.discard)(request)
+                self._note_change()
+
+    def _forget(self, request: Request) -> None:
+        del self._open[request]
+        self._paused.discard(request)
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._is_stale = True
+        self._changed.notify()
+
+    def _has_work(self) -> bool:
+        return self._is_stale or self._closing or len(self._open) > len(self._paused)
+
     def _serve(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._open or self._scheduled or self._closing)
-                requests, closing = list(self._open), self._closing
-            if closing:
-                self._fail(requests, shutting_down())
-                return
-            try:
-                self._catch_up(requests)
-                self._scheduler.step()
-            except BaseException as cause:  # If this thread ended, every request would hang.
-                self._fail(requests, to_gateway_error(cause, "The engine"))
-                self._start_afresh()
-            else:
-                self._deliver(requests)
+                self._changed.wait_for(self._has_work)
+                requests, closing = self._read_changes(), self._closing
+            with self._watched:
+                if closing:
+                    self._fail(requests, shutting_down())
+                    return
+                self._step(requests)
+
+    def _read_changes(self) -> list[Request]:
+        if not self._is_stale:
+            return self._scheduled
+        self._is_stale = False
+        for request in self._open:
+            request.is_paused = request in self._paused
+        return list(self._open)
+
+    def _step(self, requests: list[Request]) -> None:
+        try:
+            self._catch_up(requests)
+            self._scheduler.step()
+        except BaseException as cause:  # If this thread ended, every request would hang.
+            self._fail(requests, to_gateway_error(cause, "The engine"))
+            self._start_afresh()
+        else:
+            self._deliver(requests)
 
     def _catch_up(self, requests: list[Request]) -> None:
-        if requests == self._scheduled:
+        if requests is self._scheduled:
             return
         known = set(self._scheduled)
         for request in known.difference(requests):
@@ -131,12 +141,12 @@ class Worker:
                     by_loop[queue.loop].append((queue, request.outbox))
                     request.outbox = []
                     if request.is_finished:
-                        del self._open[request]
+                        self._forget(request)
         for loop, deliveries in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(_put_all, deliveries)
 
 
-def _put_all(deliveries: list[tuple[OutputQueue, Outputs]]) -> None:
+def _put_all(deliveries: list[tuple[OutputQueue, list[Output]]]) -> None:
     for queue, outputs in deliveries:
         queue.put(outputs)

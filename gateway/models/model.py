@@ -1,5 +1,6 @@
 """A model, as hooks see it."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,6 +83,15 @@ class Model:
 
 class HostedModel(Model):
     """With what only the core may do to it."""
+
+    failure: GatewayError | None = None
+    """Set while it is hung, or its process is being replaced. Requests get this at once."""
+
+    def require_working(self) -> None:
+        if self.failure:
+            raise copy.copy(
+                self.failure
+            )  # One that is raised again and again grows a long traceback.
 
     @contextmanager
     def running_on(self, backend: str, generator: Generator) -> Iterator[None]:

@@ -4,20 +4,27 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import Context
 
+from gateway.engine.watchdog import SlowStep, find_slow_step
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.models.lease import Lease
 from gateway.models.memory import forget_locals, return_memory
 from gateway.models.model import HostedModel
+from gateway.models.reference import ModelRef
 from gateway.utils.concurrency import on_a_thread
 
 logger = logging.getLogger("gateway")
 
 RETRY_SECONDS = 5
+# The watchdog's patience with a step that holds up an exit, or a plugin that holds up an unload.
+LEAVING_SECONDS = 3
+
+
+def unavailable(message: str, retry_after: float = RETRY_SECONDS) -> GatewayError:
+    return GatewayError(message, code="model_unavailable", status=503, retry_after=retry_after)
 
 
 class LoadError(GatewayError):
@@ -27,43 +34,6 @@ class LoadError(GatewayError):
         message = f"The model '{model.name}' failed to load. See the server's log."
         super().__init__(message, code="model_unavailable", status=503, retry_after=RETRY_SECONDS)
         self.cause = cause
-
-
-class ModelRef:
-    """A counted reference to a model in memory. Requests count while they wait for it to load."""
-
-    task: asyncio.Task[None]
-
-    def __init__(self) -> None:
-        self.users: Counter[str] = Counter()
-        self.leases: set[Lease] = set()
-        self.used_at = time.monotonic()
-        self.has_room = False
-        self.settled = asyncio.Event()
-        self.is_loaded = False
-        self.failure: BaseException | None = None
-        self.leave_by: float | None = None
-        """Once this is set, it takes no new users."""
-        self.changed = asyncio.Event()
-
-    def leave(self, seconds: float) -> None:
-        """When its users are done, or after this long."""
-        self.leave_by = min(self.leave_by or math.inf, time.monotonic() + seconds)
-        self.changed.set()
-
-    async def last(self, idle_seconds: float | None) -> None:
-        while True:
-            if self.users:
-                end = self.leave_by or math.inf
-            else:
-                end = 0 if self.leave_by else self.used_at + (idle_seconds or math.inf)
-            if (left := end - time.monotonic()) <= 0:
-                for lease in self.leases:
-                    lease.end()
-                return self.leave(0)
-            self.changed.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), left if left < math.inf else None)
 
 
 class Pool:
@@ -90,7 +60,9 @@ class Pool:
     async def using(self, model: HostedModel, request_id: str) -> AsyncIterator[Lease]:
         # A batch's later prompts must not wait for an unload that its earlier ones are holding up.
         while (ref := self._refs.get(model)) and ref.leave_by and request_id not in ref.users:
-            await asyncio.wait([ref.task])
+            model.require_working()
+            await asyncio.wait([ref.released])
+        model.require_working()
         if self.is_second(model, request_id):
             message = "A batch may use only one of the models under server.max_lazy_models."
             raise RequestError(message, param="model", code="limit_exceeded")
@@ -113,7 +85,7 @@ class Pool:
     async def unload(self, model: HostedModel, seconds: float) -> None:
         if ref := self._refs.get(model):
             ref.leave(seconds)
-            await asyncio.wait([ref.task])
+            await asyncio.wait([ref.released])
 
     async def close(self) -> None:
         self._closed = True
@@ -122,6 +94,8 @@ class Pool:
             if not ref.settled.is_set():
                 ref.task.cancel()
         for ref in list(self._refs.values()):
+            await asyncio.wait([ref.released])
+            ref.task.cancel()
             await asyncio.wait([ref.task])
 
     def _begin(self, model: HostedModel) -> ModelRef:
@@ -131,9 +105,11 @@ class Pool:
         model.state = "loading"
         # It outlives the request that begins it.
         ref.task = asyncio.create_task(self._keep(model, ref), context=Context())
+        ref.task.add_done_callback(lambda _: ref.release())
         return ref
 
     async def _keep(self, model: HostedModel, ref: ModelRef) -> None:
+        watchdog = asyncio.create_task(self._watch(model, ref))
         try:
             async with AsyncExitStack() as stack:
                 stack.push_async_exit(self._tidy)
@@ -145,7 +121,7 @@ class Pool:
                 model.state, ref.is_loaded, ref.used_at = "loaded", True, time.monotonic()
                 ref.settled.set()
                 await ref.last(model.settings.idle_seconds)
-                model.state = "unloaded"
+                model.state = "failed" if model.failure else "unloaded"
                 logger.info("Unloading %s", model.name)
         except Exception as error:
             ref.failure = error
@@ -154,9 +130,36 @@ class Pool:
             elif not self.is_quiet:
                 logger.error("%s", error)
         finally:
-            model.state = "failed" if ref.failure and not ref.is_loaded else "unloaded"
+            watchdog.cancel()
+            has_failed = model.failure or (ref.failure and not ref.is_loaded)
+            model.state, model.failure = "failed" if has_failed else "unloaded", None
             del self._refs[model]
-            ref.settled.set()
+
+    async def _watch(self, model: HostedModel, ref: ModelRef) -> None:
+        """A hung model refuses requests until its thread returns. It then unloads."""
+        step = await self._wait_for_hang(model)
+        owner, seconds = (
+            step.plugin or f"The backend '{model.backend}'",
+            time.monotonic() - step.began,
+        )
+        message = f"{owner} has hung the model '{model.name}'"
+        logger.error("%s for %.0f seconds, here:\n%s", message, seconds, step.stack.rstrip())
+        error = unavailable(f"{message}. See the server's log.")
+        model.state, model.failure, ref.failure = "failed", error, error
+        ref.end_leases(error)
+        ref.release()
+        step.interrupt()
+
+    async def _wait_for_hang(self, model: HostedModel) -> SlowStep:
+        usual = model.settings.watchdog_seconds
+        while True:
+            await asyncio.sleep(min(usual / 4, 0.5))
+            is_leaving = self._closed or model.state == "unloaded"
+            step = find_slow_step(model.settings, LEAVING_SECONDS) if is_leaving else None
+            if step and (self._closed or step.plugin):
+                return step
+            if step := find_slow_step(model.settings, usual):
+                return step
 
     async def _make_room(self, ref: ModelRef) -> None:
         """It can take as long as a request, so it must not hold up the loads that need none."""
@@ -166,7 +169,9 @@ class Pool:
             ):
                 first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
                 first.leave(math.inf)
-                await asyncio.wait([it.task for it in others], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    [it.released for it in others], return_when=asyncio.FIRST_COMPLETED
+                )
             ref.has_room = True
 
     async def _tidy(self, _kind: object, error: BaseException | None, _traceback: object) -> None:

@@ -5,6 +5,8 @@ import operator
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from traceback import walk_stack
+from types import FrameType
 from typing import Self
 
 import numpy as np
@@ -46,6 +48,15 @@ class attribute_errors:  # noqa: N801
         passing = (GatewayError, GeneratorExit, CancelledError, KeyboardInterrupt)
         if cause is not None and not isinstance(cause, passing):
             raise to_gateway_error(cause, self._owner) from None
+
+
+def owner_of(frame: FrameType) -> str | None:
+    """The label of the plugin whose processor, search or drafter a thread is inside."""
+    for caller, _ in walk_stack(frame):
+        is_wrapper = caller.f_globals is globals()
+        if is_wrapper and (owner := getattr(caller.f_locals.get("self"), "_owner", None)):
+            return str(owner)
+    return None
 
 
 async def attributed_events(

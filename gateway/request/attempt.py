@@ -85,14 +85,18 @@ class Attempt:
         async with AsyncExitStack() as stack:
             if observed:
                 stack.push_async_callback(self._report)
+            # It is closed when the events end, so that a slow client does not hold the model.
+            running = await stack.enter_async_context(AsyncExitStack())
             try:
-                with (lease := await self._admit(stack)):
-                    reply = await self._start(stack)
+                with (lease := await self._admit(running)):
+                    reply = await self._start(running)
             except GatewayError as error:
                 self._note_failure(error)
                 raise
             current_request().log_fields["path"] = f"{self._model.backend}/{reply.way}"
-            events = await stack.enter_async_context(aclosing(self._watch(reply.events, lease)))
+            events = await stack.enter_async_context(
+                aclosing(self._watch(reply.events, lease, running))
+            )
             if hold:
                 held = await _hold(events, whole=not self._generation.stream)
                 events = await stack.enter_async_context(aclosing(_after(held, events)))
@@ -156,14 +160,14 @@ class Attempt:
         raise RequestError(f"The model '{self._model.name}' {problem}.", param="model")
 
     async def _watch(
-        self, events: AsyncIterator[Event], lease: Lease
+        self, events: AsyncIterator[Event], lease: Lease, running: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
         outcome = self._outcome
         try:
             while True:
                 with lease:
                     if (event := await anext(events, None)) is None:
-                        return
+                        break
                 if isinstance(event, Delta):
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = time.monotonic() - self._began
@@ -175,6 +179,7 @@ class Attempt:
         except GatewayError as error:
             self._note_failure(error)
             raise
+        await running.aclose()
 
     def _note_failure(self, error: GatewayError) -> None:
         if isinstance(error, UnsupportedError):

@@ -94,6 +94,8 @@ class Limits(Section):
     stop_token_ids: int = Field(300_000, ge=0)
     logit_bias: int = Field(300_000, ge=0)
     schema_bytes: int = Field(2**18, ge=1)
+    header_bytes: int = Field(2**16, ge=1024)
+    header_seconds: float = Field(20, gt=0)
     request_seconds: float = Field(3600, gt=0, le=10**7)
 
 
@@ -121,6 +123,8 @@ class ModelSettings(Section):
     max_requests: int = Field(256, ge=1)
     lazy: bool = False
     idle_seconds: float | None = Field(None, gt=0)
+    isolate: bool = False
+    watchdog_seconds: float = Field(300, gt=0)
     replicas: Replicas = Replicas()
     deterministic: bool = False
     jump_forward: bool = True

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+MOST_READ_AHEAD = 64
+
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Their results, in order. The first to fail cancels the others, and its error is raised."""
@@ -40,9 +42,11 @@ async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[tupl
         return
 
     queue: asyncio.Queue[tuple[int, T] | asyncio.Task[None]] = asyncio.Queue()
+    room = asyncio.Semaphore(MOST_READ_AHEAD)
 
     async def pump(index: int) -> None:
         async for each in streams[index]:
+            await room.acquire()
             queue.put_nowait((index, each))
             await asyncio.sleep(0)
 
@@ -52,6 +56,7 @@ async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[tupl
             task.add_done_callback(queue.put_nowait)
         for _ in pumps:
             while isinstance(item := await queue.get(), tuple):
+                room.release()
                 yield item
             item.result()
     finally:
