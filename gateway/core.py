@@ -67,7 +67,8 @@ class Core(Gateway):
         self.settings = settings
         self.state: Literal["starting", "serving", "draining"] = "starting"
         self.public_paths = {"/health"}
-        self.plugins = Plugins(settings.plugins, plugins or {})
+        self.given_plugins = plugins or {}
+        self.plugins = Plugins(settings.plugins, self.given_plugins)
         self.fields = {name: PluginFields(self.plugins, name) for name in DIALECTS}
         self.backends: dict[str, Backend] = {}
         for plugin, backend in self.plugins.gather("gateway_backend"):
@@ -92,14 +93,15 @@ class Core(Gateway):
             stack.push_async_callback(self._pool.close)
             yield
 
-    async def start(self) -> None:
+    async def start(self, only: HostedModel | None = None) -> None:
         """Loads the models that are not lazy. It fails only if no model is left to serve."""
-        loads = (self.load(model) for model in self.models if not model.settings.lazy)
-        self._pool.is_quiet = len(self.models) == 1
+        models = [only] if only else self.models
+        loads = (self.load(model) for model in models if not model.settings.lazy)
+        self._pool.is_quiet = len(models) == 1
         results = await asyncio.gather(*loads, return_exceptions=True)
         self._pool.is_quiet = False
         failures = [each.cause for each in results if isinstance(each, LoadError)]
-        if len(failures) == len(self.models):
+        if len(failures) == len(models):
             raise failures[0]
         self.state = "serving"
 

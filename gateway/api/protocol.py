@@ -26,6 +26,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(*arguments, **named)
         self._limits = limits
         self._header_bytes = 0
+        self._is_in_message = False
         self._active_at = time.monotonic()
         self._headers_due = self._active_at + limits.header_seconds
         self._reading_due = self._headers_due
@@ -37,8 +38,7 @@ class Connection(HttpToolsProtocol):
             self._make_room()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_idle and self._headers_due == math.inf:
-            self._headers_due = time.monotonic() + self._limits.header_seconds
+        self._expect_headers()
         # The parser holds an unfinished header, or trailer, of any length.
         self._header_bytes += len(data)
         super().data_received(data)
@@ -46,6 +46,10 @@ class Connection(HttpToolsProtocol):
             self.send_400_response("")
         elif len(self.pipeline) > MOST_PIPELINED:
             self.transport.abort()
+
+    def on_message_begin(self) -> None:
+        self._is_in_message = True
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._header_bytes = len(self.url) + sum([len(a) + len(b) for a, b in self.headers])
@@ -59,9 +63,15 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        self._is_in_message = False
+        super().on_message_complete()
+
     def on_response_complete(self) -> None:
         self._active_at = time.monotonic()
         super().on_response_complete()
+        if self._is_in_message:  # Otherwise it may rest, until uvicorn's keep-alive timeout.
+            self._expect_headers()
 
     def pause_writing(self) -> None:
         self._active_at = time.monotonic()
@@ -91,6 +101,10 @@ class Connection(HttpToolsProtocol):
     def _is_unread(self) -> bool:
         has_ended = self._is_idle or self.transport.is_closing()
         return self.flow.write_paused or (has_ended and self.transport.get_write_buffer_size() > 0)
+
+    def _expect_headers(self) -> None:
+        if self._is_idle and self._headers_due == math.inf:
+            self._headers_due = time.monotonic() + self._limits.header_seconds
 
     def _make_room(self) -> None:
         """Closes those that have waited longest for their clients, and enough to last a while."""

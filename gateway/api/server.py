@@ -5,7 +5,6 @@ import faulthandler
 import logging
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import FrameType
 
@@ -16,6 +15,7 @@ from gateway.api.protocol import Connection
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.settings.schema import ServerSettings
+from gateway.utils.concurrency import leave_threads_for_short_texts
 
 logger = logging.getLogger("gateway")
 
@@ -76,8 +76,7 @@ class Server(uvicorn.Server):
             raise self._failure or StartupError("The server did not start: see the error above.")
 
     async def main_loop(self) -> None:
-        # Long texts wait on these threads for the tokenizer, and must leave some for short ones.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
+        leave_threads_for_short_texts()
         starting = asyncio.create_task(self._start())
         try:
             await super().main_loop()

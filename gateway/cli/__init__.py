@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from gateway.cli import check, config, doctor, new_plugin, plugins, serve
-from gateway.cli.logs import log_as_text
 from gateway.errors import StartupError
+from gateway.utils.logs import log_as_text
 
 COMMANDS = (serve, config, doctor, check, plugins, new_plugin)
 

@@ -6,8 +6,9 @@ from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext, suppress
 
 from gateway.cli.flags import MODEL_FLAGS, Commands, configured
-from gateway.cli.logs import log_as_json
-from gateway.workers.front import on_ray
+from gateway.utils.logs import log_as_json
+from gateway.workers.isolated import isolate_models
+from gateway.workers.ray_cluster import on_ray
 
 ENOUGH_FILES = 2**16
 
@@ -40,6 +41,7 @@ def run(flags: Namespace) -> int:
         settings = gateway.settings.server
         if settings.log_format == "json":
             log_as_json()
+        isolate_models(gateway)
         server = Server(gateway)
         cluster = on_ray(gateway, settings.ray) if settings.ray else nullcontext()
         with bind(settings) as socket, cluster:

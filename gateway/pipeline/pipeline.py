@@ -23,6 +23,7 @@ from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
 from gateway.settings.sources import name_of
+from gateway.workers.isolated import isolate_models
 
 Turn: TypeAlias = str | Mapping[str, Any]
 History: TypeAlias = Turn | list[Any] | tuple[Turn, ...]
@@ -48,6 +49,7 @@ class Pipeline:
         for name in settings.keys() & {"lazy", "idle_seconds", "replicas"}:
             raise SettingError((name,), "a pipeline holds its model until it is closed.")
         self._gateway = Core(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
+        isolate_models(self._gateway)
         self._host = Host(self._gateway)
         [self._model] = self._gateway.models
         self.model = TokenModel(self._host, self._model)

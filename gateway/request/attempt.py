@@ -60,6 +60,9 @@ class Delegate(Generator):
         self, generation: Generation
     ) -> AbstractAsyncContextManager[tuple[Way, AsyncIterator[Event]]]: ...
 
+    @abstractmethod
+    async def prepare(self, generation: Generation) -> Generation: ...
+
     def generate(self, generation: Generation, decoding: Decoding) -> NoReturn:
         raise NotImplementedError
 
@@ -108,7 +111,9 @@ class Attempt:
         async with AsyncExitStack() as stack:
             await self._admit(stack)
             self._model.require_tokenizer("model")
-            yield await self._hooks.prepare(self._generation)
+            generator = self._model.generator
+            plugins = generator if isinstance(generator, Delegate) else self._hooks
+            yield await plugins.prepare(self._generation)
 
     async def _admit(self, stack: AsyncExitStack) -> Lease:
         current_request().log_fields["model"] = self._model.name

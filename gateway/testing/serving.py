@@ -10,6 +10,7 @@ from gateway.core import Core
 from gateway.settings.schema import Settings
 from gateway.settings.section import validate_section
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
+from gateway.workers.isolated import isolate_models
 
 
 @contextmanager
@@ -42,6 +43,7 @@ def listening(gateway: Core) -> Iterator[tuple[str, Any]]:
     # FastAPI is slow to import, and `gateway check` has no use for it.
     from gateway.api.server import Server, bind
 
+    isolate_models(gateway)
     server = Server(gateway)
     with bind(gateway.settings.server) as socket, ThreadPoolExecutor(1) as thread:
         url = f"http://127.0.0.1:{socket.getsockname()[1]}"

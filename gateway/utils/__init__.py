@@ -1,1 +1,1 @@
-"""Helpers that know nothing of models: concurrency, sharing and validation."""
+"""Helpers that know nothing of models: concurrency, logging, sharing and validation."""

@@ -1,10 +1,10 @@
-"""Concurrency without exception groups, and without executors."""
+"""Concurrency without exception groups, and threads for what blocks."""
 
 import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
@@ -63,6 +63,11 @@ async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[tupl
         for task in pumps:
             task.cancel()
         await asyncio.gather(*pumps, return_exceptions=True)
+
+
+def leave_threads_for_short_texts() -> None:
+    """Long texts wait for the tokenizer on the running loop's default threads."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
 
 
 @asynccontextmanager

@@ -1,1 +1,4 @@
-"""`gateway serve --ray`: each model as replicas on Ray Serve, behind this process's API."""
+"""A model in another process: a child of this one, or replicas on Ray Serve.
+
+`client.ReplicaClient` calls `replica.Replica`, with the messages of `protocol`, over either.
+"""

@@ -1,57 +1,59 @@
-"""One model in a process of its own. The plugins act here, so no logits cross the network."""
+"""One model in a process of its own. The plugins act here, so no logits leave it."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, fields
-from typing import Any, Self, TypeAlias
+import sys
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import fields, replace
+from weakref import WeakValueDictionary
 
+from gateway.context import CURRENT_REQUEST, RequestContext
 from gateway.core import Core
-from gateway.errors import GatewayError
-from gateway.events import Event
+from gateway.errors import StartupError
 from gateway.generation import Generation
-from gateway.plugins.attribution import to_gateway_error
-from gateway.request.attempt import Way
+from gateway.models.pool import unavailable
+from gateway.request.attempt import Attempt
 from gateway.settings.schema import Settings
 from gateway.text.tokenizer import Tokenizer
-
-# A message costs the front over a millisecond, so a fast stream's tokens travel together.
-SECONDS_BETWEEN_MESSAGES = 0.04
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error as data. Ray would wrap an exception in a class and a message of its own."""
-
-    message: str
-    details: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, error: GatewayError) -> Self:
-        names = ("param", "code", "status", "retry_after")
-        return cls(str(error), {name: getattr(error, name) for name in names})
+from gateway.utils.flow import FlowQueue
+from gateway.workers.protocol import Description, Failure, Job, News
 
 
-@dataclass(frozen=True)
-class Description:
-    backend: str
-    generator: Mapping[str, Any]
-    tokenizer: Mapping[str, Any] | None
-    """Its fields, but for `encode`."""
-
-
-News: TypeAlias = Way | Event | Failure
+def settings_for_replica(settings: Settings, name: str) -> Settings:
+    """The front checks the keys, counts the requests, and decides when the model goes."""
+    own = {"lazy": False, "idle_seconds": None, "max_requests": sys.maxsize}
+    model = settings.models[name].model_copy(update=own)
+    server = settings.server.model_copy(update={"api_keys": []})
+    return settings.model_copy(
+        update={"server": server, "models": {**settings.models, name: model}}
+    )
 
 
 class Replica:
-    async def __init__(self, settings: Settings, name: str) -> None:  # type: ignore[misc]
-        logging.getLogger("gateway").setLevel(logging.INFO)
-        self._gateway = Core(settings)
-        self._model = self._gateway.registry.find(name, None)
+    def __init__(self) -> None:
         self._serving = AsyncExitStack()
+        self._latest = WeakValueDictionary[str, Generation]()
+
+    async def call(self, method: str, *arguments: object) -> object:
+        """The result of any method below but `run`, or a `Failure`."""
+        try:
+            return await getattr(self, method)(*arguments)
+        except Exception as error:
+            return Failure.of(error)
+
+    async def start(self, settings: Settings, name: str, plugins: Mapping[str, object]) -> None:
+        self._gateway = Core(settings, plugins)
+        self._model = self._gateway.registry.find(name, None)
         await self._serving.enter_async_context(self._gateway.serving())
-        await self._gateway.load(self._model)
+        try:
+            await self._gateway.start(self._model)
+        except StartupError:
+            raise
+        except Exception as error:
+            raise StartupError(f"The model '{name}' cannot load: {error!r}") from error
+
+    async def close(self) -> None:
+        await self._serving.aclose()
 
     async def describe(self) -> Description:
         generator, tokenizer = self._model.generator, self._model.tokenizer
@@ -66,42 +68,54 @@ class Replica:
         encode = self._model.require_tokenizer(None).encode
         return await asyncio.to_thread(encode, text, control=control)
 
-    async def run(self, generation: Generation) -> AsyncIterator[list[News]]:
-        ready: list[News] = []
-        changed = asyncio.Event()
-        work = asyncio.create_task(self._generate(generation, ready, changed))
-        work.add_done_callback(lambda _: changed.set())
+    async def gauges(self) -> dict[str, int] | None:
+        """None once the model has hung, so that the replica is replaced."""
+        return dict(self._model.generator.gauges()) if self._model.state == "loaded" else None
+
+    async def healthy(self) -> bool:
+        return self._model.state == "loaded" and await self._model.generator.healthy()
+
+    async def prepare(self, generation: Generation) -> Generation:
+        async with self._attempt(generation).prepare() as prepared:
+            return prepared
+
+    async def run(self, job: Job) -> AsyncGenerator[list[News], None]:
+        """Generation pauses while the caller does not ask for more."""
+        has_room = asyncio.Event()
+        has_room.set()
+        queue = FlowQueue[News](lambda is_full: has_room.clear() if is_full else has_room.set())
+        work = asyncio.create_task(self._generate(job, queue, has_room))
+        work.add_done_callback(lambda _: queue.close())
         try:
-            while ready or not work.done():
-                await changed.wait()
-                changed.clear()
-                if news := ready[:]:
-                    ready.clear()
-                    yield news
-                    if not isinstance(news[-1], str):
-                        await asyncio.wait([work], timeout=SECONDS_BETWEEN_MESSAGES)
+            while news := await queue.take():
+                yield news
+                if job.seconds_between_messages and not isinstance(news[-1], str):
+                    await queue.fill(job.seconds_between_messages)
         finally:
             work.cancel()
 
-    async def check_health(self) -> None:
-        if not await self._model.generator.healthy():
-            raise RuntimeError("The engine does not answer.")
-
-    async def __del__(self) -> None:
-        await self._serving.aclose()
-
-    async def _generate(
-        self, generation: Generation, ready: list[News], changed: asyncio.Event
-    ) -> None:
+    async def _generate(self, job: Job, queue: FlowQueue[News], has_room: asyncio.Event) -> None:
+        job.generation = generation = self._sharing_fields(job.generation)
+        CURRENT_REQUEST.set(RequestContext(generation.request_id, job.key))
         try:
-            async with self._gateway.attempt(generation, self._model).run(observed=False) as reply:
-                ready.append(reply.way)
-                # A whole reply goes at the end, so another replica can still take it over.
-                if generation.stream:
-                    changed.set()
+            async with self._attempt(generation).run(observed=False) as reply:
+                queue.put([reply.way])
                 async for event in reply.events:
-                    ready.append(event)
-                    if generation.stream:
-                        changed.set()
+                    queue.put([event])
+                    await has_room.wait()
         except Exception as error:
-            ready.append(Failure.of(to_gateway_error(error, "The replica")))
+            queue.put([Failure.of(error)])
+
+    def _attempt(self, generation: Generation) -> Attempt:
+        if self._model.state != "loaded":
+            raise unavailable(f"The model '{self._model.name}' has hung. See the server's log.")
+        return self._gateway.attempt(generation, self._model)
+
+    def _sharing_fields(self, generation: Generation) -> Generation:
+        """Each prompt of a batch arrives with its own copy of the fields, which may be large."""
+        if other := self._latest.get(generation.request_id):
+            with suppress(ValueError):  # A plugin's field holds an array.
+                if (other.sampling, other.fields) == (generation.sampling, generation.fields):
+                    generation = replace(generation, sampling=other.sampling, fields=other.fields)
+        self._latest[generation.request_id] = generation
+        return generation

@@ -80,11 +80,9 @@ class Routing:
             unwell = model.name in self._down or self._resting_until.get(model.name, 0) > now
             return unwell, ranks[model.name], model.load, self._chosen_at.get(model.name, -1)
 
-        return sorted((model for model in models if model.name in ranks), key=preference)
-
-    @hookimpl
-    def gateway_prepare(self, model: Model) -> None:
-        self._chosen_at[model.name] = next(self._clock)
+        in_turn = sorted((model for model in models if model.name in ranks), key=preference)
+        self._chosen_at[in_turn[0].name] = next(self._clock)
+        return in_turn
 
     @hookimpl
     def gateway_finished(self, model: Model, outcome: Outcome) -> None:

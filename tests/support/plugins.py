@@ -3,6 +3,7 @@ from pathlib import Path
 from gateway import hookimpl
 
 SLOW_BACKEND = {"slow": {"path": str(Path(__file__).with_name("slow_backend.py"))}}
+MISBEHAVING = {"misbehaving": {"path": str(Path(__file__).with_name("misbehaving.py"))}}
 
 
 def plugin(**hooks):

@@ -1,5 +1,6 @@
 """`gateway serve` as a process of its own."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,11 +8,13 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from tests.support.server import Client
 
 COMMAND = [sys.executable, "-m", "gateway", "serve"]
 
@@ -27,11 +30,11 @@ class Process:
 
 
 @contextmanager
-def gateway_process(*arguments, env=None):
+def gateway_process(*arguments, **options):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         with log.open("w") as file:
-            popen = subprocess.Popen([*COMMAND, "--port", "0", *arguments], stderr=file, env=env)
+            popen = subprocess.Popen([*COMMAND, "--port", "0", *arguments], stderr=file, **options)
         try:
             while not (serving := re.search(r"Serving at (\S+)/v1", log.read_text())):
                 assert popen.poll() is None, log.read_text()
@@ -40,6 +43,28 @@ def gateway_process(*arguments, env=None):
         finally:
             popen.terminate()
             popen.wait()
+
+
+@contextmanager
+def serving_process(config, **options):
+    """The client has the `process`."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(config, file)
+        file.flush()
+        with (
+            gateway_process("--config", file.name, **options) as process,
+            closing(Client(process.url)) as client,
+        ):
+            client.process = process
+            yield client
+
+
+def has_ended(process):
+    """An orphan stays a zombie where the first process of a container does not reap."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager

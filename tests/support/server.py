@@ -5,6 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from http.client import HTTPResponse
 
 import httpx
 import openai
@@ -57,6 +58,26 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.005)
+
+
+def wait_until_still(read, seconds=0.3):
+    """Returns the value, once it has stopped changing."""
+    values = [object()]
+
+    def is_still():
+        time.sleep(seconds)
+        values.append(read())
+        return values[-1] == values[-2]
+
+    wait_until(is_still)
+    return values[-1]
+
+
+def read_reply(connection):
+    """The body that `Client.unread` had left."""
+    with closing(HTTPResponse(connection)) as response:
+        response.begin()
+        return response.read()
 
 
 class Client:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,7 @@ def make_request(
     rows=False,
     checkpoint=None,
     request_id=None,
+    key="",
     search=None,
     **fields,
 ):
@@ -58,7 +60,11 @@ def make_request(
     speculation = None
     if ahead and not beams and capacity.can_trim:
         speculation = Speculation(lambda ids, most: list(b"aabaab")[:most])
-    return Request(generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation)
+    request = Request(
+        generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation
+    )
+    request.key = key
+    return request
 
 
 def ended(request):
@@ -123,13 +129,17 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
             fields |= {"n": chance.choice([1, 1, 2, 7]), "max_tokens": chance.randint(1, 20)}
         if ahead := chance.random() < 0.4:
             fields["logit_bias"] = {ord("a"): 6}
+        fields |= {"key": chance.choice("abc"), "request_id": chance.choice([None, "batch"])}
         request = make_request(runner, prompt, ahead=ahead, **fields)
         scheduler.add(request)
         kept.append((request, prompt, fields))
         for _ in range(chance.randrange(12)):
+            chance.choice(kept)[0].is_paused = chance.random() < 0.3
             scheduler.step()
         if chance.random() < 0.2:
             scheduler.cancel(kept.pop(chance.randrange(len(kept)))[0])
+    for request, _, _ in kept:
+        request.is_paused = False
     finish(scheduler, *(request for request, _, _ in kept))
 
     for request, prompt, fields in kept:
@@ -223,6 +233,67 @@ def test_a_request_with_many_prompts_takes_turns_with_the_others():
     scheduler.step()
     run(scheduler, make_request(runner, list(b"Late")))
     assert sum(map(ended, batch)) < 16
+
+
+@pytest.mark.parametrize("request_id", [None, "batch"])
+@pytest.mark.parametrize(
+    ("capacity", "length"), [({}, 1), ({"context_length": 410, "tokens": 410}, 30)]
+)
+def test_another_keys_token_does_not_wait_for_long_prompts(request_id, capacity, length):
+    runner = ScriptedRunner(**capacity)
+    scheduler = Scheduler(runner)
+    many = [make_request(runner, [n] * 200, key="a", request_id=request_id) for n in range(64)]
+    for request in many:
+        scheduler.add(request)
+    scheduler.step()
+    run(scheduler, make_request(runner, b"x" * length, key="b", max_tokens=1))
+    assert len(runner.batches) <= 3
+    finish(scheduler, *many)
+
+
+def test_keys_get_equal_shares_however_they_split_their_requests():
+    runner = ScriptedRunner(sequences=6)
+    scheduler, long = Scheduler(runner), {"max_tokens": 100}
+    requests = [make_request(runner, [n], key="singles", **long) for n in range(9)]
+    requests += [make_request(runner, [n], key="batch", request_id="b", **long) for n in range(9)]
+    requests += [make_request(runner, [n], key="wide", n=2, **long) for n in range(9)]
+    for request in requests:
+        scheduler.add(request)
+        scheduler.step()
+    shares = Counter(each.key for each in scheduler._running for _ in range(each.width))
+    assert shares == {"singles": 2, "batch": 2, "wide": 2}
+
+
+def test_with_one_sequence_keys_alternate():
+    runner = ScriptedRunner(sequences=1)
+    run(
+        Scheduler(runner),
+        *(make_request(runner, key.encode(), key=key, max_tokens=1) for key in "aaaabbcc"),
+    )
+    assert bytes(runner.fed) == b"abcabcaa"
+
+
+@pytest.mark.parametrize("keys", ["aaa", "abc", "aba", "abb"])
+@pytest.mark.parametrize("lacks", ["sequences", "cache"])
+def test_small_requests_pass_one_that_waits_and_do_not_delay_it(keys, lacks):
+    runner = ScriptedRunner(context_length=200, tokens=200, batch_tokens=200)
+    scheduler = Scheduler(runner)
+    scheduler.add(first := make_request(runner, b"x" * 50, key=keys[0], max_tokens=30))
+    scheduler.step()
+    size = {"beams": True, "n": 8} if lacks == "sequences" else {}
+    prompt = b"y" * (1 if size else 190)
+    scheduler.add(wide := make_request(runner, prompt, key=keys[1], **size))
+    small = []
+    while not ended(first):
+        scheduler.add(request := make_request(runner, [len(small)], key=keys[2], max_tokens=5))
+        small.append(request)
+        scheduler.step()
+    assert (sum(map(ended, small)) > 20, wide.outbox) == (True, [])
+    for _ in range(8):
+        scheduler.add(make_request(runner, b"z", key=keys[2], max_tokens=5))
+        scheduler.step()
+    assert ended(wide)
+    finish(scheduler, *small)
 
 
 def test_a_prefix_is_read_once_even_by_requests_that_arrive_together():

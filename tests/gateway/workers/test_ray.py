@@ -3,19 +3,16 @@
 import json
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import yaml
 
-from tests.support.agents import LAMP, gist
 from tests.support.plugins import SLOW_BACKEND
 from tests.support.process import on_local_ray
-from tests.support.server import COMPLETIONS, Client, text_of, user, wait_until
-
-SEEDED = {"prompt": "Go", "seed": 1, "max_tokens": 12}
+from tests.support.replicas import SEEDED, the_api_is_the_same
+from tests.support.server import COMPLETIONS, Client, text_of, wait_until, wait_until_still
 
 
 @pytest.fixture(scope="module")
@@ -34,33 +31,11 @@ def fleet(tmp_path_factory):
     assert process.popen.returncode == 0
 
 
-def the_api_is_the_same(fleet, local):
-    calling = {"messages": user("Go"), "tools": [LAMP], "tool_choice": "required", "seed": 1}
-    calling["parallel_tool_calls"] = False
-    assert gist(fleet.choice(**calling)) == gist(local.choice(**calling))
-    request = SEEDED | {"n": 2, "use_beam_search": True, "echo": True, "logprobs": 1}
-    assert fleet.reply(**request)["choices"] == local.reply(**request)["choices"]
-    assert text_of(fleet.chunks(**SEEDED)) == local.text(**SEEDED)
-    assert fleet.error(prompt=[999], stream=True) == local.error(prompt=[999], stream=True)
-    tokenized = (each.http.post("/tokenize", json=calling).json() for each in (fleet, local))
-    assert next(tokenized) == next(tokenized)
-    assert (
-        'gateway_completion_tokens_total{backend="slow",model="m"}'
-        in fleet.http.get("/metrics").text
-    )
-
-
 def a_disconnect_stops_the_replica(fleet):
     endless = SEEDED | {"max_tokens": 8000, "stream": True}
     with fleet.http.stream("POST", COMPLETIONS, json=endless) as stream:
         next(stream.iter_lines())
-
-    def is_still():
-        before = fleet.steps()
-        time.sleep(0.2)
-        return fleet.steps() == before
-
-    wait_until(is_still)
+    wait_until_still(fleet.steps, 0.2)
 
 
 def a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local):
@@ -90,9 +65,18 @@ def a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local):
     wait_until(lambda: fleet.reply(**SEEDED) and len(fleet.steps()) == 3, 60)
 
 
+def it_is_not_ready_while_it_has_no_replica(fleet):
+    for pid in fleet.steps():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    for status in (503, 200):
+        wait_until(lambda wanted=status: fleet.http.get("/ready").status_code == wanted, 60)
+
+
 def test_two_replicas_behind_one_api(fleet, serve):
     """One test, so that one worker starts a cluster."""
     local = serve()
     the_api_is_the_same(fleet, local)
     a_disconnect_stops_the_replica(fleet)
     a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local)
+    it_is_not_ready_while_it_has_no_replica(fleet)

@@ -23,7 +23,7 @@ def on_ray(gateway: Core, address: str) -> Iterator[None]:
     import ray
     from ray import serve
 
-    from gateway.workers.deployment import deployed
+    from gateway.workers.ray_deployment import deployed
 
     own_cluster = {"include_dashboard": False} if address == "local" else {}
     on_sigterm = signal.getsignal(signal.SIGTERM)

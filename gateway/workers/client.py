@@ -1,0 +1,61 @@
+"""A replica as the front's generator, whatever carries the messages."""
+
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+from pydantic import SecretStr
+
+from gateway.context import current_request
+from gateway.events import Event
+from gateway.generation import Generation
+from gateway.request.attempt import Delegate, Way
+from gateway.text.tokenizer import Tokenizer
+from gateway.workers.protocol import Description, Job, News, unless_failure
+
+# Its client sees nothing until the end, which is sent at once, as is the first token.
+WHOLE_REPLY_SECONDS = 0.5
+
+
+class ReplicaClient(Delegate):
+    seconds_between_messages = 0.0
+    """A stream's tokens travel together, where a message is costly."""
+
+    def __init__(self) -> None:
+        description: Description = unless_failure(self.call_blocking("describe"))
+        self.backend = description.backend
+        vars(self).update(description.generator)
+        if description.tokenizer:
+            self.tokenizer = Tokenizer(self._encode, **description.tokenizer)
+
+    @abstractmethod
+    async def call(self, method: str, *arguments: object) -> Any:
+        """The answer of `Replica.call`."""
+
+    @abstractmethod
+    def call_blocking(self, method: str, *arguments: object) -> Any:
+        """The same, on any thread, and without the event loop."""
+
+    @abstractmethod
+    def run(self, job: Job) -> AsyncGenerator[News, None]:
+        """What `Replica.run` yields. Closing it cancels the job."""
+
+    async def prepare(self, generation: Generation) -> Generation:
+        prepared: Generation = unless_failure(await self.call("prepare", generation))
+        return prepared
+
+    @asynccontextmanager
+    async def delegate(
+        self, generation: Generation
+    ) -> AsyncIterator[tuple[Way, AsyncIterator[Event]]]:
+        if key := current_request().key:
+            key = key.model_copy(update={"key": SecretStr(key.name)})
+        seconds = self.seconds_between_messages if generation.stream else WHOLE_REPLY_SECONDS
+        async with aclosing(self.run(Job(generation, key, seconds))) as news:
+            way = unless_failure(await anext(news))
+            async with aclosing(unless_failure(each) async for each in news) as events:
+                yield way, events
+
+    def _encode(self, text: str, /, *, control: bool) -> list[int]:
+        return list(unless_failure(self.call_blocking("encode", text, control)))

@@ -1,0 +1,60 @@
+"""What a front and a replica send each other. Both run the same release, so it is pickled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from gateway import errors
+from gateway.events import Event
+from gateway.generation import Generation
+from gateway.plugins.attribution import to_gateway_error
+from gateway.request.attempt import Way
+from gateway.settings.schema import ApiKey
+
+
+@dataclass(frozen=True)
+class Description:
+    backend: str
+    generator: Mapping[str, Any]
+    tokenizer: Mapping[str, Any] | None
+    """Its fields, but for `encode`."""
+
+
+@dataclass
+class Job:
+    generation: Generation
+    key: ApiKey | None
+    """Without its secret."""
+    seconds_between_messages: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as data. Ours do not all survive pickling, and Ray would wrap them in its own."""
+
+    kind: type[Exception]
+    message: str
+    attributes: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if not isinstance(error, errors.StartupError):
+            error = to_gateway_error(error, "The model's process")
+        kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        names = ("param", "code", "status", "retry_after", "_reason", "path", "problem")
+        return cls(kind, str(error), {it: getattr(error, it) for it in names if hasattr(error, it)})
+
+    def error(self) -> Exception:
+        error = self.kind.__new__(self.kind, self.message)
+        vars(error).update(self.attributes)
+        return error
+
+
+def unless_failure(answer: Any) -> Any:
+    if isinstance(answer, Failure):
+        raise answer.error()
+    return answer
+
+
+News: TypeAlias = Way | Event | Failure
+"""A job's path comes first, and then its events."""

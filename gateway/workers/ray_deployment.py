@@ -1,0 +1,142 @@
+"""A model's replicas on Ray Serve, and the front's end of them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+from urllib.parse import quote
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from gateway.errors import GatewayError, StartupError
+from gateway.settings.schema import Settings
+from gateway.workers.client import ReplicaClient
+from gateway.workers.protocol import Job, News
+from gateway.workers.replica import Replica, settings_for_replica
+
+logger = logging.getLogger("gateway")
+
+TRIES = 3
+RAY_ERRORS = (RayError, RayServeException)
+
+
+class RayReplica:
+    """A `Replica`, under the names that Ray Serve calls."""
+
+    async def __init__(self, settings: Settings, name: str) -> None:  # type: ignore[misc]
+        logging.getLogger("gateway").setLevel(logging.INFO)
+        self._replica = Replica()
+        await self._replica.start(settings, name, {})
+
+    async def call(self, method: str, *arguments: object) -> object:
+        return await self._replica.call(method, *arguments)
+
+    async def run(self, job: Job) -> AsyncIterator[list[News]]:
+        async with aclosing(self._replica.run(job)) as batches:
+            async for news in batches:
+                yield news
+
+    async def check_health(self) -> None:
+        if not await self._replica.healthy():
+            raise RuntimeError("The engine does not answer.")
+
+    async def __del__(self) -> None:
+        await self._replica.close()
+
+
+class Deployment(ReplicaClient):
+    seconds_between_messages = 0.04  # A message costs the front over a millisecond.
+
+    def __init__(self, handle: Any, app: str, *, scales_to_zero: bool) -> None:
+        self._call, self._run = handle.call, handle.options(stream=True).run
+        self._app = app
+        self._scales_to_zero = scales_to_zero
+        super().__init__()
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await self._call.remote(method, *arguments)
+        except RAY_ERRORS as error:
+            raise self._failure(error) from error
+
+    def call_blocking(self, method: str, *arguments: object) -> Any:
+        return self._call.remote(method, *arguments).result()
+
+    async def run(self, job: Job) -> AsyncGenerator[News, None]:
+        """If a replica dies before the client has been sent anything, another starts again."""
+        has_way = has_begun = False
+        for tries_left in reversed(range(TRIES)):
+            response, held = self._run.remote(job), list[News]()
+            try:
+                async for batch in response:
+                    for news in list[News](batch):
+                        if isinstance(news, str):
+                            if not has_way:
+                                has_way = True
+                                yield news
+                        elif job.generation.stream:
+                            has_begun = True
+                            yield news
+                        else:
+                            held.append(news)
+                break
+            except RAY_ERRORS as error:
+                failure = self._failure(error)
+                if has_begun or not tries_left:
+                    raise failure from error
+            finally:
+                response.cancel()
+        for news in held:
+            yield news
+
+    async def healthy(self) -> bool:
+        """Asks Ray, since a call would start a replica that is not needed, or wait for one."""
+        if not (app := (await asyncio.to_thread(serve.status)).applications.get(self._app)):
+            return False
+        states = (state for each in app.deployments.values() for state in each.replica_states)
+        return any(state == "RUNNING" for state in states) or (
+            self._scales_to_zero and app.status == "RUNNING"
+        )
+
+    def _failure(self, error: Exception) -> GatewayError:
+        logger.warning("A replica of %s failed: %s", self._app, type(error).__name__)
+        return GatewayError("The model's replica failed.", code="replica_failed", status=503)
+
+
+@contextmanager
+def deployed(settings: Settings, name: str) -> Iterator[tuple[str, Deployment]]:
+    model = settings.models[name]
+    replicas, app = model.replicas, f"gateway-{settings.server.port}-{quote(name, safe='')}"
+    logger.info("Deploying %s on Ray, with %d to %d replicas", name, replicas.min, replicas.max)
+    deployment = serve.deployment(
+        RayReplica,
+        ray_actor_options={"num_cpus": replicas.cpus, "num_gpus": replicas.gpus},
+        autoscaling_config={
+            "min_replicas": replicas.min,
+            "max_replicas": replicas.max,
+            "target_ongoing_requests": replicas.target_requests,
+        },
+        max_ongoing_requests=model.max_requests,
+        health_check_period_s=1,
+        max_constructor_retry_count=2,
+        # A replica that is no longer needed finishes what it has.
+        graceful_shutdown_timeout_s=settings.limits.request_seconds,
+        graceful_shutdown_wait_loop_s=0.2,
+        logging_config={"enable_access_log": False},
+    )
+    try:
+        try:
+            handle = serve.run(
+                deployment.bind(settings_for_replica(settings, name), name),
+                name=app,
+                route_prefix=None,
+            )
+            client = Deployment(handle, app, scales_to_zero=not replicas.min)
+        except (RuntimeError, *RAY_ERRORS) as error:
+            raise StartupError(f"The model '{name}' cannot load on Ray: {error}") from error
+        yield client.backend, client
+    finally:
+        serve.delete(app)

@@ -1,0 +1,63 @@
+"""A plugin's file: the field `fault` makes a request crash, hang, or write a great deal."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gateway import Delta, LogitsProcessor, hookimpl
+
+PADDING = "." * 2**14
+
+
+class Fields(BaseModel):
+    fault: Literal["crash", "spin", "sleep", "gil", "loop", "pad", "pid"] | None = None
+    until: str = ""
+    """A named pipe. Writing to it ends the sleep."""
+
+
+class Stuck(LogitsProcessor):
+    def __init__(self, fields):
+        self.fields = fields
+
+    def apply(self, logits, branch):
+        if len(branch.output) < 2:
+            return
+        match self.fields.fault:
+            case "crash":
+                ctypes.string_at(0)
+            case "spin":
+                while True:
+                    pass
+            case "sleep":  # One call, which nothing can interrupt.
+                Path(self.fields.until).read_text() if self.fields.until else time.sleep(3600)
+            case "gil":
+                ctypes.PyDLL(None).sleep(3600)
+
+
+@hookimpl
+def gateway_request_fields():
+    return Fields
+
+
+@hookimpl
+def gateway_logits_processor(generation):
+    fields = Fields.model_validate(generation.fields)
+    if fields.fault == "loop":
+        time.sleep(3600)
+    return Stuck(fields) if fields.fault in ("crash", "spin", "sleep", "gil") else None
+
+
+@hookimpl
+def gateway_transform(generation):
+    extra = {"pad": {"padding": PADDING}, "pid": {"pid": os.getpid()}}
+    extra = extra.get(generation.fields.get("fault"))
+
+    async def add(events):
+        async for event in events:
+            yield event.adding(extra) if isinstance(event, Delta) else event
+
+    return add if extra else None
