@@ -1,21 +1,24 @@
 import gc
 import logging
-from collections import deque
 
 import pytest
 
-from gateway.testing.scripted import ScriptedRunner
-from tests.support.soak import PLUGINS, Soak
+from tests.support.server import running
+from tests.support.soak import Soak, soak_config
 
 
 @pytest.mark.slow
-def test_many_clients_with_disconnects_and_faults_get_right_answers_and_leak_nothing(serve, caplog):
+def test_many_clients_with_every_mishap_get_right_answers_and_leak_nothing(caplog, monkeypatch):
     caplog.set_level(logging.CRITICAL, "gateway")  # pytest would keep every record.
-    runner = ScriptedRunner(sequences=32, batch_tokens=512, batch_logits=32)
-    runner.batches = deque(maxlen=1)
-    soak = Soak(serve(runner, extra=PLUGINS), fault_rate=0.02, patience=0.1)
-    outcomes, before = soak.run(500, 64), len(gc.get_objects())
-    outcomes += soak.run(1500, 64)
-    assert len(gc.get_objects()) - before < 500
+    monkeypatch.setattr("gateway.workers.isolated.LONGEST_BACKOFF_SECONDS", 0.01)
+    model = {"source": "m", "backend": "slow", "options": {"delay": 0}}
+    with running(soak_config(model, request_seconds=8)) as client:
+        soak = Soak(client, fault_rate=0.02, patience=0.1)
+        outcomes = soak.run(500, 64, kills=1)
+        objects, holdings = len(gc.get_objects()), soak.holdings()
+        outcomes += soak.run(1500, 64, kills=2)
+        assert len(gc.get_objects()) - objects < 500
+        assert soak.holdings() == holdings
     assert outcomes["right"] > 1000
     assert min(outcomes["left"], outcomes["fault"]) > 20
+    assert min(outcomes[name] for name in ("crashed", "restarting", "unread", "oversized")) > 0

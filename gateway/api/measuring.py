@@ -12,7 +12,11 @@ FIELD = "prompt_embeds"
 # A list, an object or a string takes far more memory than its brackets. A real row is far longer.
 ITEM_BYTES = 16
 COLLECTION_VALUES = 8
-WEIGHTS = np.bincount(list(b",:" + b"[{" * COLLECTION_VALUES), minlength=256).astype(np.uint8)
+KEY_VALUES = 4
+# What each mark counts for, outside a string and inside one. A string may be parsed as JSON later.
+WEIGHTS = np.zeros((2, 256), np.uint8)
+WEIGHTS[0, list(b",:[{")] = 1, KEY_VALUES, COLLECTION_VALUES, COLLECTION_VALUES
+WEIGHTS[1, list(b"[{")] = 1
 NOT_MARKS = bytes(set(range(256)).difference(b'",:[{'))
 BLOCK_BYTES = 2**17
 NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -39,7 +43,7 @@ def require_few_values(raw: bytearray, limits: Limits) -> None:
 
 
 def count_values(raw: bytearray) -> int:
-    """Each value and key, by the mark before it. A list or an object counts as several."""
+    """Each value by the mark before it, weighted by the memory that it will take."""
     count, escape, began_in_string = 0, b"", False
     for start in range(0, len(raw), BLOCK_BYTES):
         block = (escape + raw[start : start + BLOCK_BYTES]).replace(b"\\\\", b"")
@@ -47,7 +51,7 @@ def count_values(raw: bytearray) -> int:
         marks = np.frombuffer(block.replace(b'\\"', b"").translate(None, NOT_MARKS), np.uint8)
         quotes = np.append(began_in_string, marks == ord('"'))
         in_string = np.logical_xor.accumulate(quotes)
-        count += int(WEIGHTS[marks[~in_string[1:]]].sum())
+        count += int(WEIGHTS[in_string[1:].view(np.uint8), marks].sum())
         began_in_string = in_string[-1]
     return count
 
@@ -60,7 +64,7 @@ def _embeddings_in(raw: bytearray) -> msgspec.Raw:
 
 
 def _largest_field(raw: bytearray, limits: Limits) -> str | None:
-    if raw.count(b":") * COLLECTION_VALUES <= limits.json_values:  # Or the fields are too many.
+    if raw.count(b":") * KEY_VALUES <= limits.json_values:  # Or the fields are too many.
         with suppress(*NOT_JSON):
             fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
             return max(fields, key=lambda name: len(fields[name]), default=None)

@@ -67,7 +67,9 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """With control tokens spelt out, and without the space that some encoders begin with."""
         letter = b"".join(self.pieces[id] for id in self.encode("a", control=False))
-        text = b"".join(self.pieces[id] for id in ids)
+        text = bytearray()  # `join` would take 80 bytes for each token.
+        for id in ids:
+            text += self.pieces[id]
         return text.removeprefix(b" " if letter == b" a" else b"").decode(errors="replace")
 
     def ending(self, sampling: Sampling) -> frozenset[int]:

@@ -129,6 +129,7 @@ class IsolatedModel(ReplicaClient):
                 backoff = min(2 * backoff or FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS)
                 message = f"The process of the model '{model.name}' has failed, and is restarting."
                 model.state, model.failure = "failed", unavailable(message, backoff)
+                self._gauges = {}
                 self._channel.close()
                 ending = await asyncio.to_thread(self._process.stop, 0 if cause else EXIT_SECONDS)
                 what = f"The process of the model '{model.name}' {cause or ending}"

@@ -17,7 +17,9 @@ class Body(Sampling):
     model: str = "default"
     max_length: int | None = Field(None, ge=0, description="Another name for `max_tokens`.")
     stream: bool = Field(False, description="JSON frames, each with a NUL byte after it.")
-    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
+    cache_salt: str = Field(
+        "", max_length=4096, description="Shares cached prefixes only with the same salt."
+    )
     trace_id: str | None = Field(
         None, max_length=256, description="A name to give to `/abort_request`."
     )

@@ -38,6 +38,7 @@ WORDING = {
     r"^regex parse error: (.*) error: (.*)": r"a pattern is not supported: \2: \1",
     r"^(Unable to determine if regex|Regex) is empty": "no string is known to fit the pattern",
     r"^(Resource|Pointer|Anchor|circular ref)": r"a $ref cannot be followed: \1",
+    r"^panic: .*u16::MAX.*": "it is too large to compile",
     r"^NoExtensionBias": "the model has no token that can come next",
 }
 

@@ -38,30 +38,31 @@ class Guide(MaskProcessor):
         self._constraint = constraint
         self._matcher = grammar.start.deep_copy()
         self._forced = grammar.opening
-        # Made when first needed, since a batch has a guide for each waiting prompt.
-        self._end_tokens = cache(partial(_end_tokens, grammar.tokenizer, sampling))
+        # Made on the engine's thread, when the ids have been checked.
+        self._ends = cache(partial(_end_bitmask, grammar.tokenizer, sampling))
         self._ended = False
         self._budget = TimeBudget()  # Its forks share it.
 
     def bitmask(self, branch: Branch) -> NDArray[np.uint8]:
-        if self._forced or self._is_complete():
-            bitmask = bytearray(len(self._grammar.tokenizer.pieces) // 8 + 1)
-            further = self._forced[:1] or self._end_tokens()
-        else:
-            started = time.thread_time()
-            bitmask = bytearray(self._matcher.compute_bitmask())
-            self._budget.charge(started, tokens=0)
-            self._check()
-            further = self._end_tokens() if self._matcher.is_accepting() else []
-        for token in further:
-            bitmask[token >> 3] |= 1 << (token & 7)
-        return np.frombuffer(bitmask, np.uint8)
+        if self._forced:
+            bitmask = np.zeros(len(self._grammar.tokenizer.pieces) // 8 + 1, np.uint8)
+            bitmask[self._forced[0] >> 3] = 1 << (self._forced[0] & 7)
+            return bitmask
+        if self._is_complete():
+            return self._ends()
+        started = time.thread_time()
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._budget.charge(started, tokens=0)
+        self._check()
+        if self._matcher.is_accepting():
+            return bitmask[: len(self._ends())] | self._ends()
+        return bitmask
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         super().apply(logits, branch)
-        if not self._forced and self._is_complete() and logits[self._end_tokens()].max() == -np.inf:
+        if not self._forced and self._is_complete() and logits.max() == -np.inf:
             # `min_tokens` forbids the end, and nothing else can follow.
-            logits[self._end_tokens()[0]] = 0
+            logits[np.unpackbits(self._ends(), bitorder="little").argmax()] = 0
 
     def advance(self, token: int) -> None:
         # Under `ignore_eos` the branch goes on after an end token, with more of them.
@@ -97,5 +98,7 @@ class Guide(MaskProcessor):
             raise self._constraint.refusal("it is too slow to follow, and may be ambiguous")
 
 
-def _end_tokens(tokenizer: Tokenizer, sampling: Sampling) -> list[int]:
-    return sorted(tokenizer.end_tokens.union(sampling.stop_token_ids))
+def _end_bitmask(tokenizer: Tokenizer, sampling: Sampling) -> NDArray[np.uint8]:
+    is_end = np.zeros(len(tokenizer.pieces), bool)
+    is_end[[*tokenizer.end_tokens, *sampling.stop_token_ids]] = True
+    return np.packbits(is_end, bitorder="little")

@@ -53,18 +53,25 @@ class Tools:
             if offer or fields.tool_format:
                 raise UnsupportedError("tools" if offer else "tool_format", "it would not apply it")
             return None
-        if not offer:
-            if not history.uses_tools(chat.messages):
-                return None
-            return replace(generation, prompt=_recalling(chat, self._template(model)))
+        if not offer and not history.uses_tools(chat.messages):
+            return None
+        # A long history, or many tools, would hold up the event loop.
+        return await asyncio.to_thread(self._adapt, generation, offer, fields.tool_format, model)
 
-        template = self._template(model)
-        format = fields.tool_format or template.format
-        if not format or not can_write(format, offer, model.tokenizer):
+    def _adapt(
+        self, generation: Generation, offer: Offer | None, chosen: ToolFormat | None, model: Model
+    ) -> Generation:
+        chat, template = generation.prompt, self._template(model)
+        assert isinstance(chat, Chat)
+        if not offer:
+            return replace(generation, prompt=_recalling(chat, template))
+        tokenizer = model.require_tokenizer("tools")
+        format = chosen or template.format
+        if not format or not can_write(format, offer, tokenizer):
             format, template = FALLBACK, replace(template, shows_tools=False)
-        elif template.shows_tools and not await asyncio.to_thread(can_show, offer.shown, model):
+        elif template.shows_tools and not can_show(offer.shown, model):
             template = replace(template, shows_tools=False)
-        constraint = Grammar(format, model.tokenizer).constraint(offer)
+        constraint = Grammar(format, tokenizer).constraint(offer)
         outline = generation.outline
         calls = Alternative(
             PART,

@@ -1,4 +1,4 @@
-"""Mixed traffic, with disconnects and faults, on a real model: python -m tests.benchmarks.soak"""
+"""Mixed traffic, with every kind of mishap, on a real model: python -m tests.benchmarks.soak"""
 
 import argparse
 import logging
@@ -7,7 +7,7 @@ import psutil
 
 from tests.support.reference import SMOL
 from tests.support.server import BACKENDS, float32, running
-from tests.support.soak import PLUGINS, Soak
+from tests.support.soak import Soak, soak_config
 
 
 def main():
@@ -16,11 +16,13 @@ def main():
     parser.add_argument("--backend", choices=BACKENDS, default="llama_cpp")
     flags = parser.parse_args()
     logging.disable(logging.ERROR)
-    with running({"models": {"m": float32(flags.source, flags.backend)}}, PLUGINS) as client:
+    model = float32(flags.source, flags.backend, threads=1)
+    with running(soak_config(model, request_seconds=120)) as client:
         soak = Soak(client, fault_rate=0.03, patience=2)
-        for _ in range(3):
-            outcomes = soak.run(100, 64)
-            print(dict(outcomes), f"{psutil.Process().memory_info().rss / 1e6:.0f} MB")
+        for _ in range(2):
+            outcomes = soak.run(1000, 64, kills=5)
+            memory = psutil.Process().memory_info().rss
+            print(dict(outcomes), soak.holdings(), f"{memory / 1e6:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A plugin's file: the field `fault` makes a request crash, hang, or write a great deal."""
+"""A plugin's file: the field `fault` makes a request fail, crash, hang, or write a great deal."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ PADDING = "." * 2**14
 
 
 class Fields(BaseModel):
-    fault: Literal["crash", "spin", "sleep", "gil", "loop", "pad", "pid"] | None = None
+    fault: Literal["raise", "crash", "spin", "sleep", "gil", "loop", "pad", "pid"] | None = None
     until: str = ""
     """A named pipe. Writing to it ends the sleep."""
 
@@ -27,6 +27,8 @@ class Stuck(LogitsProcessor):
         if len(branch.output) < 2:
             return
         match self.fields.fault:
+            case "raise":
+                raise ValueError
             case "crash":
                 ctypes.string_at(0)
             case "spin":
@@ -48,7 +50,7 @@ def gateway_logits_processor(generation):
     fields = Fields.model_validate(generation.fields)
     if fields.fault == "loop":
         time.sleep(3600)
-    return Stuck(fields) if fields.fault in ("crash", "spin", "sleep", "gil") else None
+    return Stuck(fields) if fields.fault in ("raise", "crash", "spin", "sleep", "gil") else None
 
 
 @hookimpl

@@ -105,13 +105,14 @@ class Client:
     def post(self, body):
         return self.http.post(path_for(body), json={"model": self.model, **body})
 
-    def unread(self, **body):
+    def unread(self, *, keep_alive=False, **body):
         """A socket that has sent the request. It takes in little of a reply that is not read."""
         connection, content = socket.socket(), json.dumps(body).encode()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.http.base_url.port))
-        connection.sendall(RAW_HEAD % len(content) + content)
+        head = RAW_HEAD.replace(b"Host", b"Host" if keep_alive else b"Connection: close\r\nHost")
+        connection.sendall(head % len(content) + content)
         return connection
 
     def reply(self, **body):

@@ -1,6 +1,7 @@
 """A plugin's file, for a gateway in another process: a scripted model at 10 ms a step."""
 
 import os
+from collections import deque
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -17,7 +18,7 @@ class Options(BaseModel):
 
 def load(settings, options):
     runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32)
-    forward = runner.forward
+    forward, runner.batches = runner.forward, deque(maxlen=1)
 
     def noting(feeds):
         with (options.folder / str(os.getpid())).open("a") as file:

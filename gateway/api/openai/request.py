@@ -32,7 +32,9 @@ class GenerationRequest(Sampling):
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
     stream: bool = False
     stream_options: StreamOptions | None = None
-    cache_salt: str = Field("", description="Shares cached prefixes only with the same salt.")
+    cache_salt: str = Field(
+        "", max_length=4096, description="Shares cached prefixes only with the same salt."
+    )
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:

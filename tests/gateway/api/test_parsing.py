@@ -107,12 +107,14 @@ def test_values_are_counted_as_json_reads_them_wherever_a_block_ends(monkeypatch
     def make(depth):
         """A value, and what it counts for beyond the mark before it."""
         if not depth or chance.random() < 0.3:
-            return "".join(chance.choices('\\",:[{a\n', k=chance.randrange(6))), 0
+            text = "".join(chance.choices('\\",:[{a\n', k=chance.randrange(6)))
+            return text, text.count("[") + text.count("{")
         items, counts = zip(*(make(depth - 1) for _ in range(chance.randint(1, 4))), strict=True)
         count = sum(counts) + len(items) - 1 + measuring.COLLECTION_VALUES
         if chance.random() < 0.5:
             return items, count
-        return {f'{at}\\":': item for at, item in enumerate(items)}, count + len(items)
+        named = {f'{at}\\":': item for at, item in enumerate(items)}
+        return named, count + len(items) * measuring.KEY_VALUES
 
     for _ in range(300):
         monkeypatch.setattr(measuring, "BLOCK_BYTES", chance.randint(1, 20))

@@ -47,7 +47,7 @@ def test_a_connection_without_complete_headers_is_closed(serve, opening, trickle
 
 def test_a_connection_may_rest_between_requests_and_a_reply_may_take_long(serve):
     client = serve(ScriptedRunner(delay=0.01), limits={"header_seconds": 0.2})
-    with client.unread(prompt="Go", max_tokens=1) as connection:
+    with client.unread(prompt="Go", max_tokens=1, keep_alive=True) as connection:
         read_reply(connection)
         assert len(client.text(prompt="Go", max_tokens=100)) == 100
         connection.sendall(HEALTH + b"\r\n")

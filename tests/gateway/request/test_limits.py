@@ -79,7 +79,7 @@ def client():
             COMPLETIONS,
             lambda count: {"prompt": "Go", "logit_bias": dict.fromkeys(range(count), 1)},
         ),
-        ("json_values", COMPLETIONS, lambda count: {"prompt": [1] * (count - 16)}),
+        ("json_values", COMPLETIONS, lambda count: {"prompt": [1] * (count - 19)}),
         ("schema_bytes", COMPLETIONS, lambda size: {"prompt": "Go", "guided_json": schema(size)}),
         (
             "schema_bytes",
