@@ -15,6 +15,7 @@ models:
   cpu:
     source: HuggingFaceTB/SmolLM2-360M-Instruct
     backend: llama_cpp
+    isolate: true                 # a crash in it leaves the GPU servers reachable
 
 plugins:
   routing:

@@ -21,12 +21,17 @@ limits:
   body_bytes: 16777216
   prompt_embeds_bytes: 268435456
   json_depth: 64
+  json_values: 2097152
   batch_size: 2048
   messages: 4096
   n: 128
   stop_strings: 64
   stop_length: 256
+  stop_token_ids: 300000
+  logit_bias: 300000
   schema_bytes: 262144
+  header_bytes: 65536
+  header_seconds: 20
   request_seconds: 3600
 
 models:
@@ -37,6 +42,8 @@ models:
     aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
     context_length: 4096          # default: the model's own, up to 16384
     max_requests: 256
+    isolate: false                # true runs it in a process of its own
+    watchdog_seconds: 300
     jump_forward: true
     replicas: {min: 1, max: 1, target_requests: 8, cpus: 1, gpus: 0}   # on Ray
     placeholder_token: <empty_output>   # default: none

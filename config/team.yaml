@@ -1,4 +1,5 @@
 # A server for a team: keys with limits, and models that load when they are asked for.
+# Each model has a process of its own, so that a crash in one leaves the others running.
 # ADMIN_KEY=one-secret TEAM_KEY=another scripts/serve --config config/team.yaml
 
 server:
@@ -18,13 +19,17 @@ limits:
 models:
   chat:
     source: HuggingFaceTB/SmolLM2-360M-Instruct
+    isolate: true
   small:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
+    isolate: true
     lazy: true
   large:
     source: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    isolate: true
     lazy: true
     idle_seconds: 600
   vectors:
     source: sentence-transformers/all-MiniLM-L6-v2
+    isolate: true
     lazy: true

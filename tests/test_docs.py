@@ -131,7 +131,7 @@ def test_the_example_dialect_runs(serve):
 
 
 @pytest.mark.parametrize(
-    "name", ["clients", "configuration", "monitoring", "ray", "remote", "routing"]
+    "name", ["clients", "configuration", "monitoring", "operating", "ray", "remote", "routing"]
 )
 def test_an_example_file_is_valid(name, tmp_path, monkeypatch):
     for variable in ("TEAM_KEY", "GPU_BOX_KEY"):

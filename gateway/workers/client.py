@@ -14,14 +14,8 @@ from gateway.request.attempt import Delegate, Way
 from gateway.text.tokenizer import Tokenizer
 from gateway.workers.protocol import Description, Job, News, unless_failure
 
-# Its client sees nothing until the end, which is sent at once, as is the first token.
-WHOLE_REPLY_SECONDS = 0.5
-
 
 class ReplicaClient(Delegate):
-    seconds_between_messages = 0.0
-    """A stream's tokens travel together, where a message is costly."""
-
     def __init__(self) -> None:
         description: Description = unless_failure(self.call_blocking("describe"))
         self.backend = description.backend
@@ -51,8 +45,7 @@ class ReplicaClient(Delegate):
     ) -> AsyncIterator[tuple[Way, AsyncIterator[Event]]]:
         if key := current_request().key:
             key = key.model_copy(update={"key": SecretStr(key.name)})
-        seconds = self.seconds_between_messages if generation.stream else WHOLE_REPLY_SECONDS
-        async with aclosing(self.run(Job(generation, key, seconds))) as news:
+        async with aclosing(self.run(Job(generation, key))) as news:
             way = unless_failure(await anext(news))
             async with aclosing(unless_failure(each) async for each in news) as events:
                 yield way, events

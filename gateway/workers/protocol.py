@@ -25,7 +25,6 @@ class Job:
     generation: Generation
     key: ApiKey | None
     """Without its secret."""
-    seconds_between_messages: float
 
 
 @dataclass(frozen=True)

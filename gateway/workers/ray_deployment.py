@@ -48,8 +48,6 @@ class RayReplica:
 
 
 class Deployment(ReplicaClient):
-    seconds_between_messages = 0.04  # A message costs the front over a millisecond.
-
     def __init__(self, handle: Any, app: str, *, scales_to_zero: bool) -> None:
         self._call, self._run = handle.call, handle.options(stream=True).run
         self._app = app

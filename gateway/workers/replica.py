@@ -18,6 +18,11 @@ from gateway.text.tokenizer import Tokenizer
 from gateway.utils.flow import FlowQueue
 from gateway.workers.protocol import Description, Failure, Job, News
 
+# A message costs about a millisecond, so a reply's are at least this far apart. Its first token and
+# its end do not wait.
+STREAM_SECONDS = 0.05
+WHOLE_SECONDS = 0.5
+
 
 def settings_for_replica(settings: Settings, name: str) -> Settings:
     """The front checks the keys, counts the requests, and decides when the model goes."""
@@ -89,8 +94,8 @@ class Replica:
         try:
             while news := await queue.take():
                 yield news
-                if job.seconds_between_messages and not isinstance(news[-1], str):
-                    await queue.fill(job.seconds_between_messages)
+                if not isinstance(news[-1], str):
+                    await queue.fill(STREAM_SECONDS if job.generation.stream else WHOLE_SECONDS)
         finally:
             work.cancel()
 
