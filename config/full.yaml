@@ -81,6 +81,8 @@ plugins:                          # every installed plugin is on unless it is fa
   logprobs: true
   beam_search:
     max_width: 32
+  metrics:
+    admin_only: false
   reasoning:
     budgets: {minimal: 128, low: 1024, medium: 4096}
   structured_output:
