@@ -1,6 +1,7 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ class RequestContext:
     is_admin: bool = False
     log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
+    finished: list[AsyncExitStack] = field(default_factory=list)
+    """What its finished generations hold. It is let go before the next write to the client."""
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -32,13 +32,15 @@ def size_beside_embeddings(raw: bytearray) -> int:
     return len(raw) - len(rows) + ITEM_BYTES * sum(map(rows.count, b'[{"'))
 
 
-def require_few_values(raw: bytearray, limits: Limits) -> None:
-    """The numbers in `prompt_embeds` do not count, since they go straight into arrays."""
+def require_few_values(raw: bytearray, limits: Limits, *, as_arrays: bool) -> None:
+    """With `as_arrays`, the numbers in `prompt_embeds` do not count."""
     if len(raw) * COLLECTION_VALUES <= limits.json_values:
         return
     if (count := count_values(raw)) <= limits.json_values:
         return
-    if (count := count - bytes(_embeddings_in(raw)).count(b",")) > limits.json_values:
+    if as_arrays and b'"' not in (rows := bytes(_embeddings_in(raw))):
+        count -= rows.count(b",")
+    if count > limits.json_values:
         require_within(limits, "json_values", count, _largest_field(raw, limits))
 
 

@@ -26,9 +26,9 @@ class _AnyList(msgspec.Struct, array_like=True):
 
 
 def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
-    require_few_values(raw, limits)
     is_large = len(raw) > min(LARGE_BYTES, limits.json_values)
-    data = _parse_large(raw) if is_large else _parse(raw)
+    require_few_values(raw, limits, as_arrays=is_large)
+    data = _parse_large(raw, limits) if is_large else _parse(raw)
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")
     if data.get(FIELD) is not None:
@@ -48,11 +48,12 @@ def _parse(raw: bytes | bytearray) -> Any:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
-def _parse_large(raw: bytearray) -> Any:
+def _parse_large(raw: bytearray, limits: Limits) -> Any:
     """Row by row, which takes a fraction of the memory and lets other threads run in between."""
     try:
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):  # The other parser takes a NaN, and words each fault.
+        require_few_values(raw, limits, as_arrays=False)
         return _parse(raw)
     if (rows := fields.pop(FIELD, None)) is None:
         fields.clear()

@@ -60,7 +60,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
+        self._header_bytes, self._active_at = 0, time.monotonic()
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -109,7 +109,9 @@ class Connection(HttpToolsProtocol):
     def _make_room(self) -> None:
         """Closes those that have waited longest for their clients, and enough to last a while."""
         others = (it for it in self.connections if isinstance(it, Connection) and it is not self)
-        waiting = (each for each in others if each._is_idle or each._is_unread)
+        waiting = (
+            each for each in others if each._is_idle or each._is_in_message or each._is_unread
+        )
         oldest = heapq.nsmallest(len(self.connections) // 8, waiting, lambda it: it._active_at)
         for connection in oldest:
             self.connections.discard(connection)

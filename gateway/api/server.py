@@ -93,7 +93,7 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
-            # This timer needs neither the event loop nor the GIL, so nothing can hold it up.
+            # Once it is set, this timer needs neither the event loop nor the GIL.
             seconds = self._gateway.settings.server.drain_seconds + EXIT_SECONDS
             faulthandler.dump_traceback_later(seconds, exit=True, file=2)
         super().handle_exit(sig, frame)

@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from gateway.context import current_request
+
 # The second keeps nginx from holding the stream back.
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -35,6 +37,7 @@ class Writer:
         self.started = False
         self.headers: list[tuple[bytes, bytes]] = []
         self._send = send
+        self._finished = current_request().finished
         self._framing = FRAMINGS["sse"]
         self._written_at = time.monotonic()
 
@@ -71,6 +74,8 @@ class Writer:
 
     async def _write(self, body: bytes) -> None:
         self._written_at = time.monotonic()
+        while self._finished:
+            await self._finished.pop().aclose()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _keep_alive(self, seconds: float) -> None:

@@ -6,6 +6,9 @@ from itertools import count
 
 from gateway.engine.request import Request
 
+# A spare sequence is kept for this many times the work that a preemption lost.
+SPARE_FACTOR = 8
+
 
 class FairOrder:
     """All unfinished requests, running or not, with the most deserving first."""
@@ -25,6 +28,10 @@ class FairOrder:
         for level in (self._by_request, self._by_key):
             level.places.pop(request, None)
 
+    def reorder(self) -> None:
+        """After a request has paused or resumed."""
+        self._order = None
+
     def __contains__(self, request: Request) -> bool:
         return request in self._arrivals
 
@@ -35,6 +42,27 @@ class FairOrder:
         if self._order is None:
             self._order = self._by_key.merge(self._by_request.merge(self._arrivals))
         return iter(self._order)
+
+
+class SpareSequence:
+    """Whoever has had to give up a sequence leaves one free for a while.
+
+    A preempted request loses its slot, so a trickle of others would have it prefill for ever.
+    """
+
+    def __init__(self) -> None:
+        self._key, self._until = "", 0
+        self._request_id: str | None = None
+
+    def note(self, preempted: Request, winner: Request, clock: int) -> None:
+        if not preempted.is_paused:
+            self._key, self._until = preempted.key, clock + SPARE_FACTOR * preempted.uncached
+            is_same_key = preempted.key == winner.key
+            self._request_id = preempted.generation.request_id if is_same_key else None
+
+    def is_kept_from(self, request: Request, clock: int) -> bool:
+        is_theirs = request.key == self._key and clock < self._until
+        return is_theirs and self._request_id in (None, request.generation.request_id)
 
 
 class _RoundRobin:
@@ -53,7 +81,7 @@ class _RoundRobin:
         ahead = Counter[str]()
         for request in requests:
             rank = ahead[group := self._group_of(request)]
-            ahead[group] += request.width
+            ahead[group] += 0 if request.is_paused else request.width
             if request not in self.places or self.places[request][0] != rank:
                 self.places[request] = rank, next(self._clock)
         return sorted(self.places, key=self.places.__getitem__)

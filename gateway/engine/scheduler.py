@@ -2,7 +2,7 @@
 
 from gateway.backend import Runner
 from gateway.engine.batch import Chunk, plan_batch
-from gateway.engine.fairness import FairOrder
+from gateway.engine.fairness import FairOrder, SpareSequence
 from gateway.engine.kv_cache_manager import KVCacheManager
 from gateway.engine.request import Request
 from gateway.engine.step import advance
@@ -24,6 +24,7 @@ class Scheduler:
         self._cache = self._manager.cache
         self._order = FairOrder()
         self._running: dict[Request, None] = {}  # In order of admission.
+        self._spare = SpareSequence()
         self._clock = 0  # Tokens fed so far.
         # The request that last found no room, and the cache's `live_shrinks` then.
         self._blocked: tuple[Request, int] | None = None
@@ -35,6 +36,11 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         if request in self._order:
             self._remove(request)
+
+    def set_paused(self, request: Request, is_paused: bool) -> None:
+        if request.is_paused != is_paused:
+            request.is_paused = is_paused
+            self._order.reorder()
 
     def gauges(self) -> dict[str, int]:
         return {
@@ -67,10 +73,11 @@ class Scheduler:
     def _fits(self) -> bool:
         return self._cache.fits(sum([request.pending for request in self._running]))
 
-    def _preempt(self) -> None:
+    def _preempt(self) -> Request:
         """Stops the least deserving running request. The prefix cache keeps what it can of it."""
         running = [request for request in self._order if request in self._running]
-        self._stop(max(reversed(running), key=lambda request: request.is_paused))
+        self._stop(victim := max(reversed(running), key=lambda request: request.is_paused))
+        return victim
 
     def _admit(self) -> None:
         """A request starts if it fits beside those ahead of it. Those behind it give way."""
@@ -81,7 +88,8 @@ class Scheduler:
                 return
             if request.is_paused:
                 continue
-            if request not in self._running and request.width <= sequences:
+            spare = bool(ahead) and self._spare.is_kept_from(request, self._clock)
+            if request not in self._running and request.width + spare <= sequences:
                 room = self._room_beside(ahead) if room is None else room
                 if request.uncached <= room:
                     self._start_by_preempting(request)
@@ -101,7 +109,7 @@ class Scheduler:
 
     def _start_by_preempting(self, request: Request) -> None:
         while self._reserved() + request.width > self._capacity.sequences:
-            self._preempt()
+            self._spare.note(self._preempt(), request, self._clock)
         self._start(request)
         while not self._fits():
             self._preempt()

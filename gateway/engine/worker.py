@@ -94,7 +94,7 @@ class Worker:
             return self._scheduled
         self._is_stale = False
         for request in self._open:
-            request.is_paused = request in self._paused
+            self._scheduler.set_paused(request, request in self._paused)
         return list(self._open)
 
     def _step(self, requests: list[Request]) -> None:

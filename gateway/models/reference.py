@@ -58,7 +58,6 @@ class ModelRef:
     def _end(self, idle_seconds: float) -> float:
         if not self.users:
             return 0 if self.leave_by else self.used_at + idle_seconds
-        is_in_the_way = self.leave_by == math.inf
-        patience = UNREAD_SECONDS if is_in_the_way else max(idle_seconds, UNREAD_SECONDS)
-        wanted_at = max(lease.wanted_at for lease in self.leases)
-        return min(self.leave_by or math.inf, wanted_at + patience)
+        if self.leave_by == math.inf:  # It is in another model's way.
+            return max(lease.wanted_at for lease in self.leases) + UNREAD_SECONDS
+        return self.leave_by or math.inf

@@ -58,7 +58,7 @@ class Delegate(Generator):
     @abstractmethod
     def delegate(
         self, generation: Generation
-    ) -> AbstractAsyncContextManager[tuple[Way, AsyncIterator[Event]]]: ...
+    ) -> AbstractAsyncContextManager[tuple[Generation, Way, AsyncIterator[Event]]]: ...
 
     @abstractmethod
     async def prepare(self, generation: Generation) -> Generation: ...
@@ -88,7 +88,7 @@ class Attempt:
         async with AsyncExitStack() as stack:
             if observed:
                 stack.push_async_callback(self._report)
-            # It is closed when the events end, so that a slow client does not hold the model.
+            # Once the events end, it is closed before any wait for the client.
             running = await stack.enter_async_context(AsyncExitStack())
             try:
                 with (lease := await self._admit(running)):
@@ -128,8 +128,10 @@ class Attempt:
         generator, backend = self._model.generator, f"The backend '{self._model.backend}'"
         self._check_kind()
         if isinstance(generator, Delegate):
-            way, events = await stack.enter_async_context(generator.delegate(asked))
-            return Reply(asked, self._model, way, events)
+            self._generation, way, events = await stack.enter_async_context(
+                generator.delegate(asked)
+            )
+            return Reply(self._generation, self._model, way, events)
 
         with attribute_errors(backend):
             claimed = await generator.claims(asked)
@@ -184,7 +186,7 @@ class Attempt:
         except GatewayError as error:
             self._note_failure(error)
             raise
-        await running.aclose()
+        current_request().finished.append(running)
 
     def _note_failure(self, error: GatewayError) -> None:
         if isinstance(error, UnsupportedError):

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from pydantic import SecretStr
@@ -12,7 +13,7 @@ from gateway.events import Event
 from gateway.generation import Generation
 from gateway.request.attempt import Delegate, Way
 from gateway.text.tokenizer import Tokenizer
-from gateway.workers.protocol import Description, Job, News, unless_failure
+from gateway.workers.protocol import Description, Job, News, Started, unless_failure
 
 
 class ReplicaClient(Delegate):
@@ -42,13 +43,14 @@ class ReplicaClient(Delegate):
     @asynccontextmanager
     async def delegate(
         self, generation: Generation
-    ) -> AsyncIterator[tuple[Way, AsyncIterator[Event]]]:
+    ) -> AsyncIterator[tuple[Generation, Way, AsyncIterator[Event]]]:
         if key := current_request().key:
             key = key.model_copy(update={"key": SecretStr(key.name)})
         async with aclosing(self.run(Job(generation, key))) as news:
-            way = unless_failure(await anext(news))
+            started: Started = unless_failure(await anext(news))
+            sampling = generation.sampling.model_copy(update=started.sampling)
             async with aclosing(unless_failure(each) async for each in news) as events:
-                yield way, events
+                yield replace(generation, sampling=sampling), started.way, events
 
     def _encode(self, text: str, /, *, control: bool) -> list[int]:
         return list(unless_failure(self.call_blocking("encode", text, control)))

@@ -19,6 +19,7 @@ from gateway.workers.replica import Replica
 
 HEADER = struct.Struct("!QBQ")  # The call's number, the verb, and the size of the pickle.
 BROKEN = (OSError, asyncio.IncompleteReadError)
+LOOP_SECONDS = 5
 PICKLING = "Pickling for an isolated model"
 
 
@@ -127,15 +128,30 @@ class BlockingChannel:
         self._socket = end
         self._broken = broken
         self._turn = threading.Lock()
+        self._overdue: threading.Thread | None = None
 
     def call(self, method: str, *arguments: object) -> Any:
         frame = _frame(0, Verb.CALL, (method, *arguments))
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self._exchange(frame)
+        # A hook may tokenise on the event loop, which must stay free to replace a hung process.
+        answers: list[Any] = []
+        if not (self._overdue and self._overdue.is_alive()):
+            asking = threading.Thread(target=lambda: answers.append(self._exchange(frame)))
+            asking.daemon, self._overdue = True, asking
+            asking.start()
+            asking.join(LOOP_SECONDS)
+        return answers[0] if answers else Failure.of(self._broken())
+
+    def _exchange(self, frame: bytes) -> Any:
         with self._turn, suppress(OSError, struct.error), self._socket.makefile("rb") as answers:
             self._socket.sendall(frame)
             _, _, size = HEADER.unpack(answers.read(HEADER.size))
             if len(data := answers.read(size)) == size:
                 return _answers_in(data)[0]
-        raise self._broken()
+        return Failure.of(self._broken())
 
 
 async def serve(end: socket.socket, replica: Replica) -> None:

@@ -28,6 +28,13 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Started:
+    way: Way
+    sampling: Mapping[str, Any]
+    """Its numbers, as the plugins have left them. The reply's layout depends on `n`."""
+
+
+@dataclass(frozen=True)
 class Failure:
     """An error as data. Ours do not all survive pickling, and Ray would wrap them in its own."""
 
@@ -55,5 +62,4 @@ def unless_failure(answer: Any) -> Any:
     return answer
 
 
-News: TypeAlias = Way | Event | Failure
-"""A job's path comes first, and then its events."""
+News: TypeAlias = Started | Event | Failure

@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from gateway.errors import GatewayError, StartupError
 from gateway.settings.schema import Settings
 from gateway.workers.client import ReplicaClient
-from gateway.workers.protocol import Job, News
+from gateway.workers.protocol import Job, News, Started
 from gateway.workers.replica import Replica, settings_for_replica
 
 logger = logging.getLogger("gateway")
@@ -65,25 +65,25 @@ class Deployment(ReplicaClient):
 
     async def run(self, job: Job) -> AsyncGenerator[News, None]:
         """If a replica dies before the client has been sent anything, another starts again."""
-        has_way = has_begun = False
+        has_started = has_streamed = False
         for tries_left in reversed(range(TRIES)):
             response, held = self._run.remote(job), list[News]()
             try:
                 async for batch in response:
                     for news in list[News](batch):
-                        if isinstance(news, str):
-                            if not has_way:
-                                has_way = True
+                        if isinstance(news, Started):
+                            if not has_started:
+                                has_started = True
                                 yield news
                         elif job.generation.stream:
-                            has_begun = True
+                            has_streamed = True
                             yield news
                         else:
                             held.append(news)
                 break
             except RAY_ERRORS as error:
                 failure = self._failure(error)
-                if has_begun or not tries_left:
+                if has_streamed or not tries_left:
                     raise failure from error
             finally:
                 response.cancel()

@@ -16,12 +16,13 @@ from gateway.request.attempt import Attempt
 from gateway.settings.schema import Settings
 from gateway.text.tokenizer import Tokenizer
 from gateway.utils.flow import FlowQueue
-from gateway.workers.protocol import Description, Failure, Job, News
+from gateway.workers.protocol import Description, Failure, Job, News, Started
 
 # A message costs about a millisecond, so a reply's are at least this far apart. Its first token and
 # its end do not wait.
 STREAM_SECONDS = 0.05
 WHOLE_SECONDS = 0.5
+LISTS = {"logit_bias", "stop", "stop_token_ids"}
 
 
 def settings_for_replica(settings: Settings, name: str) -> Settings:
@@ -94,7 +95,7 @@ class Replica:
         try:
             while news := await queue.take():
                 yield news
-                if not isinstance(news[-1], str):
+                if not isinstance(news[-1], Started):
                     await queue.fill(STREAM_SECONDS if job.generation.stream else WHOLE_SECONDS)
         finally:
             work.cancel()
@@ -104,7 +105,7 @@ class Replica:
         CURRENT_REQUEST.set(RequestContext(generation.request_id, job.key))
         try:
             async with self._attempt(generation).run(observed=False) as reply:
-                queue.put([reply.way])
+                queue.put([Started(reply.way, reply.generation.sampling.model_dump(exclude=LISTS))])
                 async for event in reply.events:
                     queue.put([event])
                     await has_room.wait()

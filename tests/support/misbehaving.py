@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,10 @@ PADDING = "." * 2**14
 
 
 class Fields(BaseModel):
-    fault: Literal["raise", "crash", "spin", "sleep", "gil", "loop", "pad", "pid"] | None = None
+    fault: (
+        Literal["raise", "crash", "spin", "sleep", "gil", "loop", "pad", "pid", "n", "measure"]
+        | None
+    ) = None
     until: str = ""
     """A named pipe. Writing to it ends the sleep."""
 
@@ -43,6 +47,18 @@ class Stuck(LogitsProcessor):
 @hookimpl
 def gateway_request_fields():
     return Fields
+
+
+@hookimpl
+def gateway_choose_model(generation, models):
+    if generation.fields.get("fault") == "measure":
+        models[0].encode(generation.prompt)
+
+
+@hookimpl
+def gateway_prepare(generation):
+    if generation.fields.get("fault") == "n":
+        return replace(generation, sampling=generation.sampling.model_copy(update={"n": 3}))
 
 
 @hookimpl

@@ -155,6 +155,7 @@ class Soak:
             return found
         mishaps = [name for start, name in MISHAPS.items() if str(found).startswith(start)]
         assert mishaps, (found, self._expected[kind])
+        await asyncio.sleep(self._patience if mishaps == ["restarting"] else 0)
         return mishaps[0]
 
     def _is_at_rest(self):

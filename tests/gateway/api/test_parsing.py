@@ -133,6 +133,20 @@ def test_too_many_values_are_refused_by_name_before_any_is_built(item):
     assert peak_memory(parse) < len(raw) / 4
 
 
+@pytest.mark.parametrize(
+    ("layout", "item"),
+    [
+        (b'{"prompt_embeds": [%b1], "\xff": 1}', b"1.5,"),
+        (b'{"prompt_embeds": [%b"a"]}', b'"ab",'),
+        (b'{"prompt_embeds": "' + b"," * 10**6 + b'", "prompt": [%b1]}', b"[],"),
+    ],
+    ids=["a bad key", "strings", "commas in a string"],
+)
+def test_only_numbers_that_become_arrays_go_uncounted(layout, item):
+    with pytest.raises(RequestError, match=r"limits\.json_values"):
+        parse_body(bytearray(layout % (item * 100_000)), Limits(json_values=50_000))
+
+
 @pytest.mark.parametrize("field", ["prompt_embeds", "metadata"])
 @pytest.mark.parametrize("item", [[], {}, "a"])
 def test_a_body_of_tiny_items_is_measured_without_being_built(field, item):

@@ -11,7 +11,7 @@ from gateway.testing import ScriptedRunner
 from gateway.utils.flow import MOST_UNREAD
 from tests.support.plugins import MISBEHAVING, SLOW_BACKEND
 from tests.support.process import serving_process
-from tests.support.server import read_reply, text_of, wait_until, wait_until_still
+from tests.support.server import RAW_HEAD, read_reply, text_of, wait_until, wait_until_still
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 LONG = {"prompt": "Go", "fault": "pad", "seed": 1}
@@ -65,7 +65,10 @@ def test_headers_and_pipelines_have_a_limit(serve):
 
 
 @pytest.mark.slow
-def test_more_silent_connections_than_files_lock_nobody_out():
+@pytest.mark.parametrize(
+    "sent", [b"", RAW_HEAD.replace(b"Host", b"Authorization: Bearer k\r\nHost") % 9]
+)
+def test_more_silent_connections_than_files_lock_nobody_out(sent):
     config = {"models": {"m": {"source": "m", "backend": "slow"}}, "plugins": SLOW_BACKEND}
     config |= {"server": {"api_keys": ["k"]}, "limits": {"header_seconds": 3600}}
 
@@ -76,7 +79,7 @@ def test_more_silent_connections_than_files_lock_nobody_out():
         body = {"prompt": "Go", "max_tokens": 100, "stream": True}
         with client.with_key("k").http.stream("POST", "/v1/completions", json=body) as stream:
             for _ in range(400):
-                stack.enter_context(connect(client))
+                stack.enter_context(connect(client)).sendall(sent)
             client.reply(prompt="Go")
             assert stream.read().endswith(b"[DONE]\n\n")
         assert "ulimit -n" in client.process.log.read_text()

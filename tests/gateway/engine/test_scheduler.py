@@ -134,12 +134,12 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
         scheduler.add(request)
         kept.append((request, prompt, fields))
         for _ in range(chance.randrange(12)):
-            chance.choice(kept)[0].is_paused = chance.random() < 0.3
+            scheduler.set_paused(chance.choice(kept)[0], chance.random() < 0.3)
             scheduler.step()
         if chance.random() < 0.2:
             scheduler.cancel(kept.pop(chance.randrange(len(kept)))[0])
     for request, _, _ in kept:
-        request.is_paused = False
+        scheduler.set_paused(request, False)
     finish(scheduler, *(request for request, _, _ in kept))
 
     for request, prompt, fields in kept:
@@ -262,6 +262,34 @@ def test_keys_get_equal_shares_however_they_split_their_requests():
         scheduler.step()
     shares = Counter(each.key for each in scheduler._running for _ in range(each.width))
     assert shares == {"singles": 2, "batch": 2, "wide": 2}
+
+
+def test_paused_requests_use_none_of_their_keys_share():
+    runner = ScriptedRunner(sequences=4)
+    scheduler = Scheduler(runner)
+    for number in range(4):
+        scheduler.add(paused := make_request(runner, [number], key="a", max_tokens=100))
+        scheduler.step()
+        scheduler.set_paused(paused, True)
+    for number in range(64):
+        scheduler.add(make_request(runner, [number], key="b"))
+    scheduler.step()
+    run(scheduler, make_request(runner, b"x", key="a", max_tokens=1))
+    assert len(runner.batches) == 4 + 1 + 1
+
+
+@pytest.mark.parametrize(("key", "request_id"), [("b", None), ("a", "batch")])
+def test_a_trickle_of_small_requests_does_not_have_a_long_prompt_prefill_for_ever(key, request_id):
+    runner = ScriptedRunner(sequences=4)
+    scheduler, fields = Scheduler(runner), {"key": "a", "request_id": request_id, "max_tokens": 300}
+    long = [make_request(runner, [number] * 300, **fields) for number in range(4)]
+    for request in long:
+        scheduler.add(request)
+    while not all(map(ended, long)):
+        run(scheduler, make_request(runner, b"x", key=key, max_tokens=1))
+        for _ in range(20):
+            scheduler.step()
+    assert len(runner.fed) < 1.2 * 4 * 600
 
 
 def test_with_one_sequence_keys_alternate():

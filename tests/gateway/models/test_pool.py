@@ -13,7 +13,7 @@ import pytest
 import yaml
 from pydantic import BaseModel
 
-from gateway import Backend, GatewayError, Generation, StartupError
+from gateway import Backend, GatewayError, Generation, Sampling, StartupError
 from gateway.api.operations import _any_can_serve
 from gateway.api.server import Server
 from gateway.testing.scripted import ScriptedRunner
@@ -132,6 +132,18 @@ def test_a_batch_on_a_route_does_not_wait_for_room_that_it_holds(shelf):
             assert {reply.model.name for reply in replies} == {"a"}
             with pytest.raises(GatewayError, match="max_lazy_models"):
                 await start("b")
+
+    shelf.run(test, {"max_lazy_models": 1}, a=LAZY, b=LAZY)
+
+
+def test_a_plugin_may_use_the_model_until_it_leaves_the_reply(shelf):
+    async def test(gateway, a, b):
+        async with gateway.generate(Generation((1,), "a", Sampling(max_tokens=1))) as reply:
+            assert [event async for event in reply.events]
+            waiting = asyncio.create_task(gateway.load(b))
+            await asyncio.sleep(0.1)
+            assert reply.model.encode("a") == [97]
+        await waiting
 
     shelf.run(test, {"max_lazy_models": 1}, a=LAZY, b=LAZY)
 

@@ -42,7 +42,9 @@ def test_it_serves_as_a_model_in_the_front_does(serve, tmp_path):
         return sum(file.stat().st_size for file in tmp_path.iterdir())
 
     with running(config(tmp_path)) as client:
-        the_api_is_the_same(client, serve())
+        the_api_is_the_same(client, local := serve(plugins=MISBEHAVING))
+        raised = SEEDED | {"prompt": ["a", "b"], "fault": "n"}
+        assert client.texts(**raised) == local.texts(**raised)
         assert child_of(client).ppid() == os.getpid()
         body, before = {"prompt": "Go", "max_tokens": 4000, "stream": True, "fault": "pad"}, steps()
         with client.unread(**body) as slow, client.unread(**body):
@@ -88,6 +90,15 @@ def test_any_hang_ends_the_process_and_logs_where_it_was():
             assert has_ended(child)
             log = client.process.log.read_text()[logged:]
             assert re.search(rf'misbehaving.py", line \d+,? in {place}', log)
+
+
+def test_a_hook_that_tokenises_on_the_event_loop_does_not_hang_along_with_the_process(monkeypatch):
+    monkeypatch.setattr("gateway.workers.pipe.LOOP_SECONDS", 1)
+    with running(config(model={"watchdog_seconds": 3})) as client:
+        client.reply(**SEEDED, fault="measure")
+        child_of(client).suspend()
+        assert client.error(503, **SEEDED, fault="measure")["code"] == "model_crashed"
+        wait_until(lambda: client.post(SEEDED | {"fault": "measure"}).is_success)
 
 
 def test_unloading_ends_all_its_processes_and_so_does_killing_the_front():
