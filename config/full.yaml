@@ -47,12 +47,16 @@ models:
     jump_forward: true
     replicas: {min: 1, max: 1, target_requests: 8, cpus: 1, gpus: 0}   # on Ray
     placeholder_token: <empty_output>   # default: none
+    model_defaults: false         # true applies the publisher's sampling settings
     defaults:                     # default: OpenAI's values
       temperature: 0.7
     options:
       quantization: f16
       threads: 2                  # default: the cores that the process may use
-      gpu_layers: -1              # all of them, where the build has Metal or CUDA
+      gpu_layers: -1              # all of them, where the build has Metal or CUDA; or auto
+      tensor_split: []            # each GPU's share, such as [3, 1]
+      kv_cache_type: f16
+      flash_attention:            # true or false; by default llama.cpp decides
       cache_tokens: 8192
       max_sequences: 64
       batch_tokens: 256           # default on a GPU: 2048

@@ -19,7 +19,7 @@ from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
-from gateway.generation import Chat, Embeddings, Generation, Sampling, Texts
+from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.hookspecs import hookimpl
 from gateway.models.model import Model
 from gateway.outline import Alternative, Aside, Constraint, Outline
@@ -59,6 +59,7 @@ __all__ = [
     "Generator",
     "Logits",
     "LogitsProcessor",
+    "Markup",
     "MaskProcessor",
     "Model",
     "ModelSettings",

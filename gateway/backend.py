@@ -61,6 +61,8 @@ class Runner(ABC):
     """How far rounding may move a logprob when batches differ. Raise it below float32."""
     architecture: Mapping[str, float] = {}
     """Those sizes of the model that it knows, under transformers' names, such as `hidden_size`."""
+    sampling_defaults: Mapping[str, float] = {}
+    """What the model's publisher recommends, as fields of `Sampling`. For `model_defaults`."""
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -92,6 +94,10 @@ class Runner(ABC):
         """Keep the first `length` tokens. Needed where `capacity.can_trim`."""
         raise NotImplementedError
 
+    def can_trim_to(self, sequence: int, length: int) -> bool:
+        """Override this where a sliding window may have dropped what that position attends to."""
+        return self.capacity.can_trim
+
     def embed(self, tokens: Sequence[int]) -> Floats:
         """The rows that mean these tokens. Needed where `capacity.embedding_width` is set."""
         raise NotImplementedError
@@ -105,6 +111,8 @@ class Generator(ABC):
     """As for a runner."""
     architecture: Mapping[str, float] = {}
     """As for a runner, and the context as `max_length`."""
+    sampling_defaults: Mapping[str, float] = {}
+    """As for a runner."""
     generates: bool = True
     embeds: bool = False
     """Whether it takes `Texts`, and answers them with `Vectors`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 from uuid import uuid4
 
 import numpy as np
@@ -13,6 +13,19 @@ from gateway.outline import Outline
 
 Message: TypeAlias = Mapping[str, Any]
 """A `role`, a `content` that is a string, and whatever else the client sent."""
+
+
+class Markup(str):
+    """A message's content in which a plugin has written markers that should become their tokens."""
+
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *parts: str) -> Self:
+        """The client's text, whose markers stay text, then the plugin's, and so on in turn."""
+        whole = cls("".join(parts))
+        whole.parts = parts
+        return whole
 
 
 class Sampling(BaseModel):

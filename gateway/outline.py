@@ -15,14 +15,17 @@ from gateway.errors import RequestError
 class Constraint:
     """A format. `gateway_compile` makes a logits processor of it."""
 
-    kind: Literal["json_object", "json", "regex", "choice", "grammar"]
+    kind: Literal["json_object", "json", "regex", "choice", "grammar", "text"]
+    """`text` is for a rule alone: a string that fits a JSON schema, without quotes or escapes."""
     value: Any
     param: str
     """The field that asked for it."""
     rules: Mapping[str, "Constraint"] = field(default_factory=dict)
-    """JSON schemas for the rules that a Lark grammar leaves undefined."""
+    """What a Lark grammar leaves undefined: `json` for its rules, and `text` for its terminals."""
     strict: bool = True
     """False lets a rule's schema be loosened, where it would otherwise be refused."""
+    source: Any = field(default=None, kw_only=True, repr=False)
+    """What the client gave, if the value was made from that. `limits.schema_bytes` measures it."""
 
     def refusal(self, problem: object) -> RequestError:
         return RequestError(f"{self.param}: {str(problem).rstrip('.')}.", param=self.param)
@@ -55,6 +58,8 @@ class Alternative:
     """Otherwise it may also follow an answer that has no format."""
     has_preface: bool = True
     """False if the model was told to begin with it. Any other text then speaks for the answer."""
+    ends_aside: tuple[str, ...] = field(default=(), kw_only=True)
+    """Beginnings of the format that count within the aside too, and so end it."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Outline:
     alternatives: tuple[Alternative, ...] = ()
     may_answer: bool = True
     """False leaves only the alternatives."""
+    frames: tuple[str, ...] = field(default=(), kw_only=True)
+    """Markers around the parts, such as a channel's header. After one, any part may begin."""
 
     @property
     def constraints(self) -> list[Constraint]:
@@ -73,7 +80,7 @@ class Outline:
 
     @property
     def has_parts(self) -> bool:
-        return bool(self.aside or self.alternatives)
+        return bool(self.aside or self.alternatives or self.frames)
 
     @property
     def allows_any_text(self) -> bool:

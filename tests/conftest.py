@@ -27,6 +27,7 @@ MODEL_PATHS = [
     "backends/test_auto.py",
     "backends/test_conformance.py",
     "backends/test_damage.py",
+    "backends/test_folders.py",
     "backends/test_interchange.py",
     "backends/test_tensorrt_llm.py",
     "gateway/api/test_clients.py",

@@ -39,12 +39,12 @@ HANDED_OUT = {
 }
 
 
-def parameters(function):
+def parameters(function, optional=()):
     each = inspect.signature(function).parameters.values()
     bare = (
         it.replace(annotation=it.empty, default=it.empty if it.default is it.empty else ...)
         for it in each
-        if it.name not in ("self", "cls")
+        if it.name not in ("self", "cls", *optional)
     )
     return str(inspect.Signature(list(bare))).replace("Ellipsis", "...")
 
@@ -69,7 +69,12 @@ def python_names():
         if inspect.isclass(value):
             has_own = "__init__" in vars(value) or dataclasses.is_dataclass(value)
             is_made = has_own and value.__name__ not in HANDED_OUT and name.startswith("gateway")
-            yield name + (parameters(value.__init__) if is_made else "")
+            # These can be added without breaking a caller, and are listed among the members.
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            named = [
+                it.name for it in fields if it.kw_only and it.default is not dataclasses.MISSING
+            ]
+            yield name + (parameters(value.__init__, named) if is_made else "")
             yield from (f"{name}.{member}" for member in members(value))
         else:
             yield name + (parameters(value) if inspect.isfunction(value) else "")

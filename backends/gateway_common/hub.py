@@ -4,9 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from gateway import SettingError, StartupError
+from gateway_common.sources import files_in
 
 
 def fetch_file(repository: str, name: str, revision: str | None) -> Path:
@@ -27,6 +34,18 @@ def fetch_if_there(repository: str, name: str, commit: str) -> None:
     if not is_cached(repository, name, commit):
         with _explaining(repository, name), suppress(errors.EntryNotFoundError):
             hf_hub_download(repository, name, revision=commit)
+
+
+def cached_files(repository: str, revision: str | None) -> list[str]:
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        snapshot = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+        return files_in(snapshot)
+    return []
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    with _explaining(repository, "its list of files"):
+        return [each.rfilename for each in model_info(repository, revision=revision).siblings or ()]
 
 
 def fetch_files(repository: str, patterns: Sequence[str], commit: str) -> None:
@@ -58,7 +77,7 @@ def _explaining(repository: str, name: str) -> Iterator[None]:
             f"{error.__cause__ or error}"
         ) from error
     except errors.EntryNotFoundError as error:
-        problem = f"{repository} has no {name}. Name a GGUF file in it as {repository}:FILE.gguf."
+        problem = f"{repository} has no {name}."
         raise SettingError(("source",), problem) from error
     except Exception as error:  # The hub's HTTP client, and so its errors, vary by release.
         raise StartupError(f"fetching {name} from {repository} failed: {error}") from error

@@ -1,13 +1,15 @@
 """The kinds of `source`, and where a checkpoint's files are."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
-from gateway import ModelSettings, SettingError
+from gateway import ModelSettings, SettingError, StartupError
 
 CONFIG = "config.json"
 MODULES = "modules.json"
+WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin|.*\.gguf", re.IGNORECASE)
 
 
 def local_path(settings: ModelSettings) -> Path:
@@ -30,7 +32,37 @@ def is_gguf(settings: ModelSettings) -> bool:
             "a .bin file, such as chatllm.cpp's or rwkv.cpp's, cannot be read. Use the model's "
             "GGUF file, or its checkpoint on the hub.",
         )
-    return path.is_file() or settings.source.lower().endswith(".gguf")
+    if path.exists():
+        return path.is_file() or _has_only_ggufs(weight_files(settings))
+    is_named = ":" in settings.source or settings.source.lower().endswith(".gguf")
+    return is_named or _has_only_ggufs(weight_files(settings))
+
+
+def weight_files(settings: ModelSettings) -> list[str] | None:
+    """Those of a folder or a repository. None where the hub cannot be asked, and none is cached."""
+    if (path := local_path(settings)).is_dir():
+        return _weights_among(files_in(path))
+    from gateway_common import hub  # Its HTTP client is slow to import.
+
+    if cached := _weights_among(hub.cached_files(settings.source, settings.revision)):
+        return cached
+    with suppress(StartupError):  # Fetching its config will say why.
+        return _weights_among(hub.list_files(settings.source, settings.revision))
+    return None
+
+
+def files_in(folder: Path) -> list[str]:
+    """With those of its folders, where repositories keep a split model's parts."""
+    found = (file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file())
+    return sorted(file.relative_to(folder).as_posix() for file in found)
+
+
+def _weights_among(names: list[str]) -> list[str]:
+    return [name for name in names if WEIGHTS.fullmatch(name)]
+
+
+def _has_only_ggufs(weights: list[str] | None) -> bool:
+    return bool(weights) and all(name.lower().endswith(".gguf") for name in weights or ())
 
 
 def _begins_as_gguf(path: Path) -> bool:

@@ -1,12 +1,14 @@
 """The `llama_cpp` backend. This module imports no engine: that waits until a model loads."""
 
+from fnmatch import fnmatch
 from functools import partial
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, hookimpl
 from gateway_common.extras import missing_extra
 from gateway_common.recipe import Recipe, find_recipe
-from gateway_common.sources import checkpoint_folder, is_gguf, is_url
-from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError
+from gateway_common.sampling import publishers_sampling
+from gateway_common.sources import checkpoint_folder, is_gguf, is_url, local_path, weight_files
+from gateway_llama_cpp.convert.checkpoint import WEIGHTS, Architecture, UnconvertibleError
 from gateway_llama_cpp.options import Options
 
 
@@ -22,9 +24,14 @@ def _fit(settings: ModelSettings) -> Fit:
     if is_gguf(settings):
         return Fit(3, "the source is a GGUF file")
     try:
-        Architecture.read(checkpoint_folder(settings))
+        Architecture.read(folder := checkpoint_folder(settings))
     except UnconvertibleError as error:
         return Fit(0, f"it cannot convert a checkpoint with {error.what}")
+    weights = weight_files(settings)
+    if weights and not any(fnmatch(name, WEIGHTS) for name in weights):
+        return Fit(0, f"it cannot convert a checkpoint without {WEIGHTS}")
+    if local_path(settings).is_dir() and not (folder / "tokenizer.json").exists():
+        return Fit(0, "it cannot convert a checkpoint without tokenizer.json")
     return Fit(2, "the checkpoint converts to GGUF, which is the fastest on a CPU or a Mac")
 
 
@@ -35,16 +42,24 @@ def _devices() -> str:
 
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
+    from gateway_llama_cpp.architecture import read_sampling
     from gateway_llama_cpp.embedder import LlamaEmbedder, is_for_embedding
     from gateway_llama_cpp.runner import LlamaRunner
     from gateway_llama_cpp.source import open_model
 
-    recipe = None if is_gguf(settings) else find_recipe(settings, options.pooling)
+    is_ready = is_gguf(settings)
+    recipe = None if is_ready else find_recipe(settings, options.pooling)
     model = open_model(settings, options)
     try:
         if recipe or options.pooling or is_for_embedding(model):
             return LlamaEmbedder(model, settings, options, recipe or Recipe(options.pooling))
-        return LlamaRunner(model, settings.context_length, options)
+        runner = LlamaRunner(model, settings.context_length, options)
+        runner.sampling_defaults = (
+            read_sampling(model.handle)
+            if is_ready
+            else publishers_sampling(checkpoint_folder(settings))
+        )
+        return runner
     except BaseException:
         model.close()
         raise

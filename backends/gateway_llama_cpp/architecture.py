@@ -1,5 +1,7 @@
 """A loaded GGUF's sizes, under transformers' names."""
 
+import json
+
 import llama_cpp as llama
 
 from gateway_llama_cpp.native import metadata
@@ -10,6 +12,13 @@ SIZES = {
     "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
+}
+SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 
 
@@ -29,3 +38,9 @@ def read_architecture(model: llama.llama_model_p) -> dict[str, float]:
         depth = number("residual_scale") * found["num_hidden_layers"] ** 0.5
         found["scale_depth"] = round(depth, 4) or 1.4
     return {name: value for name, value in found.items() if value}
+
+
+def read_sampling(model: llama.llama_model_p) -> dict[str, float]:
+    """What the file's publisher recommends."""
+    found = {name: metadata(model, f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    return {name: json.loads(value) for name, value in found.items() if value}

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway_llama_cpp.native import metadata
-from gateway_llama_cpp.source import parts_of
+from gateway_llama_cpp.ready_made import parts_of
 
 # These look at the ids in later layers too, or take no batch that mixes rows with tokens.
 NEED_TOKENS = {

@@ -1,7 +1,8 @@
 """A GGUF file in memory, with all that must be freed along with it."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+import ctypes
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import llama_cpp as llama
 
 from gateway_common.cores import usable_cores
 from gateway_llama_cpp.native import owned
+from gateway_llama_cpp.offloading import plan_offloading
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
 
@@ -18,15 +20,22 @@ COARSE_TOLERANCE = 1.5
 # Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
 Position = llama.llama_pos * 4
 
+# ggml's numbers for them.
+CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
+
 
 class LoadedModel:
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, context_length: int | None, options: Options) -> None:
         self.path = path
         self.threads = options.threads or usable_cores()
-        self.is_on_gpu = options.gpu_layers != 0 and llama.llama_supports_gpu_offload()
+        self._options = options
+        layers, shares = plan_offloading(path, context_length, options)
+        self.is_on_gpu = layers != 0 and llama.llama_supports_gpu_offload()
         with ExitStack() as stack:
             settings = llama.llama_model_default_params()
-            settings.n_gpu_layers = options.gpu_layers
+            settings.n_gpu_layers = layers
+            if shares:
+                settings.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*shares)
             loaded = llama.llama_model_load_from_file(bytes(path), settings)
             self.handle: llama.llama_model_p = stack.enter_context(
                 owned(loaded, llama.llama_model_free, f"llama.cpp cannot read {path}")
@@ -36,28 +45,35 @@ class LoadedModel:
             self.tokenizer = read_tokenizer(self.handle, encoder)
             self._resources = stack.pop_all()
         self.tolerance = TOLERANCES.get(llama.llama_model_ftype(self.handle), COARSE_TOLERANCE)
+        if options.kv_cache_type not in (None, "f32", "f16"):
+            self.tolerance = max(self.tolerance, COARSE_TOLERANCE)
 
     def context_settings(self) -> llama.llama_context_params:
         settings: llama.llama_context_params = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = self.threads
         settings.kv_unified = True
-        if llama.llama_model_ftype(self.handle) == llama.LLAMA_FTYPE_ALL_F32:
-            # Flash attention would round the cache to 16 bits.
-            settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
-            settings.type_k = settings.type_v = llama.GGML_TYPE_F32
+        is_f32 = llama.llama_model_ftype(self.handle) == llama.LLAMA_FTYPE_ALL_F32
+        cache_type = self._options.kv_cache_type or ("f32" if is_f32 else "f16")
+        settings.type_k = settings.type_v = CACHE_TYPES[cache_type]
+        # Flash attention would round an f32 cache to 16 bits.
+        if (flash := self._options.flash_attention) is not None or cache_type == "f32":
+            on, off = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            settings.flash_attn_type = on if flash else off
         return settings
 
     def open_context(self, settings: llama.llama_context_params) -> tuple[Any, Any]:
+        """One that lasts as long as the model."""
+        return self._resources.enter_context(self.context(settings))
+
+    @contextmanager
+    def context(self, settings: llama.llama_context_params) -> Iterator[tuple[Any, Any]]:
         """A context, and a batch for it."""
-        keep = self._resources.enter_context
         failure = f"llama.cpp cannot make a cache of {settings.n_ctx} tokens"
-        context = keep(
-            owned(llama.llama_init_from_model(self.handle, settings), llama.llama_free, failure)
-        )
-        batch = llama.llama_batch_ext_init(context)
-        return context, keep(
-            owned(batch, llama.llama_batch_ext_free, "llama.cpp cannot make a batch")
-        )
+        context = llama.llama_init_from_model(self.handle, settings)
+        with owned(context, llama.llama_free, failure):
+            batch = llama.llama_batch_ext_init(context)
+            with owned(batch, llama.llama_batch_ext_free, "llama.cpp cannot make a batch"):
+                yield context, batch
 
     def close(self) -> None:
         self._resources.close()

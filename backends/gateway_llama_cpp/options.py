@@ -1,14 +1,32 @@
 """A model's `options`."""
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from gateway_common.sizing import Sizes
 
 Quantization: TypeAlias = Literal["f32", "f16", "q8_0", "q4"]
+CacheType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 
 class Options(Sizes):
     quantization: Quantization | None = None
-    gpu_layers: int = Field(-1, ge=-1, lt=2**31)
+    gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | Literal["auto"] = -1
+    tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    kv_cache_type: CacheType | None = None
+    flash_attention: bool | None = None
+
+    @field_validator("flash_attention")
+    @classmethod
+    def _suits_the_cache(cls, is_on: bool | None, info: ValidationInfo) -> bool | None:
+        if is_on is False and str(info.data.get("kv_cache_type")).startswith("q"):
+            raise ValueError("a quantised kv_cache_type needs it")
+        return is_on
+
+    @field_validator("tensor_split")
+    @classmethod
+    def _has_a_share(cls, shares: list[float]) -> list[float]:
+        if shares and not any(shares):
+            raise ValueError("some GPU needs a share above 0")
+        return shares

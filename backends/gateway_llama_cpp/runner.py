@@ -13,9 +13,11 @@ from gateway_common.sanity import require_numbers
 from gateway_common.sizing import plan_capacity
 from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.input_rows import InputRows
+from gateway_llama_cpp.memory import sequences_that_fit
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.vocabulary import suppressed_tokens
 
 
 class LlamaRunner(Runner):
@@ -28,9 +30,15 @@ class LlamaRunner(Runner):
         self.architecture = read_architecture(handle)
         self._input_rows = InputRows(handle, model.path)
         trained = llama.llama_model_n_ctx_train(handle)
+        has_state = llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
+        if has_state and "max_sequences" not in options.model_fields_set:
+            fitting = min(sequences_that_fit(model), options.max_sequences)
+            options = options.model_copy(update={"max_sequences": fitting})
+        self._window = llama.llama_model_n_swa(handle)
+        self._suppressed = suppressed_tokens(handle)
         self.capacity = replace(
             plan_capacity(options, context_length, trained=trained, on_gpu=model.is_on_gpu),
-            can_trim=_can_trim(handle),
+            can_trim=not has_state,
             embedding_width=self._input_rows.width,
         )
         self._context, self._batch = model.open_context(_settings(model, self.capacity))
@@ -40,10 +48,11 @@ class LlamaRunner(Runner):
         require_numbers(self.forward([Feed(0, 0, [0], 1)])[0].values)
         self.release(0)
         logger.info(
-            "%s: a context of %d tokens, a cache of %d, %d threads%s",
+            "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s",
             model.path.name,
             self.capacity.context_length,
             self.capacity.tokens,
+            self.capacity.sequences,
             model.threads,
             ", on the GPU" if model.is_on_gpu else "",
         )
@@ -68,6 +77,13 @@ class LlamaRunner(Runner):
         if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
             raise RuntimeError(f"llama.cpp cannot trim a sequence to {length} tokens")
 
+    def can_trim_to(self, sequence: int, length: int) -> bool:
+        """llama.cpp may reuse the cells that have left a sequence's window."""
+        if not (self.capacity.can_trim and self._window):
+            return self.capacity.can_trim
+        oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return 0 <= oldest <= max(length - self._window + 1, 0)
+
     def release(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
@@ -91,17 +107,14 @@ class LlamaRunner(Runner):
         if not source:
             raise RuntimeError(f"llama.cpp gave no logits: {take_errors()}")
         ctypes.memmove(row.ctypes.data, source, row.nbytes)
+        if len(self._suppressed):
+            row[self._suppressed] = -np.inf
         return Logits(row)
-
-
-def _can_trim(model: llama.llama_model_p) -> bool:
-    # A sliding window's cache overwrites what has left the window, and a trim would need it back.
-    forgets = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
-    return not forgets and not llama.llama_model_n_swa(model)
 
 
 def _settings(model: LoadedModel, capacity: Capacity) -> llama.llama_context_params:
     settings = model.context_settings()
+    settings.swa_full = True  # Or a window's cache would have no room to keep prefixes.
     settings.n_ctx = capacity.tokens
     settings.n_seq_max = capacity.sequences
     # llama.cpp asserts that a batch could hold a token, and a row, for every sequence.

@@ -1,6 +1,5 @@
 """From a model's `source` to a GGUF file on this machine."""
 
-import re
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError, StartupError
@@ -10,19 +9,18 @@ from gateway_llama_cpp.convert import store
 from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, WEIGHTS, Architecture
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.options import Options, Quantization
-
-PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+from gateway_llama_cpp.ready_made import find_ready_made
 
 
 def open_model(settings: ModelSettings, options: Options) -> LoadedModel:
     """A conversion that has been damaged is made again. A user's own file is never touched."""
     path = find_gguf(settings, options)
     try:
-        return LoadedModel(path, options)
+        return LoadedModel(path, settings.context_length, options)
     except StartupError:
         if is_gguf(settings) or not store.discard_if_damaged(path):
             raise
-    return LoadedModel(find_gguf(settings, options), options)
+    return LoadedModel(find_gguf(settings, options), settings.context_length, options)
 
 
 def find_gguf(settings: ModelSettings, options: Options) -> Path:
@@ -30,7 +28,7 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
     if is_gguf(settings):
         if options.quantization:
             raise SettingError(("options", "quantization"), "a GGUF file is used as it is.")
-        return _ready_made(settings, local)
+        return find_ready_made(settings)
 
     # The config comes first, so that a model that cannot be converted is not downloaded.
     folder = checkpoint_folder(settings)
@@ -54,23 +52,3 @@ def _snapshot_path(repository: str, snapshot: Path, quantization: Quantization) 
     present = [name for name in SMALL_FILES if (snapshot / name).exists()]
     identity = (repository, snapshot.name, present)
     return store.path_for(repository.rpartition("/")[2], identity, quantization)
-
-
-def _ready_made(settings: ModelSettings, local: Path) -> Path:
-    """The file, or the first part of a split one. llama.cpp finds the others beside it."""
-    repository, colon, name = settings.source.partition(":")
-    if colon and not local.exists():
-        parts = [hub.fetch_file(repository, part, settings.revision) for part in parts_of(name)]
-    else:
-        parts = [local.with_name(part) for part in parts_of(local.name)]
-    for part in parts:
-        if not part.is_file():
-            raise SettingError(("source",), f"there is no file {part}.")
-    return parts[0]
-
-
-def parts_of(name: str) -> list[str]:
-    if not (split := PART.search(name)):
-        return [name]
-    stem, count = name[: split.start()], max(int(split[1]), 1)
-    return [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)]

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 import llama_cpp as llama
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from gateway import Tokenizer
 from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
@@ -98,6 +100,13 @@ def read_suffix(model: llama.llama_model_p) -> tuple[int, ...]:
     if llama.llama_vocab_get_add_sep(vocab):
         return (llama.llama_vocab_sep(vocab),)
     return (llama.llama_vocab_eos(vocab),) if llama.llama_vocab_get_add_eos(vocab) else ()
+
+
+def suppressed_tokens(model: llama.llama_model_p) -> NDArray[np.intp]:
+    """Those that the file says must never be sampled."""
+    count = ctypes.c_int32()
+    tokens: Any = llama.llama_vocab_get_suppress_tokens(vocab_of(model), ctypes.pointer(count))
+    return np.array(tokens[: count.value] if count.value else [], np.intp)
 
 
 def vocab_of(model: llama.llama_model_p) -> llama.llama_vocab_p:

@@ -41,6 +41,7 @@ LOCAL_SETTINGS = (
     "chat_template",
     "deterministic",
     "placeholder_token",
+    "model_defaults",
 )
 
 

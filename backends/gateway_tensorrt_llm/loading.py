@@ -4,8 +4,9 @@ from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture
+from gateway_common.sampling import publishers_sampling
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT
-from gateway_common.sources import local_path
+from gateway_common.sources import checkpoint_folder, local_path
 from gateway_common.vocabulary import load_tokenizer
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.generator import TensorRT
@@ -49,6 +50,7 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
         raise
     generator.tolerance = {"float32": 0.01, "float16": 0.25}.get(options.dtype, 1.5)
     generator.architecture = read_architecture(config) | {"max_length": context_length}
+    generator.sampling_defaults = publishers_sampling(checkpoint_folder(settings))
     return generator
 
 

@@ -15,6 +15,7 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture, rope_of
 from gateway_common.cores import usable_cores
 from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
 from gateway_common.vocabulary import affixes, read_tokenizer
@@ -95,6 +96,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
     runner = fastest_runner(model, tokenizer, capacity, threads)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
+    runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
         *(type(model).__name__, str(model.dtype).removeprefix("torch."), model.device, runner.way),

@@ -23,6 +23,7 @@ class Engine(Generator):
     def __init__(self, runner: Runner, settings: ModelSettings) -> None:
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
+        self.sampling_defaults = runner.sampling_defaults
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings)
         self._worker = Worker(runner, settings)
 

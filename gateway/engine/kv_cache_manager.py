@@ -16,7 +16,6 @@ class KVCacheManager:
 
     def __init__(self, runner: Runner, *, reuse: bool) -> None:
         self.cache = PrefixCache(runner, reuse=reuse)
-        self._can_trim = runner.capacity.can_trim
 
     def hand_over(self, request: Request, previous: list[Sequence]) -> None:
         """Passes the slots of a request's last step to the sequences that inherit them."""
@@ -68,7 +67,7 @@ class KVCacheManager:
 
     def _roll_back(self, sequence: Sequence, slot: Slot) -> None:
         """Drops what a slot holds beyond its new branch, such as a rejected draft."""
-        if self._can_trim:
+        if self.cache.can_trim(slot, sequence.reusable):
             self.cache.trim(slot, sequence.reusable)
         else:
             self.cache.release(slot)

@@ -88,6 +88,9 @@ class PrefixCache:
         self.used += len(tokens) - slot.length
         slot.tokens, slot.length = tokens, len(tokens)
 
+    def can_trim(self, slot: Slot, length: int) -> bool:
+        return length == slot.length or self._runner.can_trim_to(slot.id, length)
+
     def trim(self, slot: Slot, length: int) -> None:
         if length < slot.length:
             self._runner.trim(slot.id, length)
@@ -125,7 +128,7 @@ class PrefixCache:
         while (excess := self.used + tokens - self._capacity.tokens) > 0:
             oldest = next(iter(self._idle.values()))
             cut = max(excess, self._capacity.batch_tokens)
-            if self._capacity.can_trim and cut < self._own(oldest):
+            if cut < self._own(oldest) and self.can_trim(oldest, oldest.length - cut):
                 self.trim(oldest, oldest.length - cut)
             else:
                 self.release(oldest)
@@ -140,7 +143,7 @@ class PrefixCache:
             if slot.tokens[best_length] != tokens[best_length]:
                 continue
             length = common_prefix(slot.tokens, tokens)
-            if length > best_length and (self._capacity.can_trim or length == slot.length):
+            if length > best_length and self.can_trim(slot, length):
                 best, best_length = slot, length
         return best, best_length
 

@@ -1,5 +1,6 @@
 """A model's `defaults`: values for the fields that a request leaves out."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from gateway.generation import Chat, Generation, Sampling
 from gateway.plugins.fields import PluginFields
 from gateway.settings.section import validate_section
 from gateway.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("gateway")
 
 
 class _CoreDefaults(Sampling):
@@ -27,6 +30,7 @@ class Defaults:
         self._sampling = {
             name: getattr(core, name) for name in Sampling.model_fields if name in own
         }
+        self._publishers: Mapping[str, float] = {}
         self._path = path
         self._declared = fields
         try:
@@ -40,6 +44,26 @@ class Defaults:
         for name in ("logit_bias", "stop_token_ids"):
             if problem := tokenizer.unknown_id(self._sampling.get(name, ())):
                 raise SettingError((*self._path, name), problem)
+
+    def adopt(self, name: str, publishers: Mapping[str, float], *, is_wanted: bool) -> None:
+        """Takes the sampling settings of a model that has just loaded."""
+        if not publishers:
+            return
+        listed = ", ".join(f"{key}: {value}" for key, value in publishers.items())
+        if not is_wanted:
+            logger.info("%s recommends %s. `model_defaults: true` applies that.", name, listed)
+            return
+        checked = validate_section(Sampling, publishers, (*self._path[:-1], "model_defaults"))
+        self._publishers = {key: getattr(checked, key) for key in publishers}
+        logger.info("%s recommends %s, which applies beneath `defaults`.", name, listed)
+
+    def apply_publishers(self, generation: Generation) -> Generation:
+        """To what both the request and `apply` have left out. The model must have loaded."""
+        given = generation.sampling.model_fields_set
+        missing = {key: value for key, value in self._publishers.items() if key not in given}
+        if not missing:
+            return generation
+        return replace(generation, sampling=generation.sampling.model_copy(update=missing))
 
     def apply(self, generation: Generation) -> Generation:
         """Fill in a generation, and check the rules that span fields."""

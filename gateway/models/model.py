@@ -4,13 +4,13 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from gateway.backend import Generator
 from gateway.errors import GatewayError, UnsupportedError, shutting_down
-from gateway.generation import Chat
+from gateway.generation import Chat, Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
 from gateway.text.tokenizer import Tokenizer
@@ -86,6 +86,16 @@ class HostedModel(Model):
 
     failure: GatewayError | None = None
     """Set while it is hung, or its process is being replaced. Requests get this at once."""
+
+    def ending_its_turn(self, generation: Generation) -> Generation:
+        """A chat stops where the template ends a turn, whatever the model's files say."""
+        sampling, is_chat = generation.sampling, isinstance(generation.prompt, Chat)
+        if not (is_chat and generation.renders_here and self.tokenizer) or sampling.ignore_eos:
+            return generation
+        if (token := self._encoder().turn_end) is None:
+            return generation
+        update = {"stop_token_ids": [*sampling.stop_token_ids, token]}
+        return replace(generation, sampling=sampling.model_copy(update=update))
 
     def require_working(self) -> None:
         if self.failure:

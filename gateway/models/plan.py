@@ -39,6 +39,8 @@ class ModelPlan:
                     loaded = stack.enter_context(closing(Engine(loaded, self.settings)))
             if loaded.tokenizer:
                 self.defaults.check_against(loaded.tokenizer)
+            is_wanted = self.settings.model_defaults
+            self.defaults.adopt(self._name, loaded.sampling_defaults, is_wanted=is_wanted)
             yield backend, loaded
 
     @contextmanager

@@ -121,7 +121,9 @@ class Attempt:
         check_generation(self._generation, self._hooks.limits)
         stack.enter_context(self._model.admitting(self._generation.request_id))
         using = self._pool.using(self._model, self._generation.request_id)
-        return await stack.enter_async_context(using)
+        lease = await stack.enter_async_context(using)
+        self._generation = self._defaults.apply_publishers(self._generation)
+        return lease
 
     async def _start(self, stack: AsyncExitStack) -> Reply:
         asked, hooks = self._generation, self._hooks

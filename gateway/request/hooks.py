@@ -43,7 +43,7 @@ class HookCaller:
         for plugin in self.plugins.implementations("gateway_prepare"):
             if changed := await ask_one(plugin, generation=generation, model=self.model):
                 self._check_change(generation := changed, plugin_label(plugin.plugin_name))
-        return generation
+        return self.model.ending_its_turn(generation)
 
     async def decoding(self, generation: Generation) -> Decoding:
         if isinstance(generation.prompt, Texts):

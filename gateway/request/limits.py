@@ -35,6 +35,8 @@ def check_generation(generation: Generation, limits: Limits) -> None:
 
 
 def check_constraint(constraint: Constraint, limits: Limits) -> None:
-    schemas = [rule.value for rule in constraint.rules.values()] or constraint.value
+    schemas = constraint.source
+    if schemas is None:
+        schemas = [rule.value for rule in constraint.rules.values()] or constraint.value
     size = len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":")).encode())
     require_within(limits, "schema_bytes", size, constraint.param)

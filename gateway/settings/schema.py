@@ -129,8 +129,16 @@ class ModelSettings(Section):
     deterministic: bool = False
     jump_forward: bool = True
     placeholder_token: int | str | None = Field(None, union_mode="left_to_right")
+    model_defaults: bool = False
     defaults: dict[str, Any] = {}
     options: dict[str, Any] = {}
+
+    @field_validator("source")
+    @classmethod
+    def _without_the_hubs_name(cls, source: str) -> str:
+        """As Ollama's and Docker's users write a hub id."""
+        short = re.sub(r"^(hf|huggingface)\.co/(?=.)", "", source)
+        return source if short != source and Path(source).exists() else short
 
     @field_validator("chat_template")
     @classmethod

@@ -58,14 +58,16 @@ class OutlineProcessor(LogitsProcessor):
         else:
             self._live = self._live if self._is_bound(state) else []
             tokens = [token]
-        if len(self._live) > 1 or state.stage is Stage.OPENING:
+        if len(self._live) > 1 or state.stage is Stage.OPENING or state.rests_of_frames():
             self._live = [grammar for grammar in self._live if grammar.allows(tokens)]
         for grammar in self._live:
             for each in tokens:
                 grammar.advance(each)
 
     def forced(self) -> Sequence[int]:
-        if len(self._live) == 1 and self._state.stage not in (Stage.OPENING, Stage.GAP):
+        state = self._state
+        is_open = state.stage in (Stage.OPENING, Stage.GAP) or state.rests_of_frames()
+        if len(self._live) == 1 and not is_open:
             return self._live[0].forced()
         return self._closing()
 
@@ -100,15 +102,19 @@ class OutlineProcessor(LogitsProcessor):
 
     def _beyond_grammars(self) -> tuple[list[int], list[int]]:
         """The tokens to take from what the grammars allow, and then those to add."""
-        symbols, stage = self._symbols, self._state.stage
+        symbols, stage, rests = self._symbols, self._state.stage, self._state.rests_of_frames()
+        if stage is Stage.OPENING and self._aside_left != 0:
+            rests.append(self._state.rest_of_aside_marker())
+        leads = [
+            token
+            for rest in filter(None, rests)
+            for token in (*symbols.beginnings_of(rest), *symbols.starting_with(rest))
+        ]
         if stage is Stage.GAP:
             # The gap takes line breaks for itself, so no grammar can judge a token that has them.
             breaks = symbols.beginnings_of("\n\n")
-            return symbols.starting_with("\n"), list(filter(self._can_cross, breaks))
-        if stage is Stage.OPENING and self._aside_left != 0:
-            rest = self._state.rest_of_aside_marker()
-            return [], symbols.beginnings_of(rest) + (symbols.starting_with(rest) if rest else [])
-        return [], []
+            return symbols.starting_with("\n"), [*filter(self._can_cross, breaks), *leads]
+        return [], leads
 
     def _forbidden(self, is_allowed: Callable[[int], bool]) -> list[int]:
         """Those that would end the reply too early, or run past a marker into the wrong text."""
@@ -122,7 +128,7 @@ class OutlineProcessor(LogitsProcessor):
     def _can_cross(self, token: int) -> bool:
         state = copy.copy(self._state)
         state.read(self._symbols[token])
-        if not state.begun or not self._is_bound(state):
+        if not state.begun or not self._is_bound(state) or state.rests_of_frames():
             return True
         tokens = self._symbols.tokens_for(state.begun)
         return bool(tokens and any(grammar.allows(tokens) for grammar in self._grammars_at(state)))

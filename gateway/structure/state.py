@@ -48,11 +48,18 @@ class ParserState:
             for each in outline.alternatives
             for trigger in each.triggers
         }
+        self._frames = [to_symbols(frame, tokenizer) for frame in outline.frames]
+        self._interruptions = {
+            to_symbols(start, tokenizer): each
+            for each in outline.alternatives
+            for start in each.ends_aside
+        }
         self._later = [
             trigger
             for trigger, each in self._triggers.items()
             if outline.allows_any_text and not each.at_start
         ]
+        self._later += self._frames if outline.allows_any_text else []
         self.stage = Stage.START if not aside else Stage.ASIDE if aside.is_open else Stage.OPENING
         self.alternative: Alternative | None = None
         self.begun: str | None = None
@@ -66,7 +73,7 @@ class ParserState:
         self.held, self.begun = self.held + symbols, None
         spans: list[Span] = []
         stage = None
-        while stage is not self.stage:
+        while stage is not self.stage:  # A frame leads to the gap, so it changes the stage too.
             stage = self.stage
             spans += self._settle()
         return spans
@@ -80,7 +87,7 @@ class ParserState:
     def sought(self) -> list[str]:
         """The markers that count wherever they appear."""
         if self.stage is Stage.ASIDE:
-            return [self._closing]
+            return [self._closing, *self._interruptions]
         return [] if self.stage is Stage.ALTERNATIVE else self._later
 
     def awaited(self) -> list[str]:
@@ -88,7 +95,12 @@ class ParserState:
         rests = [each[size:] for each in self.sought() if (size := overlap(self.held, each))]
         if self.stage in (Stage.OPENING, Stage.GAP, Stage.START):
             rests += _rests(self.held, self._triggers)
-        return rests
+        return rests + self.rests_of_frames()
+
+    def rests_of_frames(self) -> list[str]:
+        """What would complete a frame, where no part has begun."""
+        is_between = self.stage in (Stage.OPENING, Stage.GAP, Stage.START)
+        return _rests(self.held, self._frames) if is_between else []
 
     def rest_of_aside_marker(self) -> str:
         """What would open the aside at once, or close it."""
@@ -110,23 +122,40 @@ class ParserState:
                     self.stage = Stage.START
             case Stage.ASIDE:
                 yield self._take_breaks(self._aside)
-                if (yield from self._seek(self._aside)):
-                    yield self._take(len(self._closing), self._aside, is_text=False)
-                    self.stage, self._breaks = Stage.GAP, MOST_BREAKS
+                if (marker := (yield from self._seek(self._aside))) == self._closing:
+                    yield self._pass(self._closing, self._aside)
+                elif marker:
+                    self._commit(self._interruptions[marker])
             case Stage.GAP:
                 yield self._take_breaks(None)
                 self.begun = self.held
                 self.stage = Stage.GAP if self._breaks else Stage.START
             case Stage.START:
-                if trigger := next(filter(self.held.startswith, self._triggers), None):
-                    self._commit(trigger)
-                elif not _rests(self.held, self._triggers):
-                    self.stage = Stage.ANSWER
+                yield from self._start()
             case Stage.ANSWER:
-                if trigger := (yield from self._seek(None)):
-                    self._commit(trigger)
+                if (marker := (yield from self._seek(None))) and marker in self._frames:
+                    yield self._pass(marker, None)
+                elif marker:
+                    self._commit(self._triggers[marker])
             case Stage.ALTERNATIVE if self.alternative:
                 yield self._take(len(self.held), self.alternative.name)
+
+    def _start(self) -> Iterator[Span]:
+        # Where every part has a frame, the aside may come after one, or come again.
+        openings = [self._opening] if self._frames and self._opening else []
+        if frame := next(filter(self.held.startswith, self._frames), None):
+            yield self._pass(frame, None)
+        elif any(map(self.held.startswith, openings)):
+            yield self._take(len(self._opening), self._aside, is_text=False)
+            self.stage, self._breaks = Stage.ASIDE, MOST_BREAKS
+        elif trigger := next(filter(self.held.startswith, self._triggers), None):
+            self._commit(self._triggers[trigger])
+        elif not _rests(self.held, [*self._triggers, *self._frames, *openings]):
+            self.stage = Stage.ANSWER
+
+    def _pass(self, marker: str, part: str | None) -> Span:
+        self.stage, self._breaks = Stage.GAP, MOST_BREAKS
+        return self._take(len(marker), part, is_text=False)
 
     def _seek(self, part: str | None) -> Generator[Span, None, str | None]:
         """Settles the text before the first marker, and returns that marker if it is whole."""
@@ -140,8 +169,8 @@ class ParserState:
             yield self._take(breaks, part, is_text=False)
         return marker
 
-    def _commit(self, trigger: str) -> None:
-        self.stage, self.alternative = Stage.ALTERNATIVE, self._triggers[trigger]
+    def _commit(self, alternative: Alternative) -> None:
+        self.stage, self.alternative = Stage.ALTERNATIVE, alternative
         self.begun = self.held
 
     def _take_breaks(self, part: str | None) -> Span:

@@ -60,8 +60,14 @@ class Driver:
         self.held[target] = list(self.held[source])
 
     def trim(self, sequence: int, length: int) -> None:
-        self.runner.trim(sequence, length)
-        del self.held[sequence][length:]
+        """As the engine does, it starts again where a window has dropped that position."""
+        if self.runner.can_trim_to(sequence, length):
+            self.runner.trim(sequence, length)
+            del self.held[sequence][length:]
+        else:
+            kept = self.held[sequence][:length]
+            self.release(sequence)
+            self.feed({sequence: kept}, logits=0)
 
     def release(self, sequence: int) -> None:
         self.runner.release(sequence)

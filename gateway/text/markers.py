@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from gateway.generation import Chat
+from gateway.generation import Chat, Markup
 from gateway.text.tokenizer import Tokenizer, any_of
 
 
@@ -62,6 +62,9 @@ class Markers:
         return {text: token for text, token in texts.items() if len(text.strip()) > 1}
 
     def _hide(self, value: Any, markers: re.Pattern[str]) -> Any:
+        if isinstance(value, Markup):
+            parts = enumerate(value.parts)
+            return "".join(part if at % 2 else self._hide(part, markers) for at, part in parts)
         if isinstance(value, str):
             return markers.sub(lambda found: self._numbers[found[0]], value)
         if isinstance(value, Mapping):

@@ -1,5 +1,7 @@
 """Turns any form of prompt into the ids that the model reads."""
 
+from functools import cached_property
+
 import jinja2
 
 from gateway.errors import StartupError
@@ -7,6 +9,7 @@ from gateway.generation import Chat
 from gateway.text.markers import Markers
 from gateway.text.template import PLAIN_TEMPLATE, ChatTemplate
 from gateway.text.tokenizer import Tokenizer
+from gateway.text.turn_end import find_turn_end
 
 
 class PromptEncoder:
@@ -29,6 +32,11 @@ class PromptEncoder:
         self._markers = Markers(tokenizer, source)
         self.chat_stops = self._template.stops()
         """Stop strings that every chat needs in order to end its turn."""
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The token that ends a turn, if it is not one of the model's end tokens already."""
+        return find_turn_end(self.render, self._tokenizer)
 
     def render(self, chat: Chat) -> str:
         return self._template.render(chat)

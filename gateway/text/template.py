@@ -1,21 +1,26 @@
 """Renders chat templates as transformers does, in a sandbox."""
 
+import copy
+import hashlib
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from gateway.errors import RequestError
-from gateway.generation import Chat
+from gateway.generation import Chat, Message
+from gateway.text.fitting import Change, apply, find_changes, probe_for
+from gateway.text.turns import THOUGHTS, Turn, Turns
 
 PLAIN_TEMPLATE = (
     "{{ prefix }}"
@@ -24,8 +29,9 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-# Clients and templates each have their own name for past thinking.
-THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+USER = {"role": "user", "content": "x"}
+MOST_SHAPES = 1024
+MUTATION = re.compile(r"\.(append|extend|insert|pop|remove|update|setdefault)\(")
 NEXT_TURN = "\n\nUser:"
 ROLE_AT_A_LINE = re.compile(r"\n(?=(User|Assistant|System):)")
 
@@ -33,7 +39,9 @@ ROLE_AT_A_LINE = re.compile(r"\n(?=(User|Assistant|System):)")
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """Raises `jinja2.TemplateError` for a source that does not compile."""
-        environment = ImmutableSandboxedEnvironment(
+        # Some keep lists of their own. They get a copy of the request, which others may share.
+        self._mutates = MUTATION.search(source) is not None
+        environment = (SandboxedEnvironment if self._mutates else ImmutableSandboxedEnvironment)(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -42,35 +50,34 @@ class ChatTemplate:
         self._template = environment.from_string(source)
         self._variables: dict[str, object] = {"tools": None, "documents": None, **variables}
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
-        self._has_bare_turns = False
+        self._has_bare_turns = self._thinks_in_parts = False
+        self._known_shapes: dict[bytes, Sequence[Change]] = {}
         try:
-            self.render(Chat(({"role": "user", "content": "x"},)))
+            self.render(Chat((USER,)))
         except RequestError:  # A template for tool use may loop over them, offered or not.
             self._variables["tools"] = []
         with suppress(RequestError):
             turns = tuple({"role": role, "content": "x"} for role in ("user", "assistant", "user"))
             self._has_bare_turns = f"Assistant: x{NEXT_TURN}" in self.render(Chat(turns))
+        if not self._shows_thinking():  # Mistral's take it as a part of the content.
+            self._thinks_in_parts = True
+            self._thinks_in_parts = self._shows_thinking()
+        self._known_shapes.clear()
 
     def stops(self) -> list[str]:
         """Where turns are set apart by text alone, as RWKV's are, no token ends a reply."""
         return [NEXT_TURN] if self._has_bare_turns else []
 
     def render(self, chat: Chat) -> str:
-        messages = [dict(message) for message in chat.messages]
-        for message in messages:
-            if message["role"] == "developer" and not self._knows_developer:
-                message["role"] = "system"
-            if thoughts := [message[key] for key in THOUGHTS if message.get(key) is not None]:
-                message.update({"thinking": thoughts[0], **message, THOUGHTS[0]: thoughts[0]})
-            if self._has_bare_turns and message["role"] == "user":  # It must not begin a turn.
-                message["content"] = ROLE_AT_A_LINE.sub("\n ", message["content"])
-        if not chat.continue_final_message:
-            return self._render(messages, chat)
-
+        turns = list(map(self._with_known_names, chat.messages))
         # The space after the mark shows whether the template strips the end of a message.
-        mark = str(secrets.randbits(128))
-        messages[-1]["content"] += f"{mark} "
-        text, found, rest = self._render(messages, chat).rpartition(mark)
+        mark = str(secrets.randbits(128)) if chat.continue_final_message else None
+        if mark:
+            turns[-1]["content"] += f"{mark} "
+        text = self._render(apply(self._changes_for(turns, chat), turns), chat)
+        if not mark:
+            return text
+        text, found, rest = text.rpartition(mark)
         if not found:
             raise RequestError(
                 "The chat template leaves out the final message, so it cannot be continued.",
@@ -78,15 +85,64 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: list[dict[str, Any]], chat: Chat) -> str:
+    def _with_known_names(self, message: Message) -> Turn:
+        turn = dict(message)
+        if turn["role"] == "developer" and not self._knows_developer:
+            turn["role"] = "system"
+        if thoughts := [turn[key] for key in THOUGHTS if turn.get(key) is not None]:
+            turn = {**dict.fromkeys(THOUGHTS, thoughts[0]), **turn, THOUGHTS[0]: thoughts[0]}
+        return turn
+
+    def _changes_for(self, turns: Turns, chat: Chat) -> Sequence[Change]:
+        if (probe := probe_for(turns)) is None:
+            return []
+        switches = {
+            name: value if isinstance(value, int | str) else bool(value)
+            for name, value in chat.template_kwargs.items()
+        }
+        shape = hashlib.sha256(
+            repr((probe, switches, chat.add_generation_prompt)).encode()
+        ).digest()
+        if (known := self._known_shapes.get(shape)) is None:
+            if (known := find_changes(probe, partial(self._render, chat=chat))) is None:
+                return []  # This request's variables may be at fault, so it is not remembered.
+            if len(self._known_shapes) >= MOST_SHAPES:
+                self._known_shapes.clear()
+            self._known_shapes[shape] = known
+        return known
+
+    def _finished(self, turn: Turn) -> Turn:
+        content, thought = turn["content"], turn.get(THOUGHTS[0])
+        if isinstance(content, str):
+            if self._has_bare_turns and turn["role"] == "user":  # It must not begin a turn.
+                return turn | {"content": ROLE_AT_A_LINE.sub("\n ", content)}
+            if self._thinks_in_parts and thought:
+                parts = [
+                    {"type": "thinking", "thinking": thought},
+                    {"type": "text", "text": content},
+                ]
+                return turn | {"content": parts}
+        return turn
+
+    def _shows_thinking(self) -> bool:
+        thinking = {"role": "assistant", "content": "x", THOUGHTS[0]: "probe thought"}
+        with suppress(RequestError):
+            text = self.render(Chat((USER, thinking), add_generation_prompt=False))
+            # One that knows nothing of parts prints the list as it is.
+            return re.search(r"""(?<!['"])probe thought""", text) is not None
+        return False
+
+    def _render(self, turns: Turns, chat: Chat) -> str:
+        messages = list(map(self._finished, turns))
         own = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         if taken := sorted(own.keys() & chat.template_kwargs.keys()):
             raise RequestError(
                 f"chat_template_kwargs: '{taken[0]}' is a field of the request itself.",
                 param="chat_template_kwargs",
             )
+        variables = {**self._variables, **chat.template_kwargs, **own}
         try:
-            return self._template.render({**self._variables, **chat.template_kwargs, **own})
+            return self._template.render(copy.deepcopy(variables) if self._mutates else variables)
         except Exception as error:  # A template is a program, and can fail as one.
             raise RequestError(
                 f"The model's chat template refused these messages: {error}", param="messages"
@@ -105,6 +161,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

@@ -45,10 +45,14 @@ class Tokenizer:
 
     @cached_property
     def markers(self) -> Mapping[str, int]:
-        """The control and added tokens that look like tags, by their spelling."""
+        """The control tokens, and the added tokens that look like tags, by their spelling."""
         tokens = self.control_tokens | self.added_tokens
         spelt = {self.pieces[token].decode(errors="replace"): token for token in tokens}
-        return {text: token for text, token in spelt.items() if TAG.fullmatch(text)}
+        return {
+            text: token
+            for text, token in spelt.items()
+            if TAG.fullmatch(text) or (token in self.control_tokens and len(text.strip()) > 1)
+        }
 
     def split(self, text: str) -> list[str | int]:
         """The ids of the `markers` in a text, and the pieces between them."""

@@ -19,8 +19,8 @@ from gateway import (
     Usage,
     hookimpl,
 )
-from gateway_reasoning.efforts import reads, stands, switches
-from gateway_reasoning.markers import BYPASSES, Markers, find_markers, thinking_after
+from gateway_reasoning.efforts import closes_unasked, reads, stands, switches
+from gateway_reasoning.markers import Markers, find_markers, thinking_after
 
 PART = "reasoning"
 Effort: TypeAlias = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
@@ -46,6 +46,7 @@ class Reasoning:
 
     def __init__(self, settings: Settings) -> None:
         self._budgets: dict[str, int] = dict((BUDGETS | settings.budgets).items())
+        self._markers: dict[Model, Markers | None] = {}
 
     @hookimpl
     def gateway_request_fields(self, dialect: str) -> type[BaseModel] | None:
@@ -62,7 +63,7 @@ class Reasoning:
             for name in fields.model_dump(exclude_none=True):
                 raise UnsupportedError(name, "the server would not apply it")
             return None
-        markers = Markers(*given) if given else find_markers(model.chat_template)
+        markers = Markers(given[0], given[1]) if given else self._markers_of(model)
         limit = None
         if effort and stands(effort, chat, model):
             chat = replace(
@@ -70,18 +71,32 @@ class Reasoning:
             )
             if not reads(effort, model, can_close=bool(markers)):
                 limit = self._budgets.get(effort)
+        if markers and closes_unasked(markers.closing, model):
+            chat = replace(chat, template_kwargs={"enable_thinking": True, **chat.template_kwargs})
         if chat.template_kwargs.get("enable_thinking") is False:
             limit = 0
         outline = generation.outline
         if markers and (state := await asyncio.to_thread(thinking_after, chat, markers, model)):
-            aside = Aside(PART, *markers, state == "open", limit, BYPASSES.get(markers.opening))
+            aside = Aside(PART, markers.opening, markers.closing, state == "open", limit)
             outline = replace(outline, aside=aside)
+        if markers:
+            headers = markers.headers if outline.may_answer else ()
+            outline = replace(outline, frames=(*outline.frames, *markers.frames, *headers))
         return replace(generation, prompt=chat, outline=outline)
+
+    @hookimpl
+    def gateway_model_lifespan(self, model: Model) -> None:
+        self._markers.pop(model, None)  # Its files may have changed since it was last loaded.
 
     @hookimpl
     def gateway_transform(self, generation: Generation) -> Transform | None:
         aside = generation.outline.aside
         return _report_thinking if aside and aside.name == PART else None
+
+    def _markers_of(self, model: Model) -> Markers | None:
+        if model not in self._markers:
+            self._markers[model] = find_markers(model)
+        return self._markers[model]
 
 
 async def _report_thinking(events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:

@@ -1,6 +1,7 @@
 """What a model's chat template makes of an effort, learnt by rendering it."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from gateway import Chat, Model, RequestError
@@ -8,6 +9,7 @@ from gateway import Chat, Model, RequestError
 PROBE = ({"role": "user", "content": "Go"},)
 # Granite's name for the switch, and DeepSeek's.
 OTHER_SWITCH = re.compile(r"\b(if|elif|not|and) thinking\b")
+HAS_DEFAULT = re.compile(r"enable_thinking\s*(is (not |un)?defined|\|\s*d|is (not )?false|=)")
 NONE = re.compile(r"""['"]none['"]""")
 
 
@@ -20,6 +22,15 @@ def switches(effort: str, model: Model) -> dict[str, Any]:
     if "reasoning_effort" in template and (is_on or NONE.search(template)):
         found["reasoning_effort"] = effort
     return found
+
+
+def closes_unasked(closing: str, model: Model) -> bool:
+    """Some templates have no default for the switch, since llama-server always sets it."""
+    if "enable_thinking" not in model.chat_template or HAS_DEFAULT.search(model.chat_template):
+        return False
+    with suppress(RequestError):
+        return model.render(Chat(PROBE)).rstrip().endswith(closing)
+    return False
 
 
 def stands(effort: str, chat: Chat, model: Model) -> bool:

@@ -2,34 +2,22 @@
 
 import asyncio
 import hashlib
-import json
 import re
 import threading
 from collections import OrderedDict
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import is_lark_syntax
+from llguidance import LLMatcher, LLParserLimits
 
 from gateway import Constraint, Tokenizer
-from gateway_structured_output.release import PLAIN_ESCAPES
-from gateway_structured_output.schemas import loosen, rewrite
+from gateway_structured_output.loosening import ever_looser
+from gateway_structured_output.sources import Separators, source_of
 from gateway_structured_output.trials import Trials
 from gateway_structured_output.vocabulary import build_tables
 
-# It forces no text, so it can allow line breaks. Denied them, a model often begins with `{"": `.
-ANY_OBJECT = r"""
-start: object
-object: "{" (BREAK? STRING COLON value (NEXT STRING COLON value)* BREAK?)? "}"
-array: "[" (BREAK? value (NEXT value)* BREAK?)? "]"
-value: object | array | STRING | NUMBER | "true" | "false" | "null"
-STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
-NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
-BREAK: /\n[ \t]{0,15}/
-NEXT: COMMA | "," BREAK
-"""
-GBNF_ESCAPE = re.compile(r"\\(?:u(0[0-9A-Fa-f]{3})|U(000[0-9A-Fa-f]{5})|.)")
+# Its usual 2,000 would not do for as many tools as a request may have.
+LIMITS = LLParserLimits(max_items_in_row=10_000)
 # llguidance's errors that do not name their keyword, or do so in terms of its own options.
 WORDING = {
     r"^oneOf .*": "oneOf is supported only where no value can match two of its options",
@@ -39,6 +27,10 @@ WORDING = {
     r"^(Unable to determine if regex|Regex) is empty": "no string is known to fit the pattern",
     r"^(Resource|Pointer|Anchor|circular ref)": r"a $ref cannot be followed: \1",
     r"^panic: .*u16::MAX.*": "it is too large to compile",
+    r"^(Parser Error: )?Current row has \d+ items; max is (\d+).*": (
+        r"over \2 alternatives are open at one point, as in an object with thousands of optional "
+        "properties"
+    ),
     r"^NoExtensionBias": "the model has no token that can come next",
 }
 
@@ -83,7 +75,7 @@ class Compilation:
 
 class Compiler:
     def __init__(
-        self, tokenizer: Tokenizer, trials: Trials, separators: tuple[str, str], cache_size: int
+        self, tokenizer: Tokenizer, trials: Trials, separators: Separators, cache_size: int
     ) -> None:
         self._tokenizer = tokenizer
         self._tables = build_tables(tokenizer)
@@ -117,11 +109,11 @@ class Compiler:
 
     def _enforceable(self, rule: Constraint, abandoned: threading.Event) -> Constraint:
         """The rule, or as much of it as can be enforced. Tried alone, so that it gets the blame."""
-        if not rule.strict:
+        for looser in () if rule.strict else ever_looser(rule.value):
             with suppress(ValueError):
                 self._grammar(rule, abandoned)
                 return rule
-            rule = replace(rule, value=loosen(rule.value))
+            rule = replace(rule, value=looser)
         try:
             self._grammar(rule, abandoned)
         except ValueError as problem:
@@ -129,9 +121,9 @@ class Compiler:
         return rule
 
     def _grammar(self, constraint: Constraint, abandoned: threading.Event) -> Grammar:
-        kind, text = self._source(constraint)
+        kind, text = source_of(constraint, self._separators)
         grammar = self._trials.run(kind, text, abandoned)
-        matcher = LLMatcher(self._tables, grammar, log_level=0)
+        matcher = LLMatcher(self._tables, grammar, log_level=0, limits=LIMITS)
         opening = matcher.compute_ff_tokens()
         # Some faults show only in the first mask.
         matcher.compute_bitmask()
@@ -139,32 +131,6 @@ class Compiler:
             raise ValueError(explain(matcher.get_error()))
         source = {kind: text} if kind in ("json", "regex") else {"lark": grammar}
         return Grammar(self._tokenizer, matcher, opening, source)
-
-    def _source(self, constraint: Constraint) -> tuple[str, str]:
-        """llguidance's name for the language, and the text in it."""
-        kind, value = constraint.kind, constraint.value
-        comma, colon = self._separators
-        if kind == "json_object":
-            return "lark", f"{ANY_OBJECT}COMMA: {json.dumps(comma)}\nCOLON: {json.dumps(colon)}"
-        if constraint.rules:
-            schemas = ((name, self._source(rule)[1]) for name, rule in constraint.rules.items())
-            return "lark", value + "".join(f"\n{name}: %json {text}" for name, text in schemas)
-        if kind == "json":
-            layout = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-            value = {**rewrite(value), "x-guidance": layout | PLAIN_ESCAPES}
-        elif kind == "grammar" and not is_lark_syntax(value):
-            value = GBNF_ESCAPE.sub(_spell_escape, value)
-        return kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _spell_escape(match: re.Match[str]) -> str:
-    """llguidance's converter drops the leading zeros of these."""
-    if not (digits := match[1] or match[2]):
-        return match[0]
-    letter = chr(int(digits, 16))
-    if letter < " " or letter in "[]^-":
-        return f"\\x{ord(letter):02x}"
-    return f"\\{letter}" if letter in '"\\' else letter
 
 
 def explain(error: str) -> str:

@@ -7,7 +7,7 @@ import re
 from itertools import count
 from typing import Any, TypeAlias
 
-from gateway_structured_output.formats import restate_format
+from gateway_structured_output.formats import restate_format, restate_pattern
 from gateway_structured_output.logic import ANNOTATIONS, Overlaps, Schema, negate
 from gateway_structured_output.numeric import tighten_numbers
 from gateway_structured_output.references import References
@@ -27,13 +27,7 @@ IDLE: dict[str, tuple[object, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "deprecated": (True, False),
 }
-# These are enforced whatever they hold, or nearly so.
-PLAIN = {
-    *("type", "enum", "const", "$ref", "anyOf", "allOf", "$defs", "definitions"),
-    *("properties", "required", "additionalProperties"),
-    *("items", "prefixItems", "minItems", "maxItems", "minLength", "maxLength"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-}
+COUNTS = {f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")}
 MOST_EXCLUSIVE_OPTIONS = 8
 DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
 
@@ -45,26 +39,6 @@ def rewrite(schema: Keywords) -> Keywords:
         return _Rewriter(schema).run()
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"it is not a valid JSON schema: {error}") from None
-
-
-def loosen(schema: Any) -> Any:
-    """Only the plain keywords, with `oneOf` read as `anyOf`."""
-    if isinstance(schema, list):
-        return list(map(loosen, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for keyword, value in schema.items():
-        keyword = "anyOf" if keyword == "oneOf" else keyword
-        if keyword in NAMING and isinstance(value, dict):
-            kept[keyword] = {name: loosen(each) for name, each in value.items()}
-        else:
-            kept[keyword] = loosen(value) if keyword in NESTING else value
-    if "patternProperties" in kept:  # Its keys would count as additional.
-        kept.pop("additionalProperties", None)
-    if isinstance(reference := kept.get("$ref"), str):
-        kept["$ref"] = reference.replace("/oneOf/", "/anyOf/")
-    return {keyword: value for keyword, value in kept.items() if keyword in PLAIN}
 
 
 class _Rewriter:
@@ -94,11 +68,14 @@ class _Rewriter:
                 schema[keyword] = {name: self._rewrite(each) for name, each in value.items()}
             elif keyword == "$ref":
                 schema[keyword] = self._relocate(value)
+            elif keyword in COUNTS and isinstance(value, float) and value.is_integer():
+                schema[keyword] = int(value)
             elif value not in IDLE.get(keyword, ()):
                 schema[keyword] = value
         tighten_numbers(schema)
         _check_counts(schema)
         restated = [
+            *restate_pattern(schema),
             *restate_format(schema),
             *_restate_one_of(schema, original, self._overlaps),
             *_restate_dependencies(schema),

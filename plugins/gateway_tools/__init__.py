@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pydantic import BaseModel
@@ -22,13 +22,19 @@ from gateway import (
     hookimpl,
 )
 from gateway_tools import history
+from gateway_tools.families import FALLBACK
 from gateway_tools.fields import Fields, Offer, read_offer
-from gateway_tools.formats import FALLBACK, ToolFormat
-from gateway_tools.grammar import Grammar, can_write
+from gateway_tools.formats import Format, ToolFormat
+from gateway_tools.grammar import constraint_for, read_arguments
 from gateway_tools.parser import CallParser
 from gateway_tools.template import Template, can_show
 
 PART = "tool_calls"
+
+
+@dataclass(frozen=True)
+class Calls(Alternative):
+    parser: Callable[[], CallParser] = field(kw_only=True, repr=False, compare=False)
 
 
 class Tools:
@@ -63,36 +69,37 @@ class Tools:
     ) -> Generation:
         chat, template = generation.prompt, self._template(model)
         assert isinstance(chat, Chat)
+        chat = replace(chat, messages=tuple(history.normalised(chat.messages)))
+        format = chosen.format() if chosen else template.format
         if not offer:
-            return replace(generation, prompt=_recalling(chat, template))
-        tokenizer = model.require_tokenizer("tools")
-        format = chosen or template.format
-        if not format or not can_write(format, offer, tokenizer):
-            format, template = FALLBACK, replace(template, shows_tools=False)
+            shows_calls = template.shows_calls_alone
+            return replace(generation, prompt=_recalling(chat, format, shows_calls=shows_calls))
+        if not format or not (shapes := read_arguments(offer, format)):
+            template = Template(None, shows_tools=False, shows_calls=False, shows_calls_alone=False)
+            format, shapes = FALLBACK, read_arguments(offer, FALLBACK) or {}
         elif template.shows_tools and not can_show(offer.shown, model):
             template = replace(template, shows_tools=False)
-        constraint = Grammar(format, tokenizer).constraint(offer)
         outline = generation.outline
-        calls = Alternative(
+        calls = Calls(
             PART,
-            constraint,
+            constraint_for(offer, shapes, format, model.require_tokenizer("tools")),
             _triggers(format, offer, outline),
             at_start=not format.trigger,
             has_preface=template.shows_tools,
+            ends_aside=tuple(format.starts()) if format.trigger else (),
+            parser=partial(CallParser, format, shapes),
         )
         outline = replace(outline, alternatives=(*outline.alternatives, calls))
         return replace(
             generation,
             prompt=_offering(chat, offer, format, template),
             outline=replace(outline, may_answer=False) if offer.is_required else outline,
-            fields={**generation.fields, "tool_format": format},
         )
 
     @hookimpl
     def gateway_transform(self, generation: Generation) -> Transform | None:
-        if not any(each.name == PART for each in generation.outline.alternatives):
-            return None
-        return partial(_report_calls, Fields.model_validate(generation.fields))
+        calls = (each for each in generation.outline.alternatives if isinstance(each, Calls))
+        return next((partial(_report_calls, each) for each in calls), None)
 
     def _template(self, model: Model) -> Template:
         if model not in self._templates:
@@ -100,48 +107,43 @@ class Tools:
         return self._templates[model]
 
 
-def _offering(chat: Chat, offer: Offer, format: ToolFormat, template: Template) -> Chat:
+def _offering(chat: Chat, offer: Offer, format: Format, template: Template) -> Chat:
     if "tools" in chat.template_kwargs:
         message = "chat_template_kwargs: 'tools' is a field of the request itself."
         raise RequestError(message, param="chat_template_kwargs")
     if template.shows_tools:
-        chat = _recalling(chat, replace(template, shows_calls=True))
+        chat = _recalling(chat, format, shows_calls=template.shows_calls)
         return replace(chat, template_kwargs={**chat.template_kwargs, "tools": offer.shown})
-    messages = history.as_text(history.normalised(chat.messages, short_ids=True), format)
-    messages = history.with_instructions(messages, offer, format, as_system=template.shows_system)
-    return replace(chat, messages=tuple(messages))
+    if format is template.format:
+        messages = _recalling(chat, format, shows_calls=template.shows_calls_alone).messages
+    else:
+        messages = tuple(history.results_as_text(history.calls_as_text(chat.messages, format)))
+    return replace(chat, messages=tuple(history.with_instructions(messages, offer, format)))
 
 
-def _recalling(chat: Chat, template: Template) -> Chat:
-    messages = history.normalised(chat.messages, short_ids=template.needs_short_ids)
-    if not template.shows_calls:
-        messages = history.as_text(messages, FALLBACK)
-    elif template.format and template.format.separator is None:
-        messages = list(history.one_call_a_turn(messages))
-    return replace(chat, messages=tuple(messages))
+def _recalling(chat: Chat, format: Format | None, *, shows_calls: bool) -> Chat:
+    if shows_calls:
+        return chat
+    messages = history.calls_as_text(chat.messages, format or FALLBACK)
+    return replace(chat, messages=tuple(messages if format else history.results_as_text(messages)))
 
 
-def _triggers(format: ToolFormat, offer: Offer, outline: Outline) -> tuple[str, ...]:
+def _triggers(format: Format, offer: Offer, outline: Outline) -> tuple[str, ...]:
     if format.trigger:
         return (format.trigger,)
-    if not outline.answer:
-        return tuple(format.starts())
     # An answer in JSON may begin as a bare call does, so only a tool's name tells them apart.
-    return tuple(start for each in offer.callable.values() for start in format.starts(each.name))
+    if outline.answer or format.needs_name:
+        return tuple(start for it in offer.callable.values() for start in format.starts(it.name))
+    return tuple(format.starts())
 
 
-async def _report_calls(
-    fields: Fields, events: AsyncIterator[Event]
-) -> AsyncGenerator[Event, None]:
-    functions = [tool.function for tool in fields.tools]
-    parsers = defaultdict[int, CallParser](
-        partial(CallParser, fields.tool_format or FALLBACK, functions)
-    )
+async def _report_calls(calls: Calls, events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+    parsers = defaultdict[int, CallParser](calls.parser)
     async for event in events:
         if isinstance(event, Delta):
             parser = parsers[event.index]
-            if PART in event.parts and (calls := parser.feed(event.parts[PART])):
-                event = event.adding({"delta": {"tool_calls": calls}})
+            if PART in event.parts and (deltas := parser.feed(event.parts[PART])):
+                event = event.adding({"delta": {"tool_calls": deltas}})
             if event.finish_reason == "stop" and parser.is_whole:
                 event = replace(event, finish_reason="tool_calls")
         yield event

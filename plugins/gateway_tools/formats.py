@@ -1,22 +1,111 @@
-"""The ways in which models write calls. The grammar and the parser are both made from these."""
+"""How a model writes calls, as data. The grammar and the parser are both made from it."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from gateway import RequestObject
 
+PLACEHOLDER = re.compile(r"\{(name|arguments|id|key|value|index|label|option|type)\}")
 ID_LENGTH = 9  # As Mistral's templates insist.
-PLACEHOLDER = re.compile(r"\{(name|arguments|id|key|value)\}")
+# What a model may write for these. The gateway gives each call an id of its own.
+FREE = {
+    "id": f"[A-Za-z0-9]{{{ID_LENGTH}}}",
+    "index": "[0-9]{1,6}",
+    "label": "[A-Za-z0-9_.:-]{1,64}",
+}
+# Python and llguidance differ on `\w`.
+LETTERS = r"A-Za-z0-9_$@\u00c0-\u167f\u3040-\ud7ff"
+ANY_KEY = f"[{LETTERS}.:-]+"
+AFTER_STRINGS = ",:)]}"
+GEMMA_QUOTE = '<|"|>'
 
 
 class Call(NamedTuple):
     name: str
-    arguments: Any
+    arguments: Mapping[str, Any]
     id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """The first six fields are those of `ToolFormat`."""
+
+    call: str
+    trigger: str | None = None
+    openings: Sequence[str] = ("",)
+    separator: str | None = None
+    closing: str = ""
+    parameter: str | None = None
+    notation: Literal["json", "python", "gemma", "xml"] = "json"
+    """That of the arguments. `xml` writes a list or an object as parameters too."""
+    variants: Sequence[str] = ()
+    """Other ways to write `call`."""
+    options: Sequence[str] = ("",)
+    """One of these stands for {option}."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """What stands for {type} in `parameter`, for each type of JSON."""
+    wrapping: tuple[str, str] | None = None
+    """What may stand around a parameter's text."""
+    needs_name: bool = False
+    """Whether only a tool's name tells a call from the other parts of a reply."""
+    hint: str | None = None
+    """A text that marks a template as having this format, though it shows no past calls."""
+
+    @property
+    def calls(self) -> list[str]:
+        return [self.call, *self.variants]
+
+    @property
+    def is_json(self) -> bool:
+        return self.notation == "json" and not self.parameter
+
+    @property
+    def has_bare_quotes(self) -> bool:
+        """LFM's templates escape no quotes, so one ends its string only before `AFTER_STRINGS`."""
+        return self.notation == "python"
+
+    def starts(self, name: str | None = None) -> list[str]:
+        """How the calls can begin: up to the name, or as far as this name settles them."""
+        heads = (call.replace("{name}", name) if name else call for call in self.calls)
+        return list({it + start_of(head): None for head in heads for it in self.openings})
+
+    def regex(self, pattern: str, **own: str) -> str:
+        """What a pattern matches. `own` has the regular expressions for its other placeholders."""
+        choices = {"option": self.options, "type": self.types.values()}
+        known = {name: f"(?:{'|'.join(map(re.escape, it))})" for name, it in choices.items()}
+        known |= FREE | own
+        pieces = enumerate(PLACEHOLDER.split(pattern))
+        return "".join(known[piece] if at % 2 else re.escape(piece) for at, piece in pieces)
+
+    def spell(self, calls: Sequence[Call]) -> Iterator[str]:
+        """The format's text and the calls' own in turn. It begins and ends with the format's."""
+        pending = self.openings[0]
+        for index, call in enumerate(calls):
+            values = {"index": str(index), "label": call.id, "option": self.options[0]}
+            values |= {**call._asdict(), "arguments": self.spell_arguments(call.arguments)}
+            first, *rest = PLACEHOLDER.split(self.call)
+            pending += (self.separator or "") * bool(index) + first
+            for placeholder, text in zip(rest[::2], rest[1::2], strict=True):
+                yield from (pending, values[placeholder])
+                pending = text
+        yield pending + self.closing
+
+    def spell_arguments(self, arguments: Mapping[str, Any]) -> str:
+        pairs = arguments.items()
+        if pattern := self.parameter:
+            label = self.types.get("string", "")
+            return "".join(fill(pattern, key=key, value=_text(it), type=label) for key, it in pairs)
+        if self.notation == "python":
+            return f"({', '.join(f'{key}={value!r}' for key, value in pairs)})"
+        if self.notation == "gemma":
+            quoted = (f"{key}:{GEMMA_QUOTE}{_text(value)}{GEMMA_QUOTE}" for key, value in pairs)
+            return f"{{{','.join(quoted)}}}"
+        return _text(arguments)
 
 
 class ToolFormat(RequestObject, frozen=True):
@@ -33,122 +122,28 @@ class ToolFormat(RequestObject, frozen=True):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if [name for name in PLACEHOLDER.findall(self.call) if name != "id"] != [
-            "name",
-            "arguments",
-        ]:
+        if [it for it in PLACEHOLDER.findall(self.call) if it not in FREE] != ["name", "arguments"]:
             raise ValueError("call needs {name}, and then {arguments}")
         if self.parameter is not None:
-            pieces = PLACEHOLDER.split(self.parameter)
-            if pieces[1::2] != ["key", "value"] or not all(map(str.strip, [*pieces, self.tail])):
+            pieces = [*PLACEHOLDER.split(self.parameter), self.call.partition("{arguments}")[2]]
+            if pieces[1:-1:2] != ["key", "value"] or not all(map(str.strip, pieces)):
                 raise ValueError("parameter needs {key}, then {value}, and text around each")
-        for start in self.starts():
+        for start in self.format().starts():
             if not start or not start.startswith(self.trigger or ""):
                 raise ValueError("the calls must begin with some text, and that with the trigger")
         return self
 
-    @property
-    def head(self) -> str:
-        return self.call.partition("{arguments}")[0]
-
-    @property
-    def tail(self) -> str:
-        return self.call.partition("{arguments}")[2]
-
-    def starts(self, name: str | None = None) -> list[str]:
-        """How the calls can begin: up to the name, or as far as this name settles them."""
-        head = self.head.replace("{name}", name) if name else self.head
-        return [opening + PLACEHOLDER.split(head)[0] for opening in self.openings]
-
-    def spell(self, calls: Sequence[Call]) -> str:
-        written = (self.separator or "").join(map(self.spell_one, calls))
-        return self.openings[0] + written + self.closing
-
-    def spell_one(self, call: Call) -> str:
-        if self.parameter and isinstance(call.arguments, dict):
-            pairs = ({"key": key, "value": _text(value)} for key, value in call.arguments.items())
-            arguments = "".join(fill(self.parameter, pair) for pair in pairs)
-        else:
-            arguments = _text(call.arguments)
-        return fill(self.call, {**call._asdict(), "arguments": arguments})
+    def format(self) -> Format:
+        return Format(**dict(self))
 
 
-def fill(pattern: str, values: Mapping[str, str]) -> str:
-    return PLACEHOLDER.sub(lambda found: values[found[1]], pattern)
+def start_of(pattern: str) -> str:
+    return PLACEHOLDER.split(pattern)[0]
+
+
+def fill(pattern: str, **values: str) -> str:
+    return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), pattern)
 
 
 def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-# Small models close a list, where they would write one tagged call after another for ever.
-FALLBACK = ToolFormat(
-    trigger="<tool_call>",
-    openings=["<tool_call>["],
-    call='{"name": "{name}", "arguments": {arguments}}',
-    separator=", ",
-    closing="]</tool_call>",
-)
-# A template has the first of these that it is seen to write. It also shows the separator.
-KNOWN = [
-    ToolFormat(  # Hermes, Qwen 2.5 and 3, Granite 4
-        trigger="<tool_call>",
-        call='<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>',
-    ),
-    ToolFormat(  # Qwen3-Coder, Qwen 3.5, Nemotron 3
-        trigger="<tool_call>",
-        call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
-        parameter="<parameter={key}>\n{value}\n</parameter>\n",
-    ),
-    *(
-        ToolFormat(  # GLM
-            trigger="<tool_call>",
-            call=f"<tool_call>{{name}}{gap}{{arguments}}</tool_call>",
-            parameter=f"<arg_key>{{key}}</arg_key>{gap}<arg_value>{{value}}</arg_value>{gap}",
-        )
-        for gap in ("\n", "")
-    ),
-    *(
-        ToolFormat(  # Mistral 7B, Nemo
-            trigger="[TOOL_CALLS]",
-            openings=[f"[TOOL_CALLS]{gap}["],
-            call='{"name": "{name}", "arguments": {arguments}, "id": "{id}"}',
-            closing="]",
-        )
-        for gap in ("", " ")
-    ),
-    *(
-        ToolFormat(  # Mistral Small 3.2, Devstral, Ministral 3
-            trigger="[TOOL_CALLS]", call=f"[TOOL_CALLS]{{name}}{id}[ARGS]{{arguments}}"
-        )
-        for id in ("[CALL_ID]{id}", "")
-    ),
-    *(
-        ToolFormat(  # Nemotron Nano 2, Apriel, MiniMax M1
-            trigger=f"<{tag}>",
-            openings=[f"<{tag}>{before}"],
-            call='{"name": "{name}", "arguments": {arguments}}',
-            closing=f"{after}</{tag}>",
-        )
-        for tag, before, after in (
-            ("TOOLCALL", *"[]"),
-            ("tool_calls", *"[]"),
-            ("tool_calls", *"\n\n"),
-        )
-    ),
-    ToolFormat(  # MiniMax M2
-        trigger="<minimax:tool_call>",
-        openings=["<minimax:tool_call>\n"],
-        call='<invoke name="{name}">\n{arguments}</invoke>',
-        parameter='<parameter name="{key}">{value}</parameter>\n',
-        closing="\n</minimax:tool_call>",
-    ),
-    ToolFormat(  # Llama 3
-        openings=[
-            tag + brace
-            for tag in ("", "<|python_tag|>")
-            for brace in ("{", '{"type": "function", ')
-        ],
-        call='"name": "{name}", "parameters": {arguments}}',
-    ),
-]

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json
 
-from gateway import RequestError
+from gateway import Markup, RequestError
 from gateway_tools.fields import Offer
-from gateway_tools.formats import ID_LENGTH, Call, ToolFormat
+from gateway_tools.formats import ID_LENGTH, Call, Format
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -32,60 +32,42 @@ def uses_tools(messages: Sequence[Message]) -> bool:
     return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
 
 
-def normalised(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
+def normalised(messages: Sequence[Message]) -> list[Message]:
     """Templates want arguments as an object, and take the mere key `tool_calls` for a call."""
-    rename = _short_id if short_ids else str
     result: list[Message] = []
     for at, message in enumerate(map(dict, messages)):
         calls, path = message.pop("tool_calls", []), f"messages[{at}].tool_calls"
         if not isinstance(calls, list):
             raise RequestError(f"{path}: should be a list.", param=path)
         if calls := [_read_call(call, f"{path}[{index}]") for index, call in enumerate(calls)]:
-            message["tool_calls"] = [{**call, "id": rename(call.get("id", ""))} for call in calls]
-        if "tool_call_id" in message:
-            message["tool_call_id"] = rename(message["tool_call_id"])
+            message["tool_calls"] = [{**call, "id": str(call.get("id", ""))} for call in calls]
         result.append(message)
     return result
 
 
-def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each of several calls gets a turn of its own, just before its result."""
-    waiting: list[Message] = []
-    for message in messages:
-        if message["role"] != "tool":
-            yield from waiting
-            waiting = []
-        elif waiting:
-            # Some clients give every call the same id, or none. Their results are in order.
-            id = message.get("tool_call_id")
-            own = (at for at, turn in enumerate(waiting) if turn["tool_calls"][0]["id"] == id)
-            content = waiting[0]["content"]
-            waiting[0] = {**waiting[0], "content": ""}
-            yield {**waiting.pop(next(own, 0)), "content": content}
-        if len(calls := message.get("tool_calls", ())) > 1:
-            waiting = [{**message, "content": "", "tool_calls": [call]} for call in calls]
-            waiting[0] = {**message, "tool_calls": calls[:1]}
-        else:
-            yield message
-    yield from waiting
+def calls_as_text(messages: Sequence[Message], format: Format) -> list[Message]:
+    turns: list[Message] = []
+    for message in map(dict, messages):
+        if calls := message.pop("tool_calls", None):
+            made = [Call(**each["function"], id=_short_id(each["id"])) for each in calls]
+            message["content"] = _joined(message["content"], "\n", ["", *format.spell(made)])
+        turns.append(message)
+    return turns
 
 
-def as_text(messages: Sequence[Message], format: ToolFormat) -> list[Message]:
-    """Results become the user's turn, and join the next, since some templates insist on turns."""
+def results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """They become the user's turn, or join the next."""
     turns: list[Message] = []
     results: list[str] = []
     for message in map(dict, messages):
-        if calls := message.pop("tool_calls", None):
-            made = [Call(**each["function"], id=each["id"]) for each in calls]
-            message["content"] = f"{message['content']}\n{format.spell(made)}".lstrip("\n")
         if message["role"] == "tool":
             text = message["content"].replace("</tool_response", "<\\/tool_response")
             results.append(f"<tool_response>\n{text}\n</tool_response>")
             continue
-        if message["role"] == "user":
-            message["content"] = "\n".join([*results, message["content"]])
-        else:
+        if message["role"] != "user":
             turns += _turn_of(results)
+        elif results:
+            message["content"] = "\n".join([*results, message["content"]])
         turns.append(message)
         results = []
     return turns + _turn_of(results)
@@ -95,17 +77,21 @@ def _turn_of(results: list[str]) -> list[Message]:
     return [{"role": "user", "content": "\n".join([*results, AFTER_RESULTS])}] if results else []
 
 
-def with_instructions(
-    messages: Sequence[Message], offer: Offer, format: ToolFormat, *, as_system: bool
-) -> list[Message]:
+def with_instructions(messages: Sequence[Message], offer: Offer, format: Format) -> list[Message]:
     tools = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in offer.shown)
-    text = INSTRUCTIONS.format(tools=tools, example=format.spell([EXAMPLE]))
+    before, after = INSTRUCTIONS.split("{example}")
+    parts = [before.format(tools=tools), "".join(format.spell([EXAMPLE])), after]
     first, *rest = messages
-    if first["role"] in ("system", "developer"):
-        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    if as_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+    if first["role"] not in ("system", "developer"):
+        first, rest = {"role": "system", "content": ""}, list(messages)
+    return [{**first, "content": _joined(first["content"], "\n\n", parts)}, *rest]
+
+
+def _joined(content: str, gap: str, parts: list[str]) -> Markup:
+    """`parts` are as `Markup` takes them."""
+    own = [*content.parts] if isinstance(content, Markup) else [content]
+    own += [] if len(own) % 2 else [""]
+    return Markup.of(*own[:-1], own[-1] + gap * bool(content) + parts[0], *parts[1:])
 
 
 def _read_call(call: Any, path: str) -> dict[str, Any]:
@@ -126,7 +112,7 @@ def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
     return {MALFORMED: arguments}
 
 
-def _short_id(id: object) -> str:
-    if isinstance(id, str) and len(id) == ID_LENGTH and id.isalnum():
+def _short_id(id: str) -> str:
+    if len(id) == ID_LENGTH and id.isalnum():
         return id
-    return hashlib.sha256(str(id).encode()).hexdigest()[:ID_LENGTH]
+    return hashlib.sha256(id.encode()).hexdigest()[:ID_LENGTH]

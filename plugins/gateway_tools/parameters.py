@@ -1,63 +1,88 @@
-"""A tool's schema: as one object, or a parameter at a time for the formats that write it so."""
+"""The rules for arguments that each have their own tags, within which a string has no quotes."""
 
-import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
-ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
-DEFINITIONS = ("$defs", "definitions")
-SIMPLE = {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *ANNOTATIONS}
-OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+from gateway_tools.formats import ANY_KEY, Format, start_of
+from gateway_tools.lark import ANY_TEXT, Rules, either, quoted, series
+from gateway_tools.schemas import Option, Shape
+from gateway_tools.values import Values, but, counts
 
-
-@dataclass(frozen=True)
-class Parameter:
-    schema: dict[str, Any]
-    is_required: bool
-    is_text: bool
-    """Whether it is written as it is. Any other value is written as JSON."""
-    choices: list[str] | None
-    is_nullable: bool
+ITEM = "item"
+BRACKETS = {"array": "[", "object": "{"}
 
 
-def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without arguments that the tool does not list, which a small model would add for ever."""
-    others = {"additionalProperties": False} if _lists_everything(schema) else {}
-    return {"type": "object", **others, **schema}
+class Parameters:
+    def __init__(self, format: Format, rules: Rules, values: Values) -> None:
+        self._format, self._rules, self._values = format, rules, values
+        self._head, _, tail = (format.parameter or "").partition("{value}")
+        self._ending = start_of(tail)
+        self._rest = tail.removeprefix(self._ending)
+        self._nests = format.notation == "xml"
+
+    def mapping(self, option: Option) -> str:
+        members = {key: self._parameter(quoted(key), it) for key, it in option.properties.items()}
+        other = None
+        if option.others:
+            listed = [*option.keywords.get("properties", ()), *members]
+            key = self._rules.terminal(but(f"/{ANY_KEY}/", list(map(quoted, listed))))
+            other = self._parameter(key, option.others)
+        if not members and not other:
+            return ""
+        needed = option.required - set(implied_nulls(option) if self._nests else ())
+        required = [members.pop(key) for key in list(members) if key in needed]
+        inside = self._rules.members(required, list(members.values()), other, "")
+        return inside if required else f"({inside})?"
+
+    def _parameter(self, key: str, shape: Shape) -> str:
+        rules, types = self._rules, self._format.types
+        choices = []
+        for label in dict.fromkeys(types.values()) or [""]:
+            if options := tuple(each for each in shape if types.get(each.type, label) == label):
+                value = self._value(options)
+                head = rules.sequence(self._head, {"key": key, "type": rules.literal(label)})
+                choices.append(f"{head} {value} {rules.sequence(self._rest, {'key': key})}")
+        return rules.rule(" | ".join(choices))
+
+    def _value(self, options: Shape) -> str:
+        return self._values.later(options, lambda: " | ".join(self._spellings(options)))
+
+    def _spellings(self, options: Shape) -> Iterator[str]:
+        """Each takes the ending too."""
+        rules, values = self._rules, self._values
+        texts = [values.text(each) for each in options if each.type == "string"]
+        # A word may begin as a text does, and the lexer follows only the longer of the two.
+        words = [each for each in options if each.type in ("null", "boolean")]
+        spelt = [quoted(word) for each in words for word in values.words(each)]
+        for option in options:
+            if option.type in BRACKETS and self._nests:
+                yield f"{self._nested(option)} {rules.literal(self._ending)}"
+            elif option.type != "string" and not (texts and option in words):
+                yield f"{values.option(option)} {rules.literal(self._ending)}"
+        if self._nests and any(each.type == "null" for each in options) and not texts:
+            yield rules.literal(self._ending)
+        if not texts:
+            return
+        taken = [BRACKETS[it.type] for it in options if it.type in BRACKETS and not self._nests]
+        if wrapping := self._format.wrapping:
+            taken.append(wrapping[0])
+            yield rules.text(f"{quoted(wrapping[0])} {either(texts)}", wrapping[1] + self._ending)
+        others = [f"{quoted(start)} {ANY_TEXT}" for start in taken]
+        yield rules.text(but(either([*texts, *spelt]), others), self._ending)
+
+    def _nested(self, option: Option) -> str:
+        if option.type == "object":
+            return self.mapping(option)
+        least, most = counts(option)
+        if most == 0:
+            return ""
+        items = series(self._parameter(quoted(ITEM), option.items), "", least, most)
+        return items if least else f"({items})?"
 
 
-def split(schema: dict[str, Any]) -> dict[str, Parameter] | None:
-    """None unless the parameters, each by itself, say all that the schema does."""
-    if not _lists_everything(schema) or schema.get("additionalProperties", False) is not False:
-        return None
-    if OTHER_REFERENCE.search(json.dumps(schema)):
-        return None
-    shared = {key: schema[key] for key in DEFINITIONS if key in schema}
-    found = {}
-    for key, own in schema["properties"].items():
-        if not isinstance(own, dict) or not re.fullmatch(r"[\w.:-]+", key):
-            return None
-        is_required = key in schema.get("required", ())
-        found[key] = Parameter({**own, **shared}, is_required, *_as_text(own))
-    return found
-
-
-def _lists_everything(schema: dict[str, Any]) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if schema.keys() - SIMPLE or not isinstance(properties, dict) or not isinstance(required, list):
-        return False
-    return all(isinstance(key, str) and key in properties for key in required)
-
-
-def _as_text(schema: dict[str, Any]) -> tuple[bool, list[str] | None, bool]:
-    rest = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-    if rest == {"type": "string"}:
-        return True, None, False
-    if rest in ({"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}):
-        return True, None, True
-    choices = rest.pop("enum", None)
-    listed = isinstance(choices, list) and rest in ({}, {"type": "string"}) and bool(choices)
-    if listed and all(isinstance(each, str) and re.fullmatch(r"[^<\n]+", each) for each in choices):
-        return True, choices, False
-    return False, None, False
+def implied_nulls(option: Option) -> list[str]:
+    """In `xml`, a null is left out, even where its key is required."""
+    return [
+        key
+        for key, shape in option.properties.items()
+        if key in option.required and any(each.type == "null" for each in shape)
+    ]

@@ -1,48 +1,58 @@
 """Reads calls as they are written. The grammar has seen to it that they are well formed."""
 
-import json
+import operator
 import re
 import secrets
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from gateway_tools import parameters
-from gateway_tools.fields import Function
-from gateway_tools.formats import ID_LENGTH, PLACEHOLDER, ToolFormat
-from gateway_tools.grammar import ending_of
+from gateway_tools.formats import ANY_KEY, PLACEHOLDER, Format, start_of
+from gateway_tools.parameters import BRACKETS, ITEM, implied_nulls
+from gateway_tools.scanner import WORDS, Scanner, Waiting, escaped
+from gateway_tools.schemas import Option, Shape
 
-T = TypeVar("T")
-Waiting: TypeAlias = Generator[None, None, T]
-"""It yields when it needs more text."""
-
-NULLS = ("null", "None")
+WORD = re.compile(r"[\w.+-]{0,400}")
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(?P<fraction>(\.[0-9]+)?([eE][+-]?[0-9]+)?)")
+BOUNDS: dict[str, Callable[[float, float], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, factor: factor != 0 and value % factor == 0,
+}
+EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
 
 
 class CallParser:
-    def __init__(self, format: ToolFormat, functions: Iterable[Function]) -> None:
+    def __init__(self, format: Format, shapes: Mapping[str, Shape]) -> None:
         self.is_whole = False
         """Whether there is a call, and the last one has all its arguments."""
-        self._format = format
-        self._functions = {each.name: each for each in functions}
-        self._text = ""
+        self._format, self._shapes = format, shapes
+        self._head, _, self._tail = (format.parameter or "").partition("{value}")
+        self._ending = start_of(self._tail)
+        self._scanner = Scanner(self._emit, has_bare_quotes=format.has_bare_quotes)
         self._index = -1
         self._news: dict[int, dict[str, Any]] = {}
         self._reading = self._calls()
 
     def feed(self, text: str) -> list[dict[str, Any]]:
         """OpenAI's deltas, with one at most for each call."""
-        self._text, self._news = self._text + text, {}
+        self._scanner.text, self._news = self._scanner.text + text, {}
         next(self._reading)
         return list(self._news.values())
 
     def _calls(self) -> Waiting[None]:
         format = self._format
-        follows = (
-            "|".join(map(_start, [format.parameter, format.tail])) if format.parameter else "{"
+        end = format.regex(_opening_of(format.call.partition("{arguments}")[2]))
+        follows = f"{re.escape(start_of(self._head))}|{end}" if format.parameter else "[{(]"
+        heads = (call.partition("{arguments}")[0] for call in format.calls)
+        names = r"([A-Za-z0-9_.:-]{1,128})"
+        head = re.compile(
+            f"(?:{'|'.join(format.regex(it, name=names) for it in heads)})(?={follows})"
         )
-        head = re.compile(f"{_pattern(format.head, self._functions)}(?={follows})")
         while True:
-            name = (yield from self._find(head))["chosen"]
+            found = yield from self._scanner.find(head.search)
+            name = next(filter(None, found.groups()))
             self._index, self.is_whole = self._index + 1, False
             self._news[self._index] = {
                 "index": self._index,
@@ -51,79 +61,83 @@ class CallParser:
                 "function": {"name": name, "arguments": ""},
             }
             if format.parameter:
-                listed = parameters.split(self._functions[name].parameters) or {}
-                yield from self._parameters(format.parameter, listed)
+                yield from self._members(self._shapes[name], end, is_list=False)
             else:
-                yield from self._json(None)
+                yield from self._scanner.value()
             self.is_whole = True
 
-    def _parameters(
-        self, pattern: str, listed: Mapping[str, parameters.Parameter]
-    ) -> Waiting[None]:
-        start, ending = pattern.partition("{value}")[0], ending_of(pattern)
-        either = re.compile(f"{_pattern(start, listed)}|{_start(self._format.tail)}")
-        self._emit("{")
-        comma = ""
-        while key := (yield from self._find(either))["chosen"]:
-            self._emit(f'{comma}"{key}": ')
-            comma = ", "
-            if listed[key].is_text:
-                yield from self._bare_text(ending, NULLS if listed[key].is_nullable else ())
-            else:
-                yield from self._json(ending)
-            self._text = self._text.removeprefix(ending)
-        self._emit("}")
+    def _members(self, options: Shape, end: str, *, is_list: bool) -> Waiting[None]:
+        """Parameters, up to and with the text that matches `end`."""
+        format, seen = self._format, list[str]()
+        listed = (re.escape(key) for each in options for key in each.properties)
+        keys = "|".join([*listed, ANY_KEY])
+        head = format.regex(self._head, key=f"(?P<key>{keys})", type=r"(?P<type>\w+)")
+        either = re.compile(f"{end}|{head}")
+        self._emit("[" if is_list else "{")
+        while (key := (found := (yield from self._scanner.find(either.match)))["key"]) is not None:
+            self._emit(", " * bool(seen) + ("" if is_list else f'"{escaped(key)}": '))
+            seen.append(key)
+            shapes = (it.items if is_list else it.properties.get(key, it.others) for it in options)
+            label = found.groupdict().get("type")
+            shape = (each for shape in shapes for each in shape)
+            yield from self._value(
+                tuple(it for it in shape if format.types.get(it.type, label) == label)
+            )
+            rest = format.regex(self._tail.removeprefix(self._ending), key=f"(?:{keys})")
+            yield from self._scanner.find(re.compile(rest).match)
+        if format.notation == "xml" and len(options) == 1:
+            missing = [key for key in implied_nulls(options[0]) if key not in seen]
+            nulls = [f'"{escaped(key)}": null' for key in missing]
+            self._emit(", " * bool(seen and nulls) + ", ".join(nulls))
+        self._emit("]" if is_list else "}")
 
-    def _json(self, ending: str | None) -> Waiting[None]:
-        """Passes on a value that `ending` follows, or else an object."""
-        at = depth = 0
-        in_string = is_escaped = False
-        while True:
-            ahead = self._text[at : at + len(ending or " ")]
-            may_end = ending and not (in_string or depth) and ending.startswith(ahead)
-            if may_end and ahead == ending:
-                break
-            if may_end or not ahead:
-                self._emit(self._take(at))
-                at = 0
-                yield
-                continue
-            letter, at = ahead[0], at + 1
-            if in_string:
-                in_string = is_escaped or letter != '"'
-                is_escaped = letter == "\\" and not is_escaped
-            else:
-                in_string = letter == '"'
-                depth += (letter in "{[") - (letter in "]}")
-            if not (ending or depth):
-                break
-        self._emit(self._take(at))
-
-    def _bare_text(self, ending: str, nulls: tuple[str, ...]) -> Waiting[None]:
-        for null in nulls:
-            while (null + ending).startswith(self._text) and self._text != null + ending:
-                yield
-            if self._text.startswith(null + ending):
-                self._take(len(null))
-                self._emit("null")
+    def _value(self, shape: Shape) -> Waiting[None]:
+        """It takes the ending too."""
+        scanner, ending, types = self._scanner, self._ending, {each.type for each in shape}
+        if self._format.notation == "xml" and "json" not in types:
+            if (yield from self._nested(shape)):
                 return
-        self._emit('"')
-        while (end := self._text.find(ending)) < 0:
-            starts = range(max(len(self._text) - len(ending), 0), len(self._text) + 1)
-            safe = next(at for at in starts if ending.startswith(self._text[at:]))
-            self._emit(_escaped(self._take(safe)))
-            yield
-        self._emit(_escaped(self._take(end)) + '"')
+        else:
+            for start in '[{"' if "json" in types else (BRACKETS[it] for it in types & {*BRACKETS}):
+                if (yield from scanner.sees(start)):
+                    yield from scanner.value()
+                    yield from scanner.find(re.compile(re.escape(ending)).match)
+                    return
+        if types != {"string"} and (word := (yield from self._word())):
+            spelt = WORDS.get(word, word)
+            if "string" not in types or any(_fits(spelt, each) for each in shape):
+                scanner.take(len(word + ending))
+                return self._emit(spelt)
+        if (wrapping := self._format.wrapping) and (yield from scanner.sees(wrapping[0])):
+            scanner.take(len(wrapping[0]))
+            ending = wrapping[1] + ending
+        yield from scanner.bare_text(ending)
 
-    def _find(self, pattern: re.Pattern[str]) -> Waiting[re.Match[str]]:
-        while not (found := pattern.search(self._text)):
-            yield
-        self._take(found.end())
-        return found
+    def _nested(self, shape: Shape) -> Waiting[bool]:
+        """Reads a value that is empty, or has parameters within. False if it is neither."""
+        scanner, types = self._scanner, {each.type for each in shape}
+        if (yield from scanner.sees(self._ending)):
+            if kind := next(filter(types.__contains__, ("string", "array")), None) or (
+                "object" not in types and "null"
+            ):
+                scanner.take(len(self._ending))
+                self._emit(EMPTY[kind])
+                return True
+        elif not types & {*BRACKETS} or not (yield from scanner.sees(start_of(self._head))):
+            return False
+        item = self._head.replace("{key}", ITEM)
+        is_list = "array" in types and ("object" not in types or (yield from scanner.sees(item)))
+        options = tuple(it for it in shape if it.type == ("array" if is_list else "object"))
+        yield from self._members(options, re.escape(self._ending), is_list=is_list)
+        return True
 
-    def _take(self, size: int) -> str:
-        taken, self._text = self._text[:size], self._text[size:]
-        return taken
+    def _word(self) -> Waiting[str | None]:
+        """The value, if it is one word. The text stays unread."""
+        scanner = self._scanner
+        while (found := WORD.match(scanner.text)) and found.end() == len(scanner.text):
+            yield
+        word = found[0] if found else ""
+        return word if (yield from scanner.sees(self._ending, len(word))) else None
 
     def _emit(self, arguments: str) -> None:
         if arguments:
@@ -131,17 +145,24 @@ class CallParser:
             self._news.setdefault(self._index, blank)["function"]["arguments"] += arguments
 
 
-def _pattern(text: str, names: Iterable[str]) -> str:
-    """Its name or key is the group `chosen`."""
-    chosen = f"(?P<chosen>{'|'.join(map(re.escape, names)) or '(?!)'})"
-    groups = {"name": chosen, "key": chosen, "id": f".{{{ID_LENGTH}}}"}
-    pieces = enumerate(PLACEHOLDER.split(text))
-    return "".join(groups[piece] if at % 2 else re.escape(piece) for at, piece in pieces)
+def _opening_of(tail: str) -> str:
+    """Enough of what follows the arguments to tell it from one more."""
+    pieces = PLACEHOLDER.split(tail)
+    return pieces[0] or f"{{{pieces[1]}}}{pieces[2]}" if tail else ""
 
 
-def _start(text: str) -> str:
-    return re.escape(PLACEHOLDER.split(text)[0])
-
-
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+def _fits(word: str, option: Option) -> bool:
+    """Whether a word that could be a string is also a value of this type."""
+    allowed: Iterable[object] | None = option.keywords.get("enum")
+    if option.type in ("null", "boolean"):
+        values = {"null": None} if option.type == "null" else {"true": True, "false": False}
+        return word in values and (allowed is None or values[word] in allowed)
+    if option.type not in ("integer", "number") or not (found := NUMBER.fullmatch(word)):
+        return False
+    number = float(word) if found["fraction"] else int(word)
+    bounds = {key: it for key, it in option.keywords.items() if type(it) in (int, float)}
+    return (
+        not (found["fraction"] and option.type == "integer")
+        and (allowed is None or number in allowed)
+        and all(BOUNDS[key](number, bound) for key, bound in bounds.items())
+    )

@@ -44,18 +44,18 @@ def test_a_better_backend_that_is_not_installed_is_named(choice, toy):
         toy(), absent=["llama_cpp"]
     )
     assert "Not torch: it needs the `torch`" in choice(toy(), cuda=True, absent=["transformers"])
-    with pytest.raises(StartupError, match=r"(?s)'qwen3'\n.*  torch: .* '\.\[torch\]'"):
-        choice(toy("qwen3"), absent=["transformers"])
+    with pytest.raises(StartupError, match=r"(?s)'gemma2'\n.*  torch: .* '\.\[torch\]'"):
+        choice(toy("gemma2"), absent=["transformers"])
     with pytest.raises(StartupError, match=r"llama_cpp backend cannot run.* '\.\[llama-cpp\]'"):
         choice(toy(), backend="llama_cpp", absent=["llama_cpp"])
 
 
 def test_the_choice_is_logged_with_its_reason(toy, caplog):
     caplog.set_level(logging.INFO, "gateway")
-    with serving({"source": str(toy("qwen3"))}) as client:
+    with serving({"source": str(toy("gemma2"))}) as client:
         assert client.gateway.models[0].backend == "torch"
     assert "Loading m on torch: " in caplog.text
-    assert "llama_cpp: it cannot convert a checkpoint with the architecture 'qwen3'" in caplog.text
+    assert "llama_cpp: it cannot convert a checkpoint with the architecture 'gemma2'" in caplog.text
 
 
 def test_the_serve_script_installs_the_engine_that_will_be_used(toy):
@@ -64,4 +64,4 @@ def test_the_serve_script_installs_the_engine_that_will_be_used(toy):
         return subprocess.check_output([sys.executable, script, *arguments], text=True).strip()
 
     assert extras("a.gguf") == "llama-cpp"
-    assert extras(toy("qwen3")) == extras(toy(), "--backend", "torch") == "torch"
+    assert extras(toy("gemma2")) == extras(toy(), "--backend", "torch") == "torch"

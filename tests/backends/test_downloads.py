@@ -24,6 +24,7 @@ def test_weights_are_fetched_only_after_every_small_file(load, toy, tmp_path, mo
             shutil.copy(toy() / name, snapshot)
         raise StartupError("No space left on device")
 
+    monkeypatch.setattr(hub, "list_files", lambda *_: ["model.safetensors"])
     monkeypatch.setattr(hub, "is_cached", lambda *_: True)
     monkeypatch.setattr(hub, "fetch_file", lambda repository, name, revision: snapshot / name)
     monkeypatch.setattr(hub, "fetch_files", fetch_files)

@@ -64,6 +64,12 @@ def test_thinking_can_be_turned_off_with_or_without_the_templates_help(agent, of
     assert both_ways(client, **off, **SUM)[:2] == ("", '{"sum": 43}')
 
 
+def test_a_template_with_no_default_for_its_switch_lets_the_model_think(agent):
+    client = agent(THINKER.replace("enable_thinking is false", "not enable_thinking"))
+    client.say("<think>Hm</think>Yes")
+    assert both_ways(client)[:2] == ("Hm", "Yes")
+
+
 def test_an_effort_is_the_templates_to_read_or_else_a_budget(agent):
     client = agent(THINKER, plugins={"reasoning": {"budgets": {"low": 4}}})
     client.say("<think>Let me see.</think>")

@@ -20,7 +20,7 @@ def convert(source, **options):
     return find_gguf(ModelSettings(source=str(source)), Options(**options))
 
 
-def rewrite(source, target, **splitting):
+def rewrite(source, target, add=lambda writer: None, **splitting):
     """Without the converter's own keys, so that llama.cpp's tokenizer is used."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(target, "llama", **splitting)
@@ -28,6 +28,7 @@ def rewrite(source, target, **splitting):
         if not name.startswith("GGUF.") and name not in (*OURS, "general.architecture"):
             item_type = field.types[1] if len(field.types) > 1 else None
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
+    add(writer)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     return finish(writer, target)

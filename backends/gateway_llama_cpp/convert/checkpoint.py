@@ -2,14 +2,30 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic.dataclasses import dataclass
 
 from gateway import StartupError
 from gateway_common.sources import CONFIG
 
-ACTIVATIONS = {"llama": "silu", "mistral": "silu", "bert": "gelu"}
+
+class Family(NamedTuple):
+    name: str
+    """llama.cpp's."""
+    activation: str = "silu"
+    pairs_neighbours: bool = False
+    """transformers rotates row i of a head with row i + half. For these, llama.cpp does not."""
+
+
+FAMILIES = {
+    "llama": Family("llama", pairs_neighbours=True),
+    "mistral": Family("llama", pairs_neighbours=True),
+    "smollm3": Family("smollm3", pairs_neighbours=True),
+    "qwen2": Family("qwen2"),
+    "qwen3": Family("qwen3"),
+    "bert": Family("bert", "gelu"),
+}
 WEIGHTS = "model*.safetensors"
 SMALL_FILES = (
     CONFIG,
@@ -26,9 +42,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not path.exists():
         if optional:
             return {}
-        ggufs = ", ".join(sorted(file.name for file in path.parent.glob("*.gguf")))
-        hint = f" To serve a GGUF file, name it as the source: {ggufs}." if ggufs else ""
-        raise StartupError(f"{path} is missing.{hint}")
+        raise StartupError(f"{path} is missing.")
     try:
         return dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError) as error:
@@ -38,8 +52,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 class UnconvertibleError(StartupError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"only plain Llama, Mistral and BERT checkpoints are converted for llama.cpp, and this "
-            f"one has {what}. Serve a GGUF of it instead, as owner/repository:file.gguf or from "
+            f"only plain checkpoints of {', '.join(FAMILIES)} are converted for llama.cpp, and "
+            f"this one has {what}. Serve a GGUF of it instead, as owner/repository:Q4_K_M or from "
             "llama.cpp's convert_hf_to_gguf.py, or set the backend to torch."
         )
         self.what = what
@@ -68,23 +82,28 @@ class Architecture:
         # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
-        if config.get("model_type") not in ACTIVATIONS:
+        if config.get("model_type") not in FAMILIES:
             raise UnconvertibleError(f"the architecture '{config.get('model_type')}'")
         if config.get("quantization_config"):
             raise UnconvertibleError("quantised weights")
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise UnconvertibleError("relative positions")
-        if config.get("hidden_act") not in (None, ACTIVATIONS[config["model_type"]]):
+        if config.get("hidden_act") not in (None, FAMILIES[config["model_type"]].activation):
             raise UnconvertibleError(f"the activation '{config['hidden_act']}'")
         if rope_type not in ("default", "linear", "llama3"):
             raise UnconvertibleError(f"the rotary scaling '{rope_type}'")
+        if config["model_type"] in ("smollm3", "qwen3") and config.get("attention_bias"):
+            raise UnconvertibleError("biases in its attention")
         try:
+            if config["model_type"] == "smollm3" and not _skips_each_fourth_rotation(config):
+                raise UnconvertibleError("another pattern of layers without rotary positions")
+            window = config.get("use_sliding_window", True) and config.get("sliding_window")
             heads, context = config["num_attention_heads"], config["max_position_embeddings"]
             return cls(
                 family=config["model_type"],
                 vocabulary=config["vocab_size"],
-                # llama.cpp's Llama has no sliding window, so it is right only within one.
-                context=min(context, config.get("sliding_window") or context),
+                # llama.cpp has no sliding window for these, so it is right only within one.
+                context=min(context, window or context),
                 width=config["hidden_size"],
                 feed_forward=config["intermediate_size"],
                 layers=config["num_hidden_layers"],
@@ -105,3 +124,10 @@ class Architecture:
         attention = 2 * (self.heads + self.kv_heads) * self.head_width
         embeddings = self.vocabulary * (1 if self.tied else 2)
         return self.width * (self.layers * (attention + 3 * self.feed_forward) + embeddings)
+
+
+def _skips_each_fourth_rotation(config: dict[str, Any]) -> bool:
+    """llama.cpp has that pattern built in."""
+    if not (given := config.get("no_rope_layers")):
+        return bool(config.get("no_rope_layer_interval", 4) == 4)
+    return all(bool(rotates) == bool(number % 4) for number, rotates in enumerate(given, 1))

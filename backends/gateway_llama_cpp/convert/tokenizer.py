@@ -19,6 +19,7 @@ PRE_TOKENIZERS = {
     '"individual_digits": true': "smollm",
     r"\\p{Lu}": "tekken",
     r"\\p{N}{1,3}": "llama-bpe",
+    r"\\p{L}+|\\p{N}|": "qwen2",
     '"use_regex": true': "gpt-2",
 }
 

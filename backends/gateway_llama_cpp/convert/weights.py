@@ -22,7 +22,12 @@ from gateway import SettingError, StartupError
 from gateway_common.cores import usable_cores
 from gateway_common.recipe import read_recipe
 from gateway_common.sources import CONFIG
-from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
+from gateway_llama_cpp.convert.checkpoint import (
+    FAMILIES,
+    Architecture,
+    UnconvertibleError,
+    read_json,
+)
 from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.native import logger, take_errors
 
@@ -75,7 +80,7 @@ def quantize(source: Path, target: Path, quantization: Literal["q8_0", "q4"]) ->
 
 
 def _kind(architecture: Architecture) -> gguf.MODEL_ARCH:
-    return gguf.MODEL_ARCH.BERT if architecture.family == "bert" else gguf.MODEL_ARCH.LLAMA
+    return gguf.MODEL_ARCH[FAMILIES[architecture.family].name.upper()]
 
 
 def _write_sizes(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
@@ -117,7 +122,7 @@ def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
             name = names.get_name(_modern(key), try_suffixes=(".weight", ".bias"))
             if name is None:
                 raise UnconvertibleError(f"the tensor '{key}'")
-            yield Tensor(name, shape, partial(_read, file, key, architecture.head_width))
+            yield Tensor(name, shape, partial(_read, file, key, architecture))
     if architecture.rope_type == "llama3":
         divisors = _llama3_divisors(architecture)
         yield Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
@@ -145,12 +150,11 @@ def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
         raise StartupError(f"{file} is damaged: {error}") from error
 
 
-def _read(file: Path, key: str, head_width: int) -> NDArray[Any]:
+def _read(file: Path, key: str, architecture: Architecture) -> NDArray[Any]:
     with safe_open(file, "numpy") as weights:
         tensor: NDArray[Any] = weights.get_tensor(key)
-    if ".q_proj." in key or ".k_proj." in key:
-        # transformers rotates row i of a head with row i + half; llama.cpp, with its neighbour.
-        halves = tensor.reshape(-1, 2, head_width // 2, *tensor.shape[1:])
+    if FAMILIES[architecture.family].pairs_neighbours and (".q_proj." in key or ".k_proj." in key):
+        halves = tensor.reshape(-1, 2, architecture.head_width // 2, *tensor.shape[1:])
         return halves.swapaxes(1, 2).reshape(tensor.shape)
     return tensor
 

@@ -27,6 +27,10 @@ def _join_parts(content: object) -> object:
     return "\n".join(texts)
 
 
+def _is_thought(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
 class Message(RequestObject):
     """Other keys, such as `name` and `tool_calls`, go to the chat template as they are."""
 
@@ -36,6 +40,22 @@ class Message(RequestObject):
     content: Annotated[
         str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
     ] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _thinking_apart(cls, data: Any) -> Any:
+        """Anthropic's and Mistral's clients send past thinking as a part of the content."""
+        match data:
+            case {"role": "assistant", "content": list(parts)}:
+                if thoughts := [_join_parts(it.get("thinking")) for it in parts if _is_thought(it)]:
+                    if not all(isinstance(each, str) for each in thoughts):
+                        raise ValueError(
+                            "a part of the type 'thinking' needs text as its 'thinking'"
+                        )
+                    thought = "\n".join(map(str, thoughts))
+                    said = [part for part in parts if not _is_thought(part)]
+                    return {**data, "reasoning_content": thought, "content": said}
+        return data
 
     @model_validator(mode="after")
     def _check(self) -> Self:

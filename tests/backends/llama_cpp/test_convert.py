@@ -49,6 +49,10 @@ def copy(tiny, tmp_path):
         {"rope_parameters": LLAMA3_ROPE},
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0}},
         {"model_type": "mistral", "sliding_window": 48},
+        {"model_type": "qwen2", "use_sliding_window": False, "layer_types": None},
+        {"model_type": "qwen3"},
+        {"model_type": "qwen3", "tie_word_embeddings": True},
+        {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
     ],
     ids=str,
 )
@@ -115,6 +119,7 @@ def test_a_conversion_that_is_killed_is_not_taken_for_a_model(copy, load):
     [
         ({"model_type": "gpt2"}, "'gpt2'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "without rotary"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
     ],
@@ -154,6 +159,7 @@ def test_an_odd_checkpoint_is_a_start_up_error(copy, name, changes):
 def test_a_snapshot_that_gains_a_file_is_converted_again(tiny, tmp_path, monkeypatch):
     snapshot = shutil.copytree(tiny, tmp_path / "commit", ignore=lambda *_: ["chat_template.jinja"])
     monkeypatch.setattr(hub, "fetch_file", lambda _, name, revision: snapshot / name)
+    monkeypatch.setattr(hub, "list_files", lambda *_: ["model.safetensors"])
     monkeypatch.setattr(hub, "fetch_files", lambda *_, commit: None)
     assert "tokenizer.chat_template" not in gguf.GGUFReader(convert("someone/tiny")).fields
     shutil.copy(tiny / "chat_template.jinja", snapshot)

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,8 +38,12 @@ def random_outline(chance):
         "aside", "<think>", "</think>", chance.random() < 0.5, chance.choice([None, 0, 4])
     )
     call = Alternative("call", Constraint("regex", b"<call>1", "call"), ("<call>",))
+    call = replace(call, ends_aside=chance.choice([(), ("<call>",)]))
+    frames = chance.choice([(), ("<a>", "<c>")])
     answer = chance.choice([None, Constraint("regex", b"{a}", "answer")])
-    return Outline(chance.choice([None, aside]), answer, (call,), chance.random() < 0.7)
+    return Outline(
+        chance.choice([None, aside]), answer, (call,), chance.random() < 0.7, frames=frames
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -84,10 +84,14 @@ def test_a_model_without_a_template_gets_a_plain_one():
     assert ids == [BOS, *b"System: Be kind.\n\nUser: Hi\n\nAssistant:"]
 
 
-@pytest.mark.parametrize(
-    "template",
-    ["{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}", "{{ raise_exception('No.') }}"],
-)
+def test_a_template_that_changes_lists_changes_only_its_own_copy():
+    template = "{% set _ = seen.append(messages.pop().content) %}{{ seen | join }}"
+    chat = Chat(({"role": "user", "content": "x"},), template_kwargs={"seen": ["a"]})
+    encoder = PromptEncoder(TOKENIZER, template)
+    assert [encoder.render(chat), encoder.render(chat)] == ["ax", "ax"]
+
+
+@pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('No.') }}"])
 def test_a_template_that_fails_or_leaves_the_sandbox_refuses_the_request(template):
     with pytest.raises(RequestError, match="chat template refused"):
         ids_of(template, ("user", "x"))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from importlib.metadata import version
 from itertools import combinations, product
 
@@ -9,8 +10,9 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from gateway import Constraint
 from gateway.testing import ScriptedRunner, saying
-from gateway_structured_output.schemas import rewrite
+from gateway_structured_output.sources import source_of
 from tests.support.schemas import record, response_format
 
 BYTES = LLTokenizer("byte")
@@ -99,7 +101,8 @@ def test_a_schema_cannot_ask_for_lenience(serve):
 
 def accepts(schema):
     """Whether the grammar takes a value, or None if there is no grammar."""
-    matcher = LLMatcher(BYTES, LLMatcher.grammar_from_json_schema(rewrite(schema)), log_level=0)
+    _, text = source_of(Constraint("json", schema, "schema"), (", ", ": "))
+    matcher = LLMatcher(BYTES, LLMatcher.grammar_from_json_schema(text), log_level=0)
 
     def test(value):
         copy = matcher.deep_copy()
@@ -210,14 +213,75 @@ ZOD = (
             [{}, {"a": 1, "b": 2}, {"b": "x"}, {"c": 1}],
         ),
         ({**STRING, "format": "email", "pattern": ZOD}, ["a.b@c.de", ".a@c.de", "a..b@c.de"]),
-        ({"const": "a\x01\n/"}, ["a\x01\n/", "a"]),
+        ({"const": "a\x01\n/"}, ["a\x01\n/", "a", "a\n/"]),
+        (record(a={"enum": ["a\x1bb", "\x7f"]}), [{"a": "a\x1bb"}, {"a": "ab"}, {"a": ""}]),
+        ({**STRING, "pattern": r"^a\x1b\vb$"}, ["a\x1b\vb", "ab"]),
+        ({"required": ["a\0"], "properties": {"a\0": INTEGER}}, [{"a\0": 1}, {"a": 1}]),
+        ({**STRING, "maxLength": 2.0}, ["ab", "abc"]),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_common_schemas_take_just_the_valid_values(schema, values):
     expected = list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
     assert list(map(accepts(schema), values)) == expected
     assert len(set(expected)) == 2
+
+
+A, B = ({"properties": {key: INTEGER}} for key in "ab")
+NESTED = [{"properties": {"c": each}} for each in (A, B)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "taken"),
+    [
+        (A, ["a"]),
+        (A | {"additionalProperties": True}, ["a", "b", "ab", "az"]),
+        (A | {"required": ["b"]}, ["b", "ab"]),
+        ({"type": "object"}, ["a", "b", "ab", "az"]),
+        ({"anyOf": [A, B]}, ["a", "b"]),
+        ({"allOf": [A, B]}, ["a", "b", "ab"]),
+        ({"$ref": "#/$defs/a", "$defs": {"a": A}}, ["a"]),
+        ({"allOf": [{"$ref": "#/$defs/a"}, B], "$defs": {"a": A}}, ["a", "b", "ab"]),
+        (A | {"dependentRequired": {"a": ["b"]}}, ["b", "ab"]),
+    ],
+    ids=json.dumps,
+)
+def test_an_object_has_only_the_keys_that_its_schema_lists(schema, taken):
+    inner = schema.copy()
+    within = accepts({"$defs": inner.pop("$defs", {}), "items": inner})
+    values = {keys: dict.fromkeys(keys, 1) for keys in ("a", "b", "ab", "az")}
+    assert [keys for keys, value in values.items() if accepts(schema)(value)] == taken
+    assert [keys for keys, value in values.items() if within([value])] == taken
+
+
+def test_an_object_that_two_schemas_describe_may_have_the_keys_of_both():
+    assert accepts({"allOf": NESTED})({"c": {"a": 1, "b": 2}})
+
+
+@pytest.mark.parametrize(
+    "digits",
+    [
+        r"\d*\.?\d*$",
+        r"\d*\.?\d{0,1}0*$",
+        r"(?:\d{0,3}|(?=[\d.]{1,4}0*$)\d*\.\d*0*$)",
+        r"(?:\d{0,2}|(?=[\d.]{1,4}0*$)\d{0,2}\.\d{0,1}0*$)",
+    ],
+    ids=["any", "decimal_places", "max_digits", "both"],
+)
+def test_the_decimal_of_pydantic_2_13_is_enforced(digits):
+    pattern = r"^(?!^[-+.]*$)[+-]?0*" + digits
+    texts = ["", "+", ".", "-.", "0", "12", "-1.5", ".5", "007.50", "1.25", "123.4", "1.2.3", "1,5"]
+    taken = filter(accepts({**STRING, "pattern": pattern}), texts)
+    assert list(taken) == [text for text in texts if re.fullmatch(pattern, text)]
+
+
+def test_thousands_of_choices_and_hundreds_of_optional_properties_are_taken(serve):
+    client = serve(ScriptedRunner(saying('{"p499": 1}')))
+    ask = {"prompt": "Go", "temperature": 0, "max_tokens": 30}
+    choices = [json.dumps({f"p{number}": 1}) for number in range(5000)]
+    wide = {"type": "object", "properties": {f"p{number}": INTEGER for number in range(500)}}
+    assert client.text(**ask, guided_choice=choices) == '{"p499": 1}'
+    assert client.text(**ask, guided_json=wide) == '{"p499": 1}'
 
 
 @pytest.mark.xfail(
@@ -226,4 +290,5 @@ def test_common_schemas_take_just_the_valid_values(schema, values):
 def test_an_escape_cannot_repeat_a_named_key(serve):
     client = serve(ScriptedRunner(saying(r'{"a": 1, "\u0061": 2}')))
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    schema["additionalProperties"] = True
     assert "u0061" not in client.text(prompt="Go", guided_json=schema, max_tokens=30, temperature=0)

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from gateway_structured_output.schemas import loosen
+from gateway_structured_output.loosening import loosen
 from tests.support.agents import HERMES, LAMP, both_ways, gist, streamed, tool
 from tests.support.engines import in_front_of, on_tensorrt, serving, way
 from tests.support.schemas import record, response_format
@@ -143,7 +143,7 @@ def test_a_loosened_schema_allows_all_that_it_did():
         ({"tools": [{"type": "custom", "function": {"name": "a"}}]}, "tools[0].type"),
         ({"tools": [tool("f", {"type": "string"})]}, "tools[0].function.parameters"),
         (
-            {"tools": [tool("f", {"properties": {"a": {"type": "str"}}})]},
+            {"tools": [tool("f", {"properties": {"a": {"type": "str"}}}, strict=True)]},
             "tools[0].function.parameters",
         ),
         ({"tools": [LAMP], "chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),

@@ -138,7 +138,7 @@ def test_each_kind_of_parameter_is_read_by_its_schema(agent):
         "empty": ({"type": "string"}, "", ""),
         "absent": ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         "present": ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),
-        "bounded": ({"type": "string", "maxLength": 3}, '"abc"', "abc"),
+        "bounded": ({"type": "string", "maxLength": 3}, "abc", "abc"),
         "number": ({"$ref": "#/$defs/count"}, "12", 12),
     }
     properties = {"unused": {"type": "boolean"}} | {key: each[0] for key, each in kinds.items()}

@@ -1,27 +1,20 @@
-"""Compares our prompts with transformers' on a folder of chat templates.
-
-python -m tests.templates FOLDER. llama.cpp has such a folder, models/templates.
-"""
+"""Our prompts, against those of transformers."""
 
 import json
-import sys
-from collections import Counter
-from pathlib import Path
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
-from gateway_tools.formats import FALLBACK
-from gateway_tools.history import EXAMPLE
+from gateway.testing.scripted import TOKENIZER
+from gateway_tools.history import INSTRUCTIONS
 from tests.support.schemas import record
-from tests.support.server import running
 
 CITY = record(city={"type": "string", "description": "Its name, as in <Zürich> & 'Bern'."})
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Look.", "parameters": CITY}}
     for name in ("get_weather", "get_time")
 ]
+WORDS = ("Be brief.", "21°", "get_weather", "It is June.")
 
 
 def conversations(arguments):
@@ -69,31 +62,19 @@ def ours(client, model, body):
 def verdict(found, expected):
     if found == expected:
         return "equal" if found else "both refuse"
-    if found and FALLBACK.spell([EXAMPLE]) in found:
-        return "fallback"
+    if found and INSTRUCTIONS.partition("{")[0] in found:
+        return "tools described by us"
+    if found and expected and any(found.count(it) > expected.count(it) for it in WORDS):
+        return "transformers drops words"
     return "only transformers refuses" if expected is None else "DIFFERENT"
 
 
-def main(folder):
-    sources = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
-    models = {
-        name: {"source": "runner", "backend": "scripted", "chat_template": source}
-        for name, source in sources.items()
-    }
-    counts = Counter()
-    with running(
-        {"models": models}, {"scripted": ScriptedBackend(runner=ScriptedRunner())}
-    ) as client:
-        for name, source in sources.items():
-            for (kind, body), plain in zip(
-                conversations(json.dumps).items(), conversations(dict).values(), strict=True
-            ):
-                counts[result := verdict(ours(client, name, body), theirs(source, **plain))] += 1
-                if result not in ("equal", "both refuse"):
-                    print(f"{result}: {name}, {kind}")
-    print(f"{len(sources)} templates: {dict(counts)}")
-    return counts["DIFFERENT"]
-
-
-if __name__ == "__main__":
-    sys.exit(bool(main(sys.argv[1])))
+def compare(client, name, source):
+    """Yields each conversation's name and verdict."""
+    pairs = zip(conversations(json.dumps).items(), conversations(dict).values(), strict=True)
+    for (kind, body), plain in pairs:
+        found = ours(client, name, body)
+        result = verdict(found, theirs(source, **plain))
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}, **plain}
+        is_on = result == "DIFFERENT" and found == theirs(source, **thinking)
+        yield kind, "equal with thinking on" if is_on else result
