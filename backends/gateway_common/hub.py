@@ -38,8 +38,11 @@ def fetch_if_there(repository: str, name: str, commit: str) -> None:
 
 def cached_files(repository: str, revision: str | None) -> list[str]:
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        snapshot = Path(snapshot_download(repository, revision=revision, local_files_only=True))
-        return files_in(snapshot)
+        # With no patterns to match, it takes a snapshot that has only some of the files.
+        snapshot = snapshot_download(
+            repository, revision=revision, local_files_only=True, allow_patterns=[]
+        )
+        return files_in(Path(snapshot))
     return []
 
 

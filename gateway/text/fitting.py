@@ -6,7 +6,7 @@ a probe: the same turns, with a label in place of each text.
 
 import re
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -52,14 +52,11 @@ LABEL = re.compile(r"word\d+x")
 
 def find_changes(probe: Turns, render: Callable[[Turns], str]) -> Sequence[Change] | None:
     """None if the template takes the probe in no form."""
-    labels = set(LABEL.findall(repr(probe)))
-
-    def is_taken(tried: Sequence[Change]) -> bool:
-        try:
-            return labels <= set(LABEL.findall(render(apply(tried, probe))))
-        except RequestError:
-            return False
-
+    if len(probe) > 2 * len(short := _without_repeats(probe)):
+        found = find_changes(short, render)
+        if found is not None and _is_taken(probe, render, found):
+            return found
+    is_taken = partial(_is_taken, probe, render)
     if is_taken([]):
         return []
     for some in UNUSUAL:
@@ -71,6 +68,37 @@ def find_changes(probe: Turns, render: Callable[[Turns], str]) -> Sequence[Chang
                     needed = fewer
             return needed
     return None
+
+
+def _is_taken(probe: Turns, render: Callable[[Turns], str], tried: Sequence[Change]) -> bool:
+    try:
+        prompt = render(apply(tried, probe))
+    except RequestError:
+        return False
+    return set(LABEL.findall(repr(probe))) <= set(LABEL.findall(prompt))
+
+
+def _without_repeats(probe: Turns) -> Turns:
+    """A short conversation in which the same kinds of turn follow each other."""
+    groups: list[Turns] = []  # Each is a turn, with the results of its calls.
+    for turn in probe:
+        if turn["role"] != "tool" or not groups:
+            groups.append([])
+        groups[-1].append(turn)
+    kept: list[Turns] = []
+    kinds: list[object] = []
+    pairs, settled = set[object](), 0
+    for group in groups:
+        kind = group[0]["role"], bool(group[0]["content"]), min(len(group), 3), *group[0]
+        if (pair := (*kinds[-1:], kind)) not in pairs:
+            pairs.add(pair)
+            settled = len(kept)
+        elif kind in kinds[settled:]:  # All since then has shown nothing new.
+            end = kinds.index(kind, settled)
+            del kept[end:], kinds[end:]
+        kept.append(group)
+        kinds.append(kind)
+    return [turn for group in kept for turn in group]
 
 
 def apply(needed: Sequence[Change], turns: Turns) -> Turns:

@@ -87,6 +87,7 @@ class Routing:
     @hookimpl
     def gateway_finished(self, model: Model, outcome: Outcome) -> None:
         error = outcome.error
+        self._chosen_at[model.name] = next(self._clock)  # It may have been a fallback.
         if outcome.usage:
             self._failures[model.name] = 0
         # A full queue of our own clears as soon as a request ends.

@@ -105,6 +105,13 @@ class Compiler:
         rules = {
             name: self._enforceable(rule, abandoned) for name, rule in constraint.rules.items()
         }
+        with suppress(ValueError) if not all(it.strict for it in rules.values()) else nullcontext():
+            return self._grammar(replace(constraint, rules=rules), abandoned)
+        # Each compiles alone, but not with the rest.
+        for name, rule in rules.items():
+            rules[name] = (
+                rule if rule.strict else replace(rule, value=[*ever_looser(rule.value)][-1])
+            )
         return self._grammar(replace(constraint, rules=rules), abandoned)
 
     def _enforceable(self, rule: Constraint, abandoned: threading.Event) -> Constraint:

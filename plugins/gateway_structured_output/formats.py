@@ -16,7 +16,8 @@ ESCAPE = "%[0-9A-Fa-f]{2}"
 PLAIN = "A-Za-z0-9._~!$&'()*+,;=@-"
 PATH = f"([/:{PLAIN}]|{ESCAPE})*"
 QUERY = f"([/:?{PLAIN}]|{ESCAPE})*"
-HOST = r"//[A-Za-z0-9.-]*(:[0-9]*)?"
+NAME = f"([A-Za-z0-9._~!$&'()*+,;=-]|{ESCAPE})"
+HOST = rf"//(({NAME}|:)*@)?({NAME}*|\[[0-9A-Fa-f]*:[0-9A-Fa-f:.]+\])(:[0-9]*)?"
 RELATIVE = rf"({HOST}(/{PATH})?|/|/?([{PLAIN}]|{ESCAPE})+(/{PATH})?)?(\?{QUERY})?(#{QUERY})?"
 VARIABLE = r"[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*(:[1-9][0-9]{0,3}|\*)?"
 EXPRESSION = rf"\{{[+#./;?&]?{VARIABLE}(,{VARIABLE})*\}}"
@@ -54,6 +55,7 @@ BARE = {
     "ipv6": "|".join(
         [
             f"({GROUP}:){{7}}{GROUP}",
+            rf"::([Ff]{{4}}:)?({OCTET}\.){{3}}{OCTET}",
             f"::({GROUP}(:{GROUP}){{0,6}})?",
             *(f"({GROUP}:){{{n}}}(:|(:{GROUP}){{1,{7 - n}}})" for n in range(1, 7)),
         ]

@@ -60,8 +60,11 @@ class _Closer:
     def _combines(self, schema: Keywords) -> bool:
         parts = [[_own(schema)], *(list(self._reach(part)) for part in self._parts(schema))]
         listing = [part for part in parts if any(map(_lists, part))]
-        if len(listing) != 1:
-            return bool(listing)
+        nesting = [part for part in parts if any(map(_children, part))]
+        if len(listing) > 1 or len(nesting) > 1 or (listing and "patternProperties" in schema):
+            return True
+        if not listing:
+            return False
         others = [each for part in parts if part is not listing[0] for each in part]
         required = {key for each in others for key in _required(each)}
         return any(each.keys() & self._opening for each in others) or any(
@@ -74,12 +77,12 @@ class _Closer:
         self._shared.update(map(id, members[1:]))
         children = [each for member in members for each in _named_children(member)]
         counts = Counter(place for place, _ in children)
-        repeated = [child for place, child in children if counts[place] > 1]
+        repeated = [child for place, child in children if counts[place] > 1 or counts[None]]
         self._shared.update(map(id, self._reach(repeated, deep=True)))
         if any(each.keys() & self._opening for each in members):
             return None
         names = [key for it in members for key in (*it.get("properties", ()), *_required(it))]
-        return _only({}, names)
+        return _only({}, names) if any(map(_lists, members)) else None
 
     def _parts(self, schema: Keywords) -> list[list[Keywords]]:
         """All of the parts apply to the value, and of each part one member does."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -10,7 +11,8 @@ from llguidance import regex_to_lark
 from gateway_structured_output.formats import BARE
 
 ANYTHING = "(?s:.*)"
-ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?(\\.|[^\]])*\]")
+PADDING = r"[\s\S]*"
+TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]])*\]|\(\?(?:[a-z-]*:|P?<\w+>)|.", re.DOTALL)
 KNOWN = {"type", "enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "anyOf"}
 
 
@@ -40,6 +42,28 @@ def _conditions(schema: dict[str, Any]) -> Iterator[str]:
 
 def _search(pattern: str) -> str:
     """A pattern may match anywhere in a string, and a terminal must match all of it."""
-    syntax = ESCAPE_OR_CLASS.sub("", pattern)
-    before, after = ("" if anchor in syntax else ANYTHING for anchor in "^$")
-    return f"/{before}(?:{regex_to_lark(pattern, 'dw')}){after}/"
+    tokens = TOKEN.findall(regex_to_lark(pattern, "dw"))
+    started = _padded(tokens, "^", "(")
+    return f"/{''.join(_padded(started[::-1], '$', ')')[::-1])}/"
+
+
+def _padded(tokens: list[str], anchor: str, opening: str) -> list[str]:
+    """Lets any text come before each alternative that does not begin with the anchor."""
+    depths = list(accumulate(_nesting(token, opening) for token in tokens))
+    bars = [at for at, token in enumerate(tokens) if token == "|" and not depths[at]]
+    padded: list[str] = []
+    for start, end in pairwise([-1, *bars, len(tokens)]):
+        own = tokens[start + 1 : end]
+        padded += ["|"] if start >= 0 else []
+        if own[:1] == [anchor]:
+            padded += own[1:]
+        elif own and own[0][0] == opening and anchor in own and 0 in depths[start + 1 : end]:
+            close = depths.index(0, start + 1) - start - 1
+            padded += [own[0], *_padded(own[1:close], anchor, opening), *own[close:]]
+        else:
+            padded += [PADDING, *own]
+    return padded
+
+
+def _nesting(token: str, opening: str) -> int:
+    return 0 if token[0] not in "()" else 1 if token[0] == opening else -1

@@ -79,10 +79,12 @@ class Tools:
             format, shapes = FALLBACK, read_arguments(offer, FALLBACK) or {}
         elif template.shows_tools and not can_show(offer.shown, model):
             template = replace(template, shows_tools=False)
-        outline = generation.outline
+        outline, tokenizer = generation.outline, model.require_tokenizer("tools")
+        # Beams would fill up with the spellings of one call.
+        is_rigid = bool(generation.fields.get("use_beam_search"))
         calls = Calls(
             PART,
-            constraint_for(offer, shapes, format, model.require_tokenizer("tools")),
+            constraint_for(offer, shapes, format, tokenizer, is_rigid=is_rigid),
             _triggers(format, offer, outline),
             at_start=not format.trigger,
             has_preface=template.shows_tools,

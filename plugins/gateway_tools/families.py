@@ -28,7 +28,11 @@ FALLBACK = _tagged("tool_call", NAMED, "[", "]", separator=", ")
 KNOWN = [
     Format(  # Hermes, Qwen 2.5 and 3, Granite 4, SmolLM3
         trigger="<tool_call>",
-        call=f"<tool_call>\n{NAMED}\n</tool_call>",
+        call=f"<tool_call>\n{NAMED}{{#option}}</tool_call>",
+        variants=[
+            f"<tool_call>{NAMED}{{#option}}</tool_call>"
+        ],  # As SmolLM3 writes after thinking.
+        options=["\n", ""],
         separator="\n",
         hint="within <tool_call></tool_call>",
     ),
@@ -66,9 +70,9 @@ KNOWN = [
         for id in ("[CALL_ID]{id}", "")
     ),
     Format(  # gpt-oss. Its template names the tool first, and the model mostly names the channel.
-        call=" to=functions.{name}<|channel|>commentary{option}<|message|>{arguments}",
+        call=" to=functions.{name}<|channel|>commentary{#option}<|message|>{arguments}",
         variants=[
-            f"<|channel|>{channel} to=functions.{{name}}{{option}}<|message|>{{arguments}}"
+            f"<|channel|>{channel} to=functions.{{name}}{{#option}}<|message|>{{arguments}}"
             for channel in ("commentary", "analysis")
         ],
         options=[
@@ -99,9 +103,9 @@ KNOWN = [
         Format(  # DeepSeek V3.2, V4
             trigger=f"<｜DSML｜{tag}>",
             openings=[f"<｜DSML｜{tag}>\n"],
-            call='<｜DSML｜invoke name="{name}">\n{arguments}{option}</｜DSML｜invoke>',
+            call='<｜DSML｜invoke name="{name}">\n{arguments}{#option}</｜DSML｜invoke>',
             options=["", "\n"],
-            parameter='<｜DSML｜parameter name="{key}" string="{type}">'
+            parameter='<｜DSML｜parameter name="{key}" string="{#type}">'
             "{value}</｜DSML｜parameter>\n",
             types={each: str(each == "string").lower() for each in TYPES},
             closing=f"\n</｜DSML｜{tag}>",
@@ -111,15 +115,15 @@ KNOWN = [
     Format(  # Kimi K2
         trigger="<|tool_calls_section_begin|>",
         openings=["<|tool_calls_section_begin|>"],
-        call="<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}"
+        call="<|tool_call_begin|>functions.{name}:{#index}<|tool_call_argument_begin|>{arguments}"
         "<|tool_call_end|>",
         closing="<|tool_calls_section_end|>",
     ),
     Format(  # Kimi K3
         trigger="<|open|>tools<|sep|>",
         openings=["<|open|>tools<|sep|>"],
-        call='<|open|>call tool="{name}" index="{index}"<|sep|>{arguments}<|close|>call<|sep|>',
-        parameter='<|open|>argument key="{key}" type="{type}"<|sep|>'
+        call='<|open|>call tool="{name}" index="{#index}"<|sep|>{arguments}<|close|>call<|sep|>',
+        parameter='<|open|>argument key="{key}" type="{#type}"<|sep|>'
         "{value}<|close|>argument<|sep|>",
         types={each: each for each in TYPES} | {"integer": "number"},
         closing="<|close|>tools<|sep|><|close|>message<|sep|>",
@@ -142,7 +146,7 @@ KNOWN = [
     Format(  # Command R7B, Command A
         trigger="<|START_ACTION|>",
         openings=["<|START_ACTION|>[\n    "],
-        call='{"tool_call_id": "{index}", "tool_name": "{name}", "parameters": {arguments}}',
+        call='{"tool_call_id": "{#index}", "tool_name": "{name}", "parameters": {arguments}}',
         closing="\n]<|END_ACTION|>",
     ),
     Format(  # Command R+
@@ -156,7 +160,7 @@ KNOWN = [
         trigger="<tool_calls>",
         openings=["<tool_calls>["],
         call=NAMED,
-        variants=['{"name": "{name}", "arguments": {arguments}, "id": "{label}"}'],
+        variants=['{"name": "{name}", "arguments": {arguments}, "id": "{#label}"}'],
         closing="]</tool_calls>",
     ),
     Format(  # Apertus
@@ -203,7 +207,7 @@ KNOWN = [
     Format(  # Solar
         trigger="<|tool_calls|>",
         openings=["<|tool_calls|>"],
-        call="<|tool_call:begin|>{label}<|tool_call:name|>{name}<|tool_call:args|>{arguments}"
+        call="<|tool_call:begin|>{#label}<|tool_call:name|>{name}<|tool_call:args|>{arguments}"
         "<|tool_call:end|>",
     ),
     Format(  # Muse

@@ -82,7 +82,8 @@ def read_offer(fields: Fields) -> Offer | None:
     for path, function in functions.items():
         if paths.setdefault(function.name, path) != path:
             raise _refusal(f"{path}.name", f"two tools are called '{function.name}'")
-        if function.parameters.get("type", "object") != "object":
+        types = function.parameters.get("type", "object")
+        if "object" not in (types if isinstance(types, list) else [types]):
             raise _refusal(f"{path}.parameters", "its type must be 'object'")
     if choice == "none" or (choice == "auto" and not functions):
         return None

@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 
 from gateway import RequestObject
 
-PLACEHOLDER = re.compile(r"\{(name|arguments|id|key|value|index|label|option|type)\}")
+# Those with a # are for the built-in formats alone.
+PLACEHOLDER = re.compile(r"\{#?(name|arguments|id|key|value|(?<=#)(?:index|label|option|type))\}")
 ID_LENGTH = 9  # As Mistral's templates insist.
 # What a model may write for these. The gateway gives each call an id of its own.
 FREE = {
@@ -46,9 +47,9 @@ class Format:
     variants: Sequence[str] = ()
     """Other ways to write `call`."""
     options: Sequence[str] = ("",)
-    """One of these stands for {option}."""
+    """One of these stands for {#option}."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """What stands for {type} in `parameter`, for each type of JSON."""
+    """What stands for {#type} in `parameter`, for each type of JSON."""
     wrapping: tuple[str, str] | None = None
     """What may stand around a parameter's text."""
     needs_name: bool = False
@@ -66,7 +67,7 @@ class Format:
 
     @property
     def has_bare_quotes(self) -> bool:
-        """LFM's templates escape no quotes, so one ends its string only before `AFTER_STRINGS`."""
+        """LFM's templates escape no quotes, so one ends an argument only before `AFTER_STRINGS`."""
         return self.notation == "python"
 
     def starts(self, name: str | None = None) -> list[str]:

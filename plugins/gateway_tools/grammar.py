@@ -1,6 +1,7 @@
 """The calls that an offer allows, as a grammar."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gateway import Constraint, Tokenizer
 from gateway_tools.fields import Offer
@@ -20,14 +21,26 @@ def read_arguments(offer: Offer, format: Format) -> dict[str, Shape] | None:
         for each in offer.callable.values()
     }
     takes_json = not format.parameter and format.notation != "python"
-    return shapes if takes_json or all(it[0].type == "object" for it in shapes.values()) else None
+    return shapes if takes_json or all(map(_has_parameters, shapes.values())) else None
+
+
+def _has_parameters(shape: Shape) -> bool:
+    """In a union, a parameter's type could depend on the others, which the parser cannot tell."""
+    return shape[0].type == "object" and (len(shape) == 1 or not shape[0].reader.strict)
 
 
 def constraint_for(
-    offer: Offer, shapes: Mapping[str, Shape], format: Format, tokenizer: Tokenizer
+    offer: Offer,
+    shapes: Mapping[str, Shape],
+    format: Format,
+    tokenizer: Tokenizer,
+    *,
+    is_rigid: bool = False,
 ) -> Constraint:
+    if is_rigid and format.trigger:
+        format = replace(format, variants=(), options=format.options[:1])
     rules = Rules(tokenizer)
-    values = Values(format, rules)
+    values = Values(format, rules, is_rigid=is_rigid)
     arguments = {}
     for path, function in offer.callable.items():
         values.param, shape = f"{path}.parameters", shapes[function.name]
@@ -55,5 +68,6 @@ def constraint_for(
     more = f"({rules.literal(format.separator or '')} {call})*" if several else ""
     openings, closing = either(map(rules.literal, format.openings)), rules.literal(format.closing)
     # Some templates have a line break or two before the end of the turn.
-    start = rf'{openings} {call} {more} {closing} ("\n" "\n"?)?'
+    breaks = "" if is_rigid else r'("\n" "\n"?)?'
+    start = f"{openings} {call} {more} {closing} {breaks}"
     return rules.constraint(start, [each.parameters for each in offer.callable.values()])

@@ -10,6 +10,8 @@ from gateway import Constraint, Tokenizer
 from gateway_tools.formats import PLACEHOLDER
 
 ANY_TEXT = "/(?s:.*)/"
+# To end a negation. With `ANY_TEXT`, llguidance would search for bytes that might still escape it.
+ANY_BYTES = r"~/[^\s\S]/"
 # A rule may have a parameter of 64 bits, though not in the release that TensorRT-LLM pins.
 PARAMETRIC = LLMatcher.grammar_from_lark('start: a::0x0\na::_: "a" %if bit_clear(0)')
 PARAMETER_BITS = 0 if LLMatcher.validate_grammar(PARAMETRIC) else 64
@@ -69,17 +71,16 @@ class Rules:
 
     def text(self, content: str, ending: str) -> str:
         """Text that fits a terminal, up to the first `ending`, and then that."""
-        before, *rest = ["", *self._tokenizer.split(ending)]
-        while rest and isinstance(rest[0], str):
-            before = f"{before}{rest.pop(0)}"
-        if not rest:
-            end = quoted(ending)
-            body = f"(({content}) {end}) & ~({ANY_TEXT} {end} /(?s:.+)/)"
+        pieces = self._tokenizer.split(ending)
+        at = next((at for at, piece in enumerate(pieces) if isinstance(piece, int)), len(pieces))
+        before = "".join(map(str, pieces[:at]))
+        # A token cannot be part of a terminal, and its spelling would look the same to the parser.
+        marker = self._tokenizer.pieces[int(pieces[at])].decode() if pieces[at:] else None
+        forbidden = quoted(marker or ending.rstrip())
+        body = f"(({content}) & ~({ANY_TEXT} {forbidden} {ANY_BYTES})) {quoted(before)}"
+        if not marker:
             return self.rule(body, attributes="[lazy]")
-        # A token cannot be part of a terminal. Its spelling would look the same to the parser.
-        marker = quoted(self._tokenizer.pieces[int(rest[0])].decode())
-        body = f"(({content}) & ~({ANY_TEXT} {marker} {ANY_TEXT})) {quoted(str(before))}"
-        return f"{self.terminal(body)} {self.literal(ending.removeprefix(str(before)))}"
+        return f"{self.terminal(body)} {self.literal(ending.removeprefix(before))}"
 
     def members(
         self, required: Sequence[str], optional: Sequence[str], other: str | None, separator: str

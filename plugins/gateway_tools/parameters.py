@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from gateway_tools.formats import ANY_KEY, Format, start_of
-from gateway_tools.lark import ANY_TEXT, Rules, either, quoted, series
+from gateway_tools.lark import ANY_BYTES, Rules, either, quoted, series
 from gateway_tools.schemas import Option, Shape
 from gateway_tools.values import Values, but, counts
 
 ITEM = "item"
-BRACKETS = {"array": "[", "object": "{"}
+# Where a value may also be a string, a text that begins so is a list or an object.
+OPENINGS = {"array": r"""\[["'{\[\]0-9 \ntfnTFN-]""", "object": r"""\{["'} \n]"""}
 
 
 class Parameters:
@@ -54,7 +55,7 @@ class Parameters:
         words = [each for each in options if each.type in ("null", "boolean")]
         spelt = [quoted(word) for each in words for word in values.words(each)]
         for option in options:
-            if option.type in BRACKETS and self._nests:
+            if option.type in OPENINGS and self._nests:
                 yield f"{self._nested(option)} {rules.literal(self._ending)}"
             elif option.type != "string" and not (texts and option in words):
                 yield f"{values.option(option)} {rules.literal(self._ending)}"
@@ -62,11 +63,11 @@ class Parameters:
             yield rules.literal(self._ending)
         if not texts:
             return
-        taken = [BRACKETS[it.type] for it in options if it.type in BRACKETS and not self._nests]
+        types = [] if self._nests else [each.type for each in options if each.type in OPENINGS]
+        others = [f"/{OPENINGS[it]}/ {ANY_BYTES} | {quoted(OPENINGS[it][1])}" for it in types]
         if wrapping := self._format.wrapping:
-            taken.append(wrapping[0])
+            others.append(f"{quoted(wrapping[0])} {ANY_BYTES}")
             yield rules.text(f"{quoted(wrapping[0])} {either(texts)}", wrapping[1] + self._ending)
-        others = [f"{quoted(start)} {ANY_TEXT}" for start in taken]
         yield rules.text(but(either([*texts, *spelt]), others), self._ending)
 
     def _nested(self, option: Option) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gateway_tools.formats import ANY_KEY, PLACEHOLDER, Format, start_of
-from gateway_tools.parameters import BRACKETS, ITEM, implied_nulls
+from gateway_tools.parameters import ITEM, OPENINGS, implied_nulls
 from gateway_tools.scanner import WORDS, Scanner, Waiting, escaped
 from gateway_tools.schemas import Option, Shape
 
@@ -46,7 +46,7 @@ class CallParser:
         end = format.regex(_opening_of(format.call.partition("{arguments}")[2]))
         follows = f"{re.escape(start_of(self._head))}|{end}" if format.parameter else "[{(]"
         heads = (call.partition("{arguments}")[0] for call in format.calls)
-        names = r"([A-Za-z0-9_.:-]{1,128})"
+        names = f"({'|'.join(map(re.escape, self._shapes))})"
         head = re.compile(
             f"(?:{'|'.join(format.regex(it, name=names) for it in heads)})(?={follows})"
         )
@@ -97,12 +97,10 @@ class CallParser:
         if self._format.notation == "xml" and "json" not in types:
             if (yield from self._nested(shape)):
                 return
-        else:
-            for start in '[{"' if "json" in types else (BRACKETS[it] for it in types & {*BRACKETS}):
-                if (yield from scanner.sees(start)):
-                    yield from scanner.value()
-                    yield from scanner.find(re.compile(re.escape(ending)).match)
-                    return
+        elif (yield from self._opens_json(types)):
+            yield from scanner.value()
+            yield from scanner.find(re.compile(re.escape(ending)).match)
+            return
         if types != {"string"} and (word := (yield from self._word())):
             spelt = WORDS.get(word, word)
             if "string" not in types or any(_fits(spelt, each) for each in shape):
@@ -112,6 +110,15 @@ class CallParser:
             scanner.take(len(wrapping[0]))
             ending = wrapping[1] + ending
         yield from scanner.bare_text(ending)
+
+    def _opens_json(self, types: set[str]) -> Waiting[bool]:
+        if not types & {"json", *OPENINGS}:
+            return False
+        while len(self._scanner.text) < 2:  # A value and its ending have as many.
+            yield
+        if "string" not in types:
+            return self._scanner.text[0] in '[{"'
+        return any(re.match(OPENINGS[it], self._scanner.text) for it in types & {*OPENINGS})
 
     def _nested(self, shape: Shape) -> Waiting[bool]:
         """Reads a value that is empty, or has parameters within. False if it is neither."""
@@ -123,7 +130,7 @@ class CallParser:
                 scanner.take(len(self._ending))
                 self._emit(EMPTY[kind])
                 return True
-        elif not types & {*BRACKETS} or not (yield from scanner.sees(start_of(self._head))):
+        elif not types & {*OPENINGS} or not (yield from scanner.sees(start_of(self._head))):
             return False
         item = self._head.replace("{key}", ITEM)
         is_list = "array" in types and ("object" not in types or (yield from scanner.sees(item)))
@@ -148,7 +155,7 @@ class CallParser:
 def _opening_of(tail: str) -> str:
     """Enough of what follows the arguments to tell it from one more."""
     pieces = PLACEHOLDER.split(tail)
-    return pieces[0] or f"{{{pieces[1]}}}{pieces[2]}" if tail else ""
+    return pieces[0] or tail[: tail.index("}") + 1] + pieces[2] if tail else ""
 
 
 def _fits(word: str, option: Option) -> bool:

@@ -52,7 +52,7 @@ class Scanner:
             if (quote := token["quote"]) == GEMMA_QUOTE:
                 yield from self.bare_text(quote)
             elif quote:
-                yield from self._quoted_text(quote)
+                yield from self._quoted_text(quote, is_loose=self._has_bare_quotes and depth == 1)
             elif sign := token["sign"]:
                 depth += (sign in "[{(") - (sign in "]})")
                 self._emit(SIGNS.get(sign, sign))
@@ -75,7 +75,7 @@ class Scanner:
         self._emit(escaped(self.take(end)) + '"')
         self.take(len(ending))
 
-    def _quoted_text(self, quote: str) -> Waiting[None]:
+    def _quoted_text(self, quote: str, *, is_loose: bool) -> Waiting[None]:
         self._emit('"')
         while True:
             self._emit(escaped((yield from self.find(PLAIN[quote].match))[0]))
@@ -83,9 +83,9 @@ class Scanner:
                 yield
             elif self.text[0] == quote:
                 self.take(1)
-                while self._has_bare_quotes and not self.text:
+                while is_loose and not self.text:
                     yield
-                if not self._has_bare_quotes or self.text[0] in AFTER_STRINGS:
+                if not is_loose or self.text[0] in AFTER_STRINGS:
                     return self._emit('"')
                 self._emit(escaped(quote))
             else:

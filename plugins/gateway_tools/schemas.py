@@ -33,6 +33,7 @@ ONLY_IN_JSON = {
 REFUSED = {"uniqueItems", "contains", "if", "unevaluatedItems", "unevaluatedProperties"}
 REFUSED |= {"$dynamicRef", "$recursiveRef", "x-guidance"}
 READ = {"type", "enum", "const", *UNIONS, *(key for keys in KEYWORDS.values() for key in keys)}
+IDLE = {"propertyNames": {"type": "string"}, "uniqueItems": False}
 ANYTHING: Keywords = {}
 DEEPEST = 32
 MOST_ITEMS = 10_000
@@ -80,7 +81,7 @@ class SchemaReader:
     def arguments(self) -> Shape:
         objects = tuple(each for each in self.read(self.root) if each.type == "object")
         if objects or self._uses_json:
-            return objects or (Option("json", {"type": "object", **self.root}, self),)
+            return objects or (Option("json", {**self.root, "type": "object"}, self),)
         return (Option("object", {}, self),)
 
     @cached_property
@@ -90,6 +91,8 @@ class SchemaReader:
     def read(self, schema: object, depth: int = 0) -> Shape:
         if not isinstance(schema, dict):
             return () if schema is False else self.read(ANYTHING)
+        if schema.get("not") in ({}, True):  # As zod writes `undefined`.
+            return ()
         if id(schema) not in self._shapes:
             self._shapes[id(schema)] = schema, ()  # A cycle of references adds no values.
             shape = self._options(schema, depth) if depth < DEEPEST else None
@@ -101,8 +104,9 @@ class SchemaReader:
     def _options(self, schema: Keywords, depth: int) -> Shape | None:
         """None if they cannot say all that the schema does."""
         own = {key: schema[key] for key in schema if key in READ and _is_sound(key, schema)}
-        is_unsound = len(own) < len(schema.keys() & READ)
-        if (self._uses_json and schema.keys() & self._unread) or (self.strict and is_unsound):
+        is_unsound = len(own) < len(schema.keys() & READ) or _contradicts(own)
+        unread = [key for key in schema.keys() & self._unread if schema[key] != IDLE.get(key, ...)]
+        if (self._uses_json and unread) or (self.strict and is_unsound):
             return None
         if any(key in own for key in UNIONS):
             shape = self._union(own, depth)
@@ -125,21 +129,31 @@ class SchemaReader:
         return tuple(options)
 
     def _union(self, own: Keywords, depth: int) -> Shape | None:
-        keyword, *others = own.keys() - {"type"}
+        keyword, *others = (key for key in UNIONS if key in own)
         members = [self._follow(own[keyword])] if keyword == "$ref" else own[keyword]
-        if others or None in members or (keyword == "allOf" and len(members) > 1):
-            return None
-        if keyword == "oneOf" and self.strict:
+        if None in members or (keyword == "oneOf" and self.strict):
             return None
         options = dict.fromkeys(it for member in members for it in self.read(member, depth + 1))
-        if any(each.type == "json" for each in options):
+        siblings = own.keys() - {"type", *UNIONS}
+        is_joint = keyword == "allOf" and len(members) > 1
+        is_exact = siblings <= {*BOUNDS, *KEYWORDS["string"]} and not (others or is_joint)
+        is_exact &= not any(it.type == "json" or siblings & it.keywords.keys() for it in options)
+        if self._uses_json and not is_exact:
             return None
-        types = self._types(own)
-        return tuple(
-            Option("integer", each.keywords, self) if each.type not in types else each
-            for each in options
-            if each.type in types or {each.type, *types} >= {"integer", "number"}
-        )
+        objects = [each.keywords for each in options if each.type == "object"]
+        if "properties" in own or (is_joint and objects):
+            merged = _merged(
+                [*objects, own], [*objects, own] if keyword in ("$ref", "allOf") else [own]
+            )
+            return (Option("object", merged, self),)
+        types, shape = self._types(own), []
+        for each in options:
+            name = "integer" if each.type == "number" and "number" not in types else each.type
+            more = {key: own[key] for key in KEYWORDS[name] if key in own}
+            if name in types or (name == "integer" and "number" in types):
+                is_same = name == each.type and not more
+                shape.append(each if is_same else Option(name, each.keywords | more, self))
+        return tuple(shape)
 
     def _types(self, own: Keywords) -> list[str]:
         given = own.get("type", [])
@@ -157,6 +171,21 @@ class SchemaReader:
             key = key.replace("~1", "/").replace("~0", "~")
             target = target.get(key) if isinstance(target, dict) else None
         return target
+
+
+def _merged(objects: list[Keywords], requiring: list[Keywords]) -> Keywords:
+    properties = {key: it for each in objects for key, it in each.get("properties", {}).items()}
+    required = [key for each in requiring for key in each.get("required", ())]
+    return {"properties": properties, "required": required} if properties else {}
+
+
+def _contradicts(own: Keywords) -> bool:
+    """Whether it may allow no value. The compiler then has the last word."""
+    others, listed = own.get("additionalProperties", True), own.get("properties", {})
+    needed = [listed.get(key, others) for key in own.get("required", ())]
+    needed += [own.get("items")] if own.get("minItems") else []
+    is_never = (it is False or (isinstance(it, dict) and "not" in it) for it in needed)
+    return own.keys() >= {"const", "enum"} or any(is_never)
 
 
 def _has_type(value: Any, name: str) -> bool:

@@ -8,17 +8,17 @@ from gateway import Chat, Model, RequestError
 from gateway_tools.families import KNOWN
 from gateway_tools.formats import Call, Format
 
-CALLS = [Call("probe_tool", {"key": value}, f"probe000{value}") for value in "ab"]
+CALLS = [Call("probe_tool", {"key": value, "more": "c"}, f"probe000{value}") for value in "ab"]
 DESCRIPTION, RESULT = "probe description", "probe result"
 USER = {"role": "user", "content": "Go"}
 PARAMETERS = {
     "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
+    "properties": {key: {"type": "string", "description": "Any."} for key in ("key", "more")},
     "required": ["key"],
 }
 FUNCTION = {"name": CALLS[0].name, "description": DESCRIPTION, "parameters": PARAMETERS}
 # How the gateway writes a call that the template has no place for.
-AS_TEXT = 'probe_tool({"key": "a"})'
+AS_TEXT = 'probe_tool({"key": "a", "more": "c"})'
 
 
 @dataclass(frozen=True)

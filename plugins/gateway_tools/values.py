@@ -27,14 +27,17 @@ MOST_COPIED = 2**22
 
 
 class Values:
-    def __init__(self, format: Format, rules: Rules) -> None:
+    def __init__(self, format: Format, rules: Rules, *, is_rigid: bool) -> None:
+        """`is_rigid` allows only the usual white space."""
         self.param = "tools"
         """The field that a schema's fault is blamed on."""
         self._format, self._rules = format, rules
         self._names: dict[object, str] = {}
         self._pending = deque[tuple[str, Callable[[], str]]]()
         self._copied = 0
-        self._last_space = "" if format.has_bare_quotes else SPACE
+        self._space = "" if is_rigid else SPACE
+        self._gap = '" "?' if not is_rigid else "" if format.notation == "gemma" else '" "'
+        self._comma = f'"," {self._space or self._gap}'
 
     def later(self, key: object, body: Callable[[], str]) -> str:
         """Names a rule now, and defines it in `finish`, since a schema may contain itself."""
@@ -78,8 +81,12 @@ class Values:
         is_bare = as_keywords or self._format.notation == "gemma"
         opening, colon, closing = map(quoted, "(=)" if as_keywords else "{:}")
 
+        gap = "" if as_keywords else self._gap
+
         def member(key: str, shape: Shape) -> str:
-            return self._rules.rule(f'{key} {colon} " "? {self.value(shape)}')
+            is_loose = as_keywords and any(it.type == "string" and not it.keywords for it in shape)
+            loose = f"| {self._rules.terminal(f'/{LOOSE_STRING}/')}" if is_loose else ""
+            return self._rules.rule(f"{key} {colon} {gap} ({self.value(shape)} {loose})")
 
         keys = {
             key: self._key(key, is_bare=is_bare) for key in option.keywords.get("properties", ())
@@ -94,9 +101,10 @@ class Values:
             other = member(self._rules.terminal(but(key, list(keys.values()))), option.others)
         if not members and not other:
             return f"{opening} {closing}"
+        last = "" if as_keywords else self._space
         required = [members.pop(key) for key in list(members) if key in option.required]
-        inside = self._rules.members(required, list(members.values()), other, f'"," {SPACE}')
-        return f"{opening} ({SPACE} {inside} {self._last_space}){'' if required else '?'} {closing}"
+        inside = self._rules.members(required, list(members.values()), other, self._comma)
+        return f"{opening} ({self._space} {inside} {last}){'' if required else '?'} {closing}"
 
     def _key(self, key: str, *, is_bare: bool) -> str:
         if is_bare and BARE_KEY.fullmatch(key):
@@ -111,16 +119,15 @@ class Values:
         least, most = counts(option)
         if most == 0:
             return '"[" "]"'
-        inside = series(self.value(option.items), f'"," {SPACE}', least, most)
-        return f'"[" ({SPACE} {inside} {self._last_space}){"" if least else "?"} "]"'
+        inside = series(self.value(option.items), self._comma, least, most)
+        return f'"[" ({self._space} {inside} {self._space}){"" if least else "?"} "]"'
 
     def _string(self, option: Option) -> str:
         rules = self._rules
         if self._format.notation == "gemma":
             return f"{rules.literal(GEMMA_QUOTE)} {rules.text(self.text(option), GEMMA_QUOTE)}"
         if not option.keywords:
-            python = LOOSE_STRING if self._format.has_bare_quotes else PYTHON_STRING
-            return rules.terminal(JSON_STRING if self._format.is_json else f"/{python}/")
+            return rules.terminal(JSON_STRING if self._format.is_json else f"/{PYTHON_STRING}/")
         if self._format.is_json:
             return self._json(option)
         single = rules.terminal(rf""""'" ({self.text(option)} & /[^'\\]*/) "'" """)

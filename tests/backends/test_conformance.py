@@ -35,7 +35,7 @@ def test_general_architectures_on_torch(toy, architecture):
     assert skipped(float32(toy(architecture), "torch", **SMALL)) == ["trim, then feed"]
 
 
-@pytest.mark.parametrize("architecture", ["mamba", "gemma2"])
-def test_models_that_cannot_trim_on_llama_cpp(toy, architecture):
+@pytest.mark.parametrize(("architecture", "left"), [("mamba", ["trim, then feed"]), ("gemma2", [])])
+def test_recurrent_and_windowed_models_on_llama_cpp(toy, architecture, left):
     model = {"source": str(as_gguf(toy(architecture))), "options": {"cache_tokens": 1024}}
-    assert skipped(model) == ["trim, then feed"]
+    assert skipped(model) == left

@@ -82,6 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--clients", type=int, default=10)
+    parser.add_argument("--thinking", choices=["off", "on"], nargs="+", default=["off", "on"])
     flags = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(flags.source)
     model = {"source": flags.source, "backend": "llama_cpp"}
@@ -91,7 +92,7 @@ def main():
         ThreadPoolExecutor(flags.clients) as pool,
     ):
         client.http.timeout, client.sdk = 3600, client.sdk.with_options(timeout=3600)
-        for thinks in (False, True):
+        for thinks in (each == "on" for each in flags.thinking):
             task = partial(run, client, tokenizer, thinks=thinks)
             counts = Counter()
             for each in pool.map(task, range(len(TASKS))):

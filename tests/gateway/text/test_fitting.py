@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from gateway import Chat
+from gateway.text.template import ChatTemplate
 from tests.support.agents import HERMES, HERMES_CALL, template
 from tests.support.conversations import WORD, lost_words, random_chat
 from tests.support.server import user
@@ -73,3 +75,15 @@ def test_a_thinking_part_is_past_thinking(agent):
     parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
     messages = [*user("Go"), {"role": "assistant", "content": parts}, *user("On")]
     assert "assistant: (Hm.) Yes.<end>" in ours(client, "default", {"messages": messages})
+
+
+def test_a_long_history_is_rendered_whole_only_twice(monkeypatch):
+    template = ChatTemplate(QUIRKS["takes turns"], {})
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 200]
+    messages = [*turns, {"role": "system", "content": "Be brief."}, *turns, *user("Go")]
+    sizes, render = [], template._render
+    monkeypatch.setattr(
+        template, "_render", lambda turns, chat: sizes.append(len(turns)) or render(turns, chat)
+    )
+    assert "Be brief." in template.render(Chat(tuple(messages)))
+    assert sum(size > 20 for size in sizes) == 2

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from llguidance import LLParserLimits
 
 from gateway.testing import serve as serving
 from gateway.testing.scripted import PIECES, TOKENIZER, ScriptedRunner, babble, encode
-from gateway_structured_output import guide, trials
+from gateway_structured_output import compiler, guide, trials
 from tests.support.schemas import record
 from tests.support.server import wait_until
 
@@ -89,7 +90,8 @@ def test_a_grammar_that_would_crash_the_process_is_refused(serve):
     assert client.text(prompt="Go", guided_regex="A") == "A"
 
 
-def test_a_grammar_that_fails_midway_is_an_error_and_is_compiled_afresh(serve, tried):
+def test_a_grammar_that_fails_midway_is_an_error_and_is_compiled_afresh(serve, tried, monkeypatch):
+    monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_items_in_row=2000))
     client = serve()
     grammar = "start: /[a-z]/ x\nx: " + " | ".join(f'"A" r{n}' for n in range(2100)) + "\n"
     grammar += "".join(f'r{n}: "{n}" | r{n} "B"\n' for n in range(2100))

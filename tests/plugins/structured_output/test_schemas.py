@@ -256,6 +256,8 @@ def test_an_object_has_only_the_keys_that_its_schema_lists(schema, taken):
 
 def test_an_object_that_two_schemas_describe_may_have_the_keys_of_both():
     assert accepts({"allOf": NESTED})({"c": {"a": 1, "b": 2}})
+    assert accepts({"allOf": [{"items": A}, {"items": B}]})([{"a": 1, "b": 2}])
+    assert accepts(NESTED[0] | {"patternProperties": {"^c": B}})({"c": {"a": 1, "b": 2}})
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,7 @@ def test_a_template_that_shows_tools_and_no_past_calls_gets_them_in_its_format(r
     source = template("").replace("Tools:", "Call within <tool_call></tool_call> tags. Tools:")
     client = reciting(source, vocabulary(control=["<tool_call>", "</tool_call>"]))
     assert client.recite(f"{CALL}\n{CALL}", tools=[LAMP])[2] == ON * 2
+    assert client.recite(CALL.replace("\n", ""), tools=[LAMP])[2] == ON
     function = {"name": "set_lamp", "arguments": '{"state": "<end></tool_call>"}'}
     turn = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
     messages = [*user("Go"), turn, {"role": "tool", "tool_call_id": "a", "content": "Lit"}]
@@ -184,3 +185,35 @@ def test_as_many_tools_and_properties_as_the_limits_allow_can_be_called():
     with running({"models": models}, {"scripted": ScriptedBackend(runner=runner)}) as client:
         text = '<tool_call>\n{"name": "wide", "arguments": {"p599": 1, "p0": 2}}\n</tool_call>'
         assert recite(client, runner, text, tools=tools)[2] == [("wide", {"p599": 1, "p0": 2})]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {}, "required": ["z"], "additionalProperties": False},
+        record(a=False),
+        record(a={"const": "x", "enum": ["y"]}),
+        record(a={"type": "array", "items": False, "minItems": 1}),
+    ],
+    ids=str,
+)
+def test_a_strict_tool_that_no_call_fits_is_refused(reciting, schema):
+    error = reciting(FAMILIES["seed-oss"]).error(
+        messages=user("Go"), tools=[tool("f", schema, strict=True)]
+    )
+    assert error["param"] == "tools[0].function.parameters"
+
+
+def test_the_parts_of_an_all_of_keep_their_types_without_quotes(reciting):
+    parts = [{"properties": {key: {"type": "string"}}} for key in "ab"]
+    text = "<seed:tool_call>\n<function=f>\n<parameter=b>12</parameter>\n</function>\n"
+    found = reciting(FAMILIES["seed-oss"]).recite(
+        text + "</seed:tool_call>", tools=[tool("f", {"allOf": parts})]
+    )
+    assert found[2] == [("f", {"b": "12"})]
+
+
+def test_a_format_of_ones_own_may_run_into_the_name_and_have_other_braces(reciting):
+    own = {"trigger": "TOOL", "openings": ["TOOL:"], "call": "{name} {type}{arguments}"}
+    text = 'TOOL:set_lamp {type}{"state": "on"}'
+    assert reciting(HERMES).recite(text, tools=[LAMP], tool_format=own)[2] == ON

@@ -149,9 +149,13 @@ def test_each_kind_of_parameter_is_read_by_its_schema(agent):
     [(_, arguments)] = both_ways(client, tools=[tool("f", schema)])[2]
     assert json.loads(arguments) == {key: each[2] for key, each in kinds.items()}
 
-    # No list of parameters says what this one does, so the request gets the fallback.
-    client.say('<tool_call>[{"name": "f", "arguments": {"any": 1}}]</tool_call>')
+    client.say("<tool_call>\n<function=f>\n<parameter=any>\n1\n</parameter>\n</function>\n")
     assert both_ways(client, tools=[tool("f", {"type": "object"})])[2] == [("f", '{"any": 1}')]
+
+    # No list of parameters says what this one does, so the request gets the fallback.
+    tools = [tool("f", {"patternProperties": {"^a": {"const": 1}}}, strict=True)]
+    client.say('<tool_call>[{"name": "f", "arguments": {"any": 1}}]</tool_call>')
+    assert both_ways(client, tools=tools)[2] == [("f", '{"any": 1}')]
 
 
 def history(*arguments):

@@ -25,6 +25,8 @@ SCALARS = [
     {"type": "string", "format": "date"},
     {"type": "string", "format": "ipv6"},
     {"enum": ["a b", "it's", "null", 7, True]},
+    {"type": "string", "pattern": "(^|-)a(b|$)|^c"},
+    {"anyOf": [{"type": "string"}, {"type": "number"}], "maxLength": 1, "minimum": 10},
     {"const": None},
     {"type": "boolean"},
     {"type": "integer", "minimum": 3, "maximum": 12},
