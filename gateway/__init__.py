@@ -9,6 +9,7 @@ from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch
+from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
 from gateway.decoding.penalties import Penalties
@@ -38,12 +39,14 @@ __all__ = [
     "Alternative",
     "Aside",
     "Backend",
+    "BatchDrafter",
     "Branch",
     "Capacity",
     "Chat",
     "Constraint",
     "Decoding",
     "Delta",
+    "Draft",
     "Drafter",
     "Draw",
     "Embeddings",

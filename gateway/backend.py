@@ -1,5 +1,6 @@
 """What a backend supplies: a `Runner`, or a `Generator` that schedules for itself."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -98,6 +99,10 @@ class Runner(ABC):
         """Override this where a sliding window may have dropped what that position attends to."""
         return self.capacity.can_trim
 
+    def clock(self) -> float:
+        """Seconds, by which the engine measures what a pass costs. A simulation overrides it."""
+        return time.perf_counter()
+
     def embed(self, tokens: Sequence[int]) -> Floats:
         """The rows that mean these tokens. Needed where `capacity.embedding_width` is set."""
         raise NotImplementedError
@@ -116,6 +121,8 @@ class Generator(ABC):
     generates: bool = True
     embeds: bool = False
     """Whether it takes `Texts`, and answers them with `Vectors`."""
+    checks_drafts: bool = False
+    """Whether it runs `Decoding.batch_drafter` in this process."""
     renders_chats: bool = False
     """Whether it applies a chat template of its own, and parses the reply, unless it `steps`."""
 

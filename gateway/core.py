@@ -1,6 +1,7 @@
 """The gateway: its plugins, its models, and the one way in for a generation."""
 
 import asyncio
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import (
@@ -16,7 +17,7 @@ from dataclasses import replace
 from typing import Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
-from gateway.backend import Backend, Generator
+from gateway.backend import Backend, Generator, Runner
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.generation import Generation
@@ -44,6 +45,13 @@ class Gateway(ABC):
     @abstractmethod
     def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:
         """Entering validates the request and starts it. Leaving cancels what is left of it."""
+
+    def open_runner(self, name: str) -> AbstractContextManager[Runner | None]:
+        """Loads a configured model again, for a plugin to run by itself. Enter it on a thread.
+
+        It gives None for a model that has no runner, such as a remote one.
+        """
+        raise NotImplementedError
 
     def allowed_models(self) -> Sequence[str] | None:
         """The `models` of the current request's API key. None if it may use all."""
@@ -81,6 +89,7 @@ class Core(Gateway):
         self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
         self.models = [HostedModel(name, model) for name, model in settings.models.items()]
         self.registry = ModelRegistry(self.models, self.plugins, settings.server.api_keys)
+        self._loading = threading.RLock()  # transformers changes global state while it loads.
         self._pool = Pool(self._open, settings.server.max_lazy_models)
 
     @asynccontextmanager
@@ -101,7 +110,8 @@ class Core(Gateway):
         results = await asyncio.gather(*loads, return_exceptions=True)
         self._pool.is_quiet = False
         failures = [each.cause for each in results if isinstance(each, LoadError)]
-        if len(failures) == len(models):
+        drafts = [model.settings.defaults.get("draft_model") for model in models]
+        if len(failures) >= sum(not (it.settings.lazy and it.name in drafts) for it in models) > 0:
             raise failures[0]
         self.state = "serving"
 
@@ -152,6 +162,13 @@ class Core(Gateway):
         async with self.attempt(generation, model).prepare() as prepared:
             yield prepared, model
 
+    @contextmanager
+    def open_runner(self, name: str) -> Iterator[Runner | None]:
+        with ExitStack() as stack:
+            with self._loading:
+                _, loaded = stack.enter_context(self.plans[name].open())
+            yield loaded if isinstance(loaded, Runner) else None
+
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
         fields = self.fields.get(generation.dialect)
         hooks = HookCaller(model, self.plugins, fields, self.settings.limits)
@@ -172,7 +189,8 @@ class Core(Gateway):
     @contextmanager
     def _open(self, model: HostedModel) -> Iterator[None]:
         with ExitStack() as stack:
-            backend, generator = stack.enter_context(self.loaders[model.name]())
+            with self._loading:
+                backend, generator = stack.enter_context(self.loaders[model.name]())
             stack.enter_context(model.running_on(backend, generator))
             for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
                 with starting(plugin):

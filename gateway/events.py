@@ -1,7 +1,7 @@
 """What a generation yields: a `Prompt` if asked for, `Delta`s or `Vectors`, and last a `Usage`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -82,6 +82,13 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    _: KW_ONLY
+    draft_tokens: int = 0
+    """Those that a pass checked."""
+    accepted_draft_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    """The tokens of a `prediction` that the reply lacks. `completion_tokens` leaves them out."""
 
 
 Event: TypeAlias = Prompt | Delta | Vectors | Usage

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gateway.api.exchange import Endpoint
     from gateway.backend import Backend
     from gateway.core import Gateway
+    from gateway.decoding.drafts import BatchDrafter
     from gateway.decoding.processors import LogitsProcessor
     from gateway.decoding.search import Drafter, Search
     from gateway.events import Transform
@@ -99,7 +100,7 @@ def gateway_search(generation: "Generation", model: "Model") -> "Search | None":
 
 
 @hookspec(firstresult=True)
-def gateway_drafter(generation: "Generation", model: "Model") -> "Drafter | None":
+def gateway_drafter(generation: "Generation", model: "Model") -> "Drafter | BatchDrafter | None":
     """Supply a source of draft tokens, for one pass to verify. Drafts change no reply."""
 
 

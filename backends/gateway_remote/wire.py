@@ -79,6 +79,8 @@ class PromptDetails(BaseModel):
 
 class CompletionDetails(BaseModel):
     reasoning_tokens: int | None = None
+    accepted_prediction_tokens: int | None = None
+    rejected_prediction_tokens: int | None = None
 
 
 class Counts(BaseModel):
@@ -89,9 +91,16 @@ class Counts(BaseModel):
 
     def read(self, earlier: int = 0) -> Usage:
         cached = self.prompt_tokens_details and self.prompt_tokens_details.cached_tokens
-        thought = self.completion_tokens_details and self.completion_tokens_details.reasoning_tokens
-        completion = earlier + (self.completion_tokens or 0)
-        return Usage(self.prompt_tokens, completion, cached or 0, thought or 0)
+        details = self.completion_tokens_details or CompletionDetails()
+        rejected = details.rejected_prediction_tokens or 0
+        return Usage(
+            self.prompt_tokens,
+            earlier + (self.completion_tokens or 0) - rejected,
+            cached or 0,
+            details.reasoning_tokens or 0,
+            accepted_prediction_tokens=details.accepted_prediction_tokens or 0,
+            rejected_prediction_tokens=rejected,
+        )
 
 
 class Chunk(BaseModel):

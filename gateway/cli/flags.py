@@ -22,6 +22,9 @@ MODEL_FLAGS.add_argument(
     help=f"a hub id, a folder, a .gguf file, hub-id:file.gguf or a URL (default: {DEFAULT_SOURCE})",
 )
 MODEL_FLAGS.add_argument(
+    "--quantization", metavar="TYPE", help="for a conversion to GGUF: f32, f16, q8_0 or q4"
+)
+MODEL_FLAGS.add_argument(
     "--backend", metavar="NAME", help="the engine to run it on (default: auto)"
 )
 

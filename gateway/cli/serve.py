@@ -20,6 +20,9 @@ def add_parser(commands: Commands) -> ArgumentParser:
         help="serve models over HTTP",
         epilog="Flags override GATEWAY_* variables, which override the file.",
     )
+    parser.add_argument(
+        "--draft", metavar="SOURCE", help="a small model with the same vocabulary, to speed it up"
+    )
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", help="the port to listen on (default: 8000)")
     parser.add_argument(

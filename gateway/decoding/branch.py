@@ -144,6 +144,17 @@ class CoreBranch(Branch):
     sequence_id: int | None = None
     """The engine's sequence that last held this branch, or the one that it was forked from."""
 
+    choice_key: tuple[int, ...] = ()
+    """The seed and the choice's index, where the default search draws its tokens."""
+
+    @property
+    def draw_key(self) -> tuple[int, ...]:
+        return *self.choice_key, self.output_length
+
+    @property
+    def has_processors(self) -> bool:
+        return bool(self._processors)
+
     @property
     def cache_keys(self) -> TokenList[np.int64]:
         """As `ids`, with the embeddings of the prompt too."""
@@ -164,6 +175,9 @@ class CoreBranch(Branch):
 
     def ids_with(self, tokens: Sequence[int]) -> Ids:
         return self._ids.extended(tokens).array if tokens else self.ids
+
+    def ends_with(self, token: int) -> bool:
+        return token in self._end_tokens
 
     def end_with_next_token(self) -> None:
         self._max_tokens = self.output_length + 1

@@ -40,6 +40,8 @@ class SamplingSearch:
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         assert isinstance(root, CoreBranch)
         choices = live = [_Choice(index, root.fork()) for index in range(self._count)]
+        for choice in choices:
+            choice.branch.choice_key = self._seed, choice.index
         yield from self._extend(choices, [logits] * self._count, emit)
         while live := [choice for choice in live if not choice.branch.finish_reason]:
             self.width = min(self.width, len(live))
@@ -64,7 +66,7 @@ class SamplingSearch:
         self, choices: Sequence[_Choice], rows: Sequence[Logits], emit: Callable[[Delta], None]
     ) -> Iterator[DrawRequest]:
         draws = [
-            choice.branch.plan_draw(row, self._key(choice), self._logprobs)
+            choice.branch.plan_draw(row, choice.branch.draw_key, self._logprobs)
             for choice, row in zip(choices, rows, strict=True)
         ]
         yield (request := DrawRequest([draw for draw in draws if draw]))
@@ -72,7 +74,7 @@ class SamplingSearch:
         for choice, row, draw in zip(choices, rows, draws, strict=True):
             if not draw or not (sample := next(samples)):
                 # Processors get the row's floats here. If they leave no token, the error says who.
-                token = choice.branch.process(row).draw(self._sampling, self._key(choice))
+                token = choice.branch.process(row).draw(self._sampling, choice.branch.draw_key)
                 sample = scored(token, row, self._logprobs)
             delta = choice.branch.append_sample(sample)
             if self._ranked:
@@ -80,6 +82,3 @@ class SamplingSearch:
             elif delta:
                 emit(replace(delta, index=choice.index) if choice.index else delta)
                 choice.branch.forget_deltas()
-
-    def _key(self, choice: _Choice) -> tuple[int, int, int]:
-        return self._seed, choice.index, choice.branch.output_length

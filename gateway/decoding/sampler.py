@@ -45,6 +45,23 @@ def draw(values: Floats, sampling: Sampling, key: tuple[int, ...]) -> int:
     return start + int((block / for_tokens[: len(block)]).argmax())
 
 
+def draw_with_chance(values: Floats, sampling: Sampling, key: tuple[int, ...]) -> tuple[int, float]:
+    """As `draw`, with the chance that a larger model's row gives the same token."""
+    best = int(values.argmax())
+    if not math.isfinite(peak := values[best]):
+        raise GatewayError("No token can be chosen.")
+    if is_greedy(sampling):
+        return best, 1 / float(np.exp((values - peak).clip(-80, 0)).sum())
+    weights = filtered_weights(values, peak, sampling)
+    for_blocks, for_tokens = noise(key, len(values))
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)) / for_blocks
+    start = BLOCK * int(blocks.argmax())
+    tokens = (block := weights[start : start + BLOCK]) / for_tokens[: len(block)]
+    lead = blocks.max() / blocks.sum() * tokens.max() / tokens.sum()
+    # A close race is easily overturned. The curve is fitted to SmolLM2's 135M and 1.7B.
+    return start + int(tokens.argmax()), float(0.4 * lead**0.5 + 0.56 * lead**8)
+
+
 def filtered_weights(values: Floats, peak: np.float32, sampling: Sampling) -> Floats:
     """Relative probabilities, of which the largest is 1, filtered in transformers' order."""
     weights: Floats = values - peak

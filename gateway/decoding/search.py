@@ -1,11 +1,12 @@
 """The contract between a search and whatever runs the model for it."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from gateway.decoding.arrays import Ids
 from gateway.decoding.branch import Branch
+from gateway.decoding.drafts import BatchDrafter
 from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
 from gateway.decoding.processors import LogitsProcessor
@@ -57,3 +58,5 @@ class Decoding:
     """The field that asked for the first processor, or else the search. A refusal names it."""
     drafter: Drafter | None = None
     """It changes nothing but speed, so a generator may pass it over."""
+    batch_drafter: BatchDrafter | None = field(default=None, kw_only=True)
+    """The same, in the form that the engine takes. A `drafter` has one too."""

@@ -24,6 +24,7 @@ class Engine(Generator):
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
+        self.checks_drafts = runner.capacity.can_trim
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings)
         self._worker = Worker(runner, settings)
 

@@ -97,7 +97,8 @@ class InputProcessor:
 
         search = self._search(decoding, generation, len(prompt.keys)) if max_tokens else None
         # Drafts pay only where one token is drawn from each row, and need a rollback.
-        drafter = decoding.drafter if self._capacity.can_trim and not decoding.search else None
+        can_draft = self._capacity.can_trim and not decoding.search
+        drafter = decoding.batch_drafter if can_draft else None
         return Request(
             generation,
             prompt,
@@ -106,7 +107,7 @@ class InputProcessor:
             self._tokenizer,
             self._capacity,
             jump_forward=self._jump_forward,
-            speculation=Speculation(drafter) if drafter else None,
+            speculation=Speculation(drafter, generation) if drafter else None,
         )
 
     def _root(

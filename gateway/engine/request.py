@@ -3,6 +3,7 @@
 from collections import abc
 from collections.abc import Generator
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from gateway.backend import Capacity
 from gateway.decoding.branch import Branch, CoreBranch, describe
@@ -53,8 +54,7 @@ class Request:
         self.tokens_fed = 0
         self.served_at = 0
         """The scheduler's clock when it was last in a batch."""
-        self.batch_size = 1
-        """How many sequences were running in its last pass."""
+        self.speculation = speculation
         self.is_decoding = False
         self.is_paused = False
         """While its reader is behind. It keeps its slots until another request needs them."""
@@ -65,7 +65,6 @@ class Request:
         self._room = capacity.tokens - len(prompt.keys)
         self._batch_logits = capacity.batch_logits
         self._jump_forward = jump_forward
-        self._speculation = speculation
         self._first_sequence_id = 0
         self._completion_tokens = 0
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
@@ -117,6 +116,8 @@ class Request:
     def close(self) -> None:
         """Drops its rows of logits and its search at once, and not at the next collection."""
         self.sequences, self.unplaced = [], []
+        if self.speculation:
+            self.speculation.close()
         with suppress(GatewayError):  # A plugin's clean-up has failed, which is in the log.
             self._steps.close()
 
@@ -136,7 +137,13 @@ class Request:
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
-        self.outbox.append(Usage(len(self.prompt.keys), self._completion_tokens, cached))
+        usage = Usage(len(self.prompt.keys), self._completion_tokens, cached)
+        if drafts := self.speculation:
+            drafts.close()
+            usage = replace(
+                usage, draft_tokens=drafts.drafted, accepted_draft_tokens=drafts.accepted
+            )
+        self.outbox.append(usage)
         self.is_finished = True
 
     def _start_prefill(self) -> None:
@@ -198,10 +205,7 @@ class Request:
 
     def _rows_fed_ahead(self, branch: CoreBranch) -> list[Logits]:
         parent = self._parent_of(branch)
-        rows = parent.rows_after(branch.cache_keys) if parent else []
-        if rows and self._speculation:
-            self._speculation.note_accepted(branch)
-        return rows
+        return parent.rows_after(branch.cache_keys) if parent else []
 
     def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]], room: int) -> None:
         most_ahead = min(self._batch_logits - len(branches), room) // len(branches)
@@ -211,9 +215,12 @@ class Request:
             if parent and rows:  # It has nothing to feed, and keeps its slot until it catches up.
                 sequence = Sequence(branch, parent.tokens, parent.length, parent.length, rows)
             else:
-                ahead = self._tokens_ahead(branch, most_ahead) if most_ahead > 0 else ()
+                ahead = (
+                    branch.forced()[:most_ahead] if self._jump_forward and most_ahead > 0 else ()
+                )
                 fed = tokens.extended(ahead) if ahead else tokens
                 sequence = Sequence(branch, fed, len(fed.array), len(tokens.array) - 1, [])
+                sequence.is_fresh = True
             if parent := parent or self._closest_to(branch):
                 sequence.inherit(parent)
             sequences.append(sequence)
@@ -221,13 +228,6 @@ class Request:
         self.sequences = sequences
         for id, branch in enumerate(branches, self._first_sequence_id):
             branch.sequence_id = id
-
-    def _tokens_ahead(self, branch: CoreBranch, most: int) -> abc.Sequence[int]:
-        """Jump-forward and speculation: what should follow a branch is fed along with it."""
-        forced = branch.forced()[:most] if self._jump_forward else ()
-        if self._speculation and self.is_decoding:
-            return [*forced, *self._speculation.draft(branch, forced, most, self.batch_size)]
-        return forced
 
     def _emit(self, delta: Delta) -> None:
         if self._ended.get(delta.index) or not 0 <= delta.index < self.generation.sampling.n:

@@ -1,9 +1,14 @@
 """Decides which requests run, and runs one step for them. It knows nothing of threads."""
 
+from collections.abc import Sequence
+
 from gateway.backend import Runner
+from gateway.decoding.draws import Draw, Sample
 from gateway.engine.batch import Chunk, plan_batch
+from gateway.engine.draft_planner import DraftPlanner
 from gateway.engine.fairness import FairOrder, SpareSequence
 from gateway.engine.kv_cache_manager import KVCacheManager
+from gateway.engine.pass_costs import FixedCosts, PassCosts
 from gateway.engine.request import Request
 from gateway.engine.step import advance
 from gateway.errors import RequestError
@@ -25,6 +30,10 @@ class Scheduler:
         self._order = FairOrder()
         self._running: dict[Request, None] = {}  # In order of admission.
         self._spare = SpareSequence()
+        self._widest = min(self._capacity.batch_tokens, self._capacity.batch_logits)
+        self._costs = (FixedCosts if deterministic else PassCosts)(self._widest)
+        self._planner = DraftPlanner(self._costs, runner.clock)
+        self._timed: tuple[int, float] | None = None  # A decode pass's size, and when it began.
         self._clock = 0  # Tokens fed so far.
         # The request that last found no room, and the cache's `live_shrinks` then.
         self._blocked: tuple[Request, int] | None = None
@@ -62,10 +71,20 @@ class Scheduler:
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
         in_turn = [request for request in self._running if not request.is_paused]
+        decoding = [request for request in in_turn if request.is_decoding]
+        self._add_drafts(decoding)
         in_turn.sort(key=lambda request: request.served_at + request.pending)
-        is_decoding = any(request.is_decoding for request in in_turn)
-        if batch := plan_batch(in_turn, self._capacity, is_decoding=is_decoding):
+        if batch := plan_batch(in_turn, self._capacity, is_decoding=bool(decoding)):
             self._advance(self._forward(batch))
+
+    def _add_drafts(self, decoding: list[Request]) -> None:
+        if not any(request.speculation for request in decoding):
+            return
+        size = sum([request.pending for request in decoding])
+        room, pending = self._widest - size, sum([request.pending for request in self._running])
+        while room > 0 and not self._cache.fits(pending + room):
+            room //= 2
+        self._planner.add_drafts(decoding, size, room)
 
     def _reserved(self) -> int:
         return sum([request.width for request in self._running])
@@ -153,37 +172,47 @@ class Scheduler:
             if chunk.feed.position == chunk.request.prompt.checkpoint:
                 self._cache.checkpoint(chunk.slot)
         self._cache.make_room(size)
+        is_decode = all(each.is_decoding for each in requests) and size <= self._widest
+        self._timed = (size, self._runner.clock()) if is_decode else None
         try:
             rows = list(self._runner.forward(feeds))
             if len(rows) != (wanted := sum([feed.logits for feed in feeds])):
                 raise ValueError(f"It gave {len(rows)} rows of logits, and was asked for {wanted}.")
         except Exception as cause:
-            error = to_gateway_error(cause, "The backend")
+            error, self._timed = to_gateway_error(cause, "The backend"), None
             for request in requests:
                 self._manager.free(request, keep=False)
                 request.fail(error)
                 self._remove(request)
             return []
         self._clock += size
-        start, batch_size = 0, self._reserved()
+        start = 0
         for chunk in batch:
             request, sequence, feed = chunk.request, chunk.sequence, chunk.feed
             self._cache.extend(
                 chunk.slot, sequence.tokens.array[: feed.position + len(feed.tokens)]
             )
             request.tokens_fed += len(feed.tokens)
-            request.served_at, request.batch_size = self._clock, batch_size
+            request.served_at = self._clock
             request.receive(sequence, rows[start : (start := start + feed.logits)])
         return [request for request in requests if request.is_finished or not request.pending]
 
     def _advance(self, requests: list[Request]) -> None:
         steps = [request.sequences for request in requests]
-        advance(requests, self._runner.sample_batch)
+        advance(requests, self._sample)
+        self._timed = None
         for request, previous in zip(requests, steps, strict=True):
             if request.is_finished:
                 self._remove(request)
             else:
                 self._manager.hand_over(request, previous)
+
+    def _sample(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
+        samples = self._runner.sample_batch(draws)
+        if self._timed:  # On a device, a pass has ended only once its first samples are here.
+            (size, began), self._timed = self._timed, None
+            self._costs.note(size, self._runner.clock() - began)
+        return samples
 
     def _remove(self, request: Request) -> None:
         self._order.remove(request)

@@ -26,10 +26,17 @@ class Sequence:
     """Its length is the number of these tokens that are in the KV cache."""
     reusable: int = 0
     """How many tokens of an inherited slot are still right."""
+    is_fresh: bool = False
+    """True until its first pass is planned, when it may get a draft."""
 
     @property
     def done(self) -> bool:
         return self.next_row == self.length
+
+    def feed_ahead(self, tokens: list[int]) -> None:
+        if tokens:
+            self.tokens = self.tokens.extended(tokens)
+            self.length += len(tokens)
 
     def inherit(self, parent: "Sequence") -> None:
         """Claims the slot that its branch had in the last step. Siblings claim the same one."""

@@ -1,4 +1,4 @@
-"""Decides how many draft tokens are worth feeding, by how many of a request's were accepted.
+"""One request's drafts, and how far its drafter can be believed.
 
 A draft is only fed ahead, as forced tokens are. The search draws as it would have, and a draft that
 it does not draw is rolled back. So no drafter can change a reply.
@@ -8,40 +8,69 @@ import math
 from collections.abc import Sequence
 
 from gateway.decoding.branch import CoreBranch
-from gateway.decoding.search import Drafter
+from gateway.decoding.drafts import BatchDrafter, CoreDraft
+from gateway.generation import Generation
 
-# The budget is in draft tokens, each of which adds up to a quarter of a pass on a CPU.
-FIRST_BUDGET, LARGEST_BUDGET = 2.0, 30.0
-EARNED_BY_A_PASS = 0.05
-EARNED_BY_ACCEPTANCE = 3.0
-LONGEST_DRAFT = 15
+FIRST_CHANCE = 0.75
+# The bias is added to the log odds that the drafter claims.
+FIRST_LEARNING_RATE, LEARNING_RATE = 1.5, 0.25
+BACK_OFF, LEAST_ODDS = 0.6, 1e-6
+RECOVERY = 0.004  # Of the bias in each step, so that a drafter that missed gets another try.
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
-        self._budget = FIRST_BUDGET
-        self._drafted_from: dict[CoreBranch, int] = {}
+    def __init__(self, drafter: BatchDrafter, generation: Generation) -> None:
+        self.drafter: BatchDrafter | None = drafter
+        """None once it has failed."""
+        self.drafted = self.accepted = 0
+        self.usual_chance = FIRST_CHANCE
+        """What the drafter tends to claim."""
+        self._generation = generation
+        self._drafts: dict[CoreBranch, CoreDraft] = {}
+        # For each branch: where its last draft began, and the tokens and chances that were fed.
+        self._fed: dict[CoreBranch, tuple[int, list[int], list[float]]] = {}
+        self._odds = 1.0
+        self._rate = FIRST_LEARNING_RATE
+        self._misses = 0  # In a row.
 
-    def draft(
-        self, branch: CoreBranch, forced: Sequence[int], most: int, batch_size: int
-    ) -> Sequence[int]:
-        """What may follow the forced tokens. A large batch has little time to spare for drafts."""
-        if not (longest := LONGEST_DRAFT // batch_size**2):
-            return ()
-        self._earn(EARNED_BY_A_PASS)
-        self._drafted_from[branch] = len(branch.ids) + len(forced)
-        room = min(most, branch.tokens_left - 1) - len(forced)
-        if (count := min(room, int(self._budget), longest)) <= 0:
-            return ()
-        tokens = self._drafter(branch.ids_with(forced), count)
-        self._budget -= len(tokens)
-        return tokens
+    def chance(self, claimed: float) -> float:
+        """The drafter's claim, corrected by this request's hits and misses."""
+        claimed = min(claimed, 0.99)
+        return claimed * self._odds / (claimed * self._odds + 1 - claimed)
 
-    def note_accepted(self, branch: CoreBranch) -> None:
-        """Its last token is the one that was fed ahead."""
-        if len(branch.ids) > self._drafted_from.get(branch, math.inf):
-            self._earn(EARNED_BY_ACCEPTANCE)
+    def begin(self, branch: CoreBranch, forced: Sequence[int], room: int) -> CoreDraft:
+        self._settle(branch)
+        self._odds **= 1 - RECOVERY
+        self.usual_chance += (FIRST_CHANCE - self.usual_chance) * 0.05
+        if branch not in self._drafts:
+            self._drafts[branch] = CoreDraft(self._generation, branch)
+        self._drafts[branch].begin(forced, room)
+        return self._drafts[branch]
 
-    def _earn(self, tokens: float) -> None:
-        self._budget = min(self._budget + tokens, LARGEST_BUDGET)
+    def note_fed(self, branch: CoreBranch, start: int, count: int) -> None:
+        draft = self._drafts[branch]
+        for chance in draft.chances[:4]:
+            self.usual_chance += (chance - self.usual_chance) * 0.1
+        if count:
+            self._fed[branch] = start, draft.tokens[:count], draft.chances[:count]
+
+    def close(self) -> None:
+        for branch, draft in self._drafts.items():
+            self._settle(branch)
+            draft.abandon()
+        self._drafts = {}
+
+    def _settle(self, branch: CoreBranch) -> None:
+        if branch not in self._fed:
+            return
+        start, tokens, chances = self._fed.pop(branch)
+        self.drafted += len(tokens)
+        drawn = branch.ids[start : start + len(tokens)].tolist()
+        for token, actual, claimed in zip(tokens, drawn, chances, strict=False):
+            self._odds *= math.exp(self._rate * ((token == actual) - self.chance(claimed)))
+            self._rate = max(self._rate * 0.9, LEARNING_RATE)
+            self._misses = 0 if token == actual else self._misses + 1
+            if self._misses:
+                self._odds = max(self._odds * BACK_OFF ** max(self._misses - 3, 0), LEAST_ODDS)
+                return
+            self.accepted += 1

@@ -5,6 +5,7 @@ import operator
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from traceback import walk_stack
 from types import FrameType
 from typing import Self
@@ -14,6 +15,7 @@ import numpy as np
 from gateway.decoding import bitmasks
 from gateway.decoding.arrays import Bitmask, Floats, Ids
 from gateway.decoding.branch import Branch, CoreBranch
+from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.logits import Logits
 from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Drafter, Search, Steps
@@ -22,6 +24,9 @@ from gateway.events import Delta, Event, Transform
 from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
+
+# How many tokens a drafter that is a function is asked for, and the chance that each is given.
+MOST_ASKED, FUNCTIONS_CHANCE = 15, 0.7
 
 
 def to_gateway_error(cause: BaseException, owner: str) -> GatewayError:
@@ -145,7 +150,9 @@ class AttributedSearch:
             yield from self._search.run(root, logits, emit)
 
 
-class AttributedDrafter:
+class AttributedDrafter(BatchDrafter):
+    """A `Drafter`, which says nothing of its chances, also as a `BatchDrafter`."""
+
     def __init__(self, owner: str, drafter: Drafter, tokenizer: Tokenizer) -> None:
         self._owner = owner
         self._drafter = drafter
@@ -157,3 +164,21 @@ class AttributedDrafter:
             if problem := self._tokenizer.unknown_id(tokens):
                 raise ValueError(problem)
         return tokens
+
+    def extend(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            for token in self(draft.ids, min(draft.room, MOST_ASKED)):
+                draft.add(token, FUNCTIONS_CHANCE)
+            draft.room = 0
+
+
+@dataclass(frozen=True)
+class AttributedBatchDrafter(BatchDrafter):
+    """Equal for equal drafters, so that their requests are batched."""
+
+    _owner: str
+    _drafter: BatchDrafter
+
+    def extend(self, drafts: Sequence[Draft]) -> None:
+        with attribute_errors(self._owner):
+            self._drafter.extend(drafts)

@@ -201,6 +201,11 @@ class Attempt:
             current_request().count(
                 prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
             )
+            if usage.draft_tokens:
+                current_request().count(
+                    draft_tokens=usage.draft_tokens,
+                    accepted_draft_tokens=usage.accepted_draft_tokens,
+                )
         else:
             outcome.seconds = time.monotonic() - self._began
         for observer in self._hooks.plugins.implementations("gateway_finished"):

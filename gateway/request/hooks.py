@@ -6,12 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from gateway.decoding.drafts import BatchDrafter
 from gateway.decoding.processors import LogitsProcessor
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
 from gateway.generation import Generation, Texts
 from gateway.models.model import HostedModel
 from gateway.plugins.attribution import (
+    AttributedBatchDrafter,
     AttributedDrafter,
     AttributedSearch,
     attribute_errors,
@@ -58,19 +60,26 @@ class HookCaller:
             raise RequestError(message, param=asking[1])
         params = [self._field_of(name, generation) for name, _ in processors]
         params += [each.param.partition(".")[0] for each in generation.outline.constraints]
-        tokenizer = self.model.tokenizer
-        drafters = await self.ask("gateway_drafter", generation) if tokenizer else []
+        drafter = await self._drafter(generation)
         return Decoding(
             [*(attributed_processor(*_labelled(each)) for each in processors), *formats],
             AttributedSearch(*_labelled(searches[0])) if searches else None,
             next(iter(params + asking), None),
-            AttributedDrafter(*_labelled(drafters[0]), tokenizer)
-            if drafters and tokenizer
-            else None,
+            drafter if isinstance(drafter, AttributedDrafter) else None,
+            batch_drafter=drafter,
         )
 
     async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:
         return await self.plugins.ask(hook, generation=generation, model=self.model, **more)
+
+    async def _drafter(self, generation: Generation) -> BatchDrafter | None:
+        tokenizer = self.model.tokenizer
+        if not tokenizer or not (answers := await self.ask("gateway_drafter", generation)):
+            return None
+        owner, drafter = _labelled(answers[0])
+        if isinstance(drafter, BatchDrafter):
+            return AttributedBatchDrafter(owner, drafter)
+        return AttributedDrafter(owner, drafter, tokenizer)
 
     async def _outline_processors(self, generation: Generation) -> list[LogitsProcessor]:
         """The processor that enforces the outline, if it needs one."""

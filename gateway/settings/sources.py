@@ -18,7 +18,8 @@ from gateway.settings.section import validate_section
 logger = logging.getLogger("gateway")
 
 PREFIX = "GATEWAY_"
-FLAGS = ("config", "source", "backend", "host", "port", "ray")
+DRAFT = "draft"
+FLAGS = ("config", "source", "backend", "quantization", "draft", "host", "port", "ray")
 
 
 class _Variables(BaseSettings):
@@ -50,10 +51,14 @@ class Sources:
             self._data["models"] = {name_of(source): {"source": source, "aliases": ["*"]}}
         models = self._data["models"]
         first = ("models", next(iter(models), "") if isinstance(models, dict) else "")
+        given = {name for name in FLAGS if flags.get(name) or variables[name]}
         for name in FLAGS[1:]:
-            path = ("server", name) if name in ServerSettings.model_fields else (*first, name)
-            self._lay(path, variables[name], f"{PREFIX}{name.upper()}")
-            self._lay(path, flags.get(name), "the command line")
+            for value, origin in (
+                (variables[name], f"{PREFIX}{name.upper()}"),
+                (flags.get(name), "the command line"),
+            ):
+                for path, each in _meaning(name, value, first, given) if value is not None else ():
+                    self._lay(path, each, origin)
         _warn_of_unread_variables(referenced)
 
     def settings(self) -> Settings:
@@ -97,6 +102,22 @@ class Sources:
             elif not isinstance(section[key], dict):
                 return  # Validation will report what stands in the way.
             section = section[key]
+
+
+def _meaning(
+    flag: str, value: str, model: tuple[str, ...], given: set[str]
+) -> Iterator[tuple[tuple[str, ...], object]]:
+    """The settings that a flag stands for. `model` is the path of the first."""
+    if flag == "draft":
+        # It is lazy, since the model that it drafts for has a copy of its own.
+        yield ("models", DRAFT), {"source": value, "lazy": True}
+        if "quantization" in given and not re.search(r":|gguf", value, re.IGNORECASE):
+            yield ("models", DRAFT, "options", "quantization"), "q8_0"
+        yield (*model, "defaults", "draft_model"), DRAFT
+    elif flag == "quantization":
+        yield (*model, "options", flag), value
+    else:
+        yield ("server", flag) if flag in ServerSettings.model_fields else (*model, flag), value
 
 
 def _variable(flag: str) -> str | None:

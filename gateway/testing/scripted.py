@@ -106,6 +106,9 @@ class ScriptedRunner(Runner):
         self.script = script
         self.delay = delay
         self.batches: list[Sequence[Feed]] = []
+        self.cost: Callable[[int], float] = lambda tokens: 1 + (tokens - 1) / 8
+        """What a pass of so many tokens takes on its `clock`, which decides how many are drafts."""
+        self._seconds = 0.0
         self.closed = False
         # A cell is a list of one token, so that forks share it by identity.
         self._cells: list[list[list[int]]] = [[] for _ in range(self.capacity.sequences)]
@@ -124,6 +127,7 @@ class ScriptedRunner(Runner):
         assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch_tokens
         assert sum(feed.logits for feed in feeds) <= self.capacity.batch_logits
         self.batches.append(feeds)
+        self._seconds += self.cost(sum(len(feed.tokens) for feed in feeds))
         time.sleep(self.delay)
         rows = []
         for feed in feeds:
@@ -152,6 +156,9 @@ class ScriptedRunner(Runner):
 
     def release(self, sequence: int) -> None:
         self._cells[sequence].clear()
+
+    def clock(self) -> float:
+        return self._seconds
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return np.array([[token - 1, 1] for token in tokens], np.float32)

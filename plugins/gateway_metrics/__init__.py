@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # From a GPU's token to a CPU's long reply.
 BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
-TOKENS = ("prompt", "cached", "completion", "reasoning")
+TOKENS = ("prompt", "cached", "completion", "reasoning", "draft", "accepted_draft")
 
 
 class Metrics:
@@ -46,7 +46,8 @@ class Metrics:
             "errors", "Generations that were refused or failed.", *LABELS, "status"
         )
         self._tokens = {
-            it: counter(f"{it}_tokens", f"{it.title()} tokens.", *LABELS) for it in TOKENS
+            it: counter(f"{it}_tokens", f"{it.replace('_', ' ').capitalize()} tokens.", *LABELS)
+            for it in TOKENS
         }
         self._http_time = timer("http_request", "The time of an HTTP request.", "route")
         self._time = timer("generation", "The time of a generation, with its wait.", *LABELS)

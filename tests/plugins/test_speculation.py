@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from gateway.testing.scripted import ScriptedRunner, babble, saying
 from gateway_speculation.lookup import PromptLookup
 from tests.support.plugins import plugin
 from tests.support.schemas import record
+from tests.support.server import user
 
 TEXT = "The ferry left the harbour at six, when the lamps were still on, with 41 passengers."
 
@@ -60,21 +62,68 @@ def test_a_plugins_drafter_takes_over_and_is_backed_off_when_it_misses(serve):
     assert "plugin 'broken'" in broken.error(500, prompt="Go")["message"]
 
 
-def test_the_draft_is_what_followed_the_latest_longest_match():
+def test_a_lookup_finds_the_latest_longest_match():
     chance = random.Random(0)
     for _ in range(100):
-        whole, look_up = bytes(chance.choices(b"abc", k=60)), PromptLookup()
+        whole, lookup = bytes(chance.choices(b"abc", k=60)), PromptLookup()
         for length in sorted(chance.sample(range(1, 60), 12)):
             text = whole[:length]
             size = max(n for n in range(17) if not n or (n < length and text[-n:] in text[:-1]))
             start = text[:-1].rfind(text[length - size :]) + size
-            expected = text[start : start + min(5, size - 1)] if size >= 3 else b""
-            assert bytes(look_up(np.array(list(text), np.int32), 5)) == expected
+            expected = (size, start) if size >= 3 else (0, 0)
+            assert lookup.match(np.array(list(text), np.int32)) == expected
+            lookup.match(np.array(list(text + b"xy"), np.int32))  # A draft that is then rejected.
 
 
-def test_choices_that_share_a_drafter_draft_only_from_their_own_text():
-    look_up = PromptLookup()
-    texts = [b"Go: abcXYZ abc", b"Go: 123456 abc", b"Go: 1", b"Go: 123456 abc 123"]
-    drafts = [bytes(look_up(np.array(list(text), np.int32), 5)) for text in texts]
-    assert drafts[:3] == [b"XYZ", b"", b""]
-    assert b"456 a".startswith(drafts[3])
+def oracle(text):
+    """A drafter that knows the reply."""
+    return plugin(gateway_drafter=lambda: lambda ids, most: list(text.encode()[len(ids) - 2 :]))
+
+
+@pytest.mark.parametrize(
+    ("cost", "usual"),
+    [
+        (lambda size: 1.0 if size <= 4 else 3.0 * size, 4),
+        (lambda size: {1: 1.0, 2: 1.5, 3: 1.9, 4: 1.45, 5: 2.0}.get(size, 0.5 * size), 4),
+        (lambda size: 3.0**size, 1),
+    ],
+    ids=["one step", "a dip", "steep"],
+)
+def test_passes_settle_at_the_size_that_the_measured_costs_favour(serve, cost, usual):
+    client = serve(
+        ScriptedRunner(saying(TEXT * 8), batch_logits=16), extra={"it": oracle(TEXT * 8)}
+    )
+    client.runner.cost = cost
+    assert client.text(prompt="Go", max_tokens=600, temperature=0) == (TEXT * 8)[:600]
+    sizes = Counter(len(batch[0].tokens) for batch in client.runner.batches[-50:])
+    assert sizes[usual] > 40, sizes
+
+
+@pytest.mark.parametrize(("slope", "drafts"), [(0.001, True), (10, False)], ids=["GPU", "CPU"])
+def test_a_large_batch_gets_drafts_where_they_cost_little(serve, slope, drafts):
+    runner = ScriptedRunner(saying(TEXT * 3), batch_logits=128, batch_tokens=128, sequences=16)
+    runner.cost = lambda size: 1 + slope * size**1.2
+    client = serve(runner, extra={"it": oracle(TEXT * 3)})
+    client.reply(prompt=["Go"] * 12, max_tokens=200, temperature=0)
+    feeds = [feed for batch in runner.batches for feed in batch]
+    assert (len(feeds) < 12 * 200 / 4, len(feeds) > 12 * 200 * 0.8) == (drafts, not drafts)
+
+
+def test_a_prediction_is_a_draft_and_is_counted_as_openai_does(serve):
+    reply = TEXT.replace("six", "ten")
+    client = serve(ScriptedRunner(saying(reply), batch_logits=32))
+    request = {"messages": user("Go"), "temperature": 0, "logprobs": True}
+    plain, many = passes(client, **request)
+    prediction = {"type": "content", "content": [{"type": "text", "text": TEXT}]}
+    quick, few = passes(client, **request, prediction=prediction)
+    assert quick == plain
+    assert few < many / 4
+    usage = client.sdk.chat.completions.create(
+        model="default", **request, prediction=prediction
+    ).usage
+    details = usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == len(TEXT) - 3
+    assert details.rejected_prediction_tokens == 3
+    assert usage.completion_tokens == len(reply) + 1 + 3
+    error = client.error(**request, prediction={"type": "content", "content": 1})
+    assert error["param"].startswith("prediction")

@@ -87,7 +87,10 @@ async def _choices(
 
 def _total(usages: Sequence[Usage]) -> Json:
     prompt = sum(usage.prompt_tokens for usage in usages)
-    completion = sum(usage.completion_tokens for usage in usages)
+    accepted = sum(usage.accepted_prediction_tokens for usage in usages)
+    rejected = sum(usage.rejected_prediction_tokens for usage in usages)
+    predicted = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
+    completion = sum(usage.completion_tokens for usage in usages) + rejected  # As OpenAI counts.
     cached = sum(usage.cached_tokens for usage in usages)
     reasoning = sum(usage.reasoning_tokens for usage in usages)
     return {
@@ -95,5 +98,6 @@ def _total(usages: Sequence[Usage]) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
-        "completion_tokens_details": {"reasoning_tokens": reasoning},
+        "completion_tokens_details": {"reasoning_tokens": reasoning}
+        | (predicted if accepted or rejected else {}),
     }

@@ -143,7 +143,9 @@ class Contestants:
         if name == "llama-cpp-python":
             return Server(flags.python_server)
         if name in LLAMA_SERVERS:
-            return self._start_llama_server(LLAMA_SERVERS[name])
+            return start_llama_server(
+                self._stack, flags.llama_server, self._gguf, LLAMA_SERVERS[name]
+            )
         model = {"source": str(self._gguf), "context_length": CONTEXT}
         plugins = {"stopwatch": {"path": str(Path(__file__).with_name("stopwatch.py"))}}
         if name == "gateway on torch":
@@ -156,21 +158,23 @@ class Contestants:
         # A small model repeats itself, and speculation would gain from that alone.
         return Server(process.url, process.popen.pid, prompt_lookup=False)
 
-    def _start_llama_server(self, options):
-        if "://" in (given := self._flags.llama_server):
-            return LlamaServer(given)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [given, "-m", self._gguf, "--port", port, "-t", usable_cores(), "-c", CONTEXT]
-        command += ["-fa", "on", "--cache-ram", "0", *options]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        process = self._stack.enter_context(subprocess.Popen(map(str, command), **quiet))
-        self._stack.callback(process.terminate)
-        url = f"http://127.0.0.1:{port}"
-        with httpx.Client() as http:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if http.get(f"{url}/health").is_success:
-                        return LlamaServer(url, process.pid)
-                time.sleep(0.02)
-        raise SystemExit(f"llama-server did not start: {command}")
+
+def start_llama_server(stack, given, gguf, options):
+    """`given` is the program's path, or the URL of one that is running."""
+    if "://" in given:
+        return LlamaServer(given)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [given, "-m", gguf, "--port", port, "-t", usable_cores(), "-c", CONTEXT]
+    command += ["-fa", "on", "--cache-ram", "0", *options]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = stack.enter_context(subprocess.Popen(map(str, command), **quiet))
+    stack.callback(process.terminate)
+    url = f"http://127.0.0.1:{port}"
+    with httpx.Client() as http:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                if http.get(f"{url}/health").is_success:
+                    return LlamaServer(url, process.pid)
+            time.sleep(0.02)
+    raise SystemExit(f"llama-server did not start: {command}")

@@ -15,6 +15,7 @@ from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.request import Request
 from gateway.engine.scheduler import Scheduler
 from gateway.engine.speculation import Speculation
+from gateway.plugins.attribution import AttributedDrafter
 from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
 from gateway.text.detokenizer import Detokenizer
 from gateway_beam_search.search import Beams
@@ -59,7 +60,8 @@ def make_request(
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
     speculation = None
     if ahead and not beams and capacity.can_trim:
-        speculation = Speculation(lambda ids, most: list(b"aabaab")[:most])
+        drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"), TOKENIZER)
+        speculation = Speculation(drafter, generation)
     request = Request(
         generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation
     )

@@ -41,7 +41,7 @@ BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
         ({"echo": "yes"}, "echo"),
         ({"logprobs": 21}, "logprobs"),
         ({"suffix": "the end"}, "suffix"),
-        ({"prediction": {"type": "content", "content": "Hi"}}, "prediction"),
+        ({"web_search_options": {}}, "web_search_options"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"colour": "red"}, "colour"),
     ],

@@ -1,0 +1,156 @@
+"""Decides how many tokens to draft and to check in a pass, for the most tokens a second."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, product
+from weakref import WeakKeyDictionary
+
+from gateway.decoding.drafts import BatchDrafter, CoreDraft
+from gateway.engine.pass_costs import PassCosts
+from gateway.engine.request import Request
+from gateway.engine.sequence import Sequence
+from gateway.engine.speculation import Speculation
+from gateway.errors import GatewayError
+
+LONGEST_DRAFT = 31
+ROUNDS_AHEAD = 4  # So that it sees past one step of the staircase.
+FREE = 0.02  # A drafter that costs less than this share of a pass is always asked.
+SURE = 0.95
+SMOOTHING = 0.1
+LEAST_GAIN = 0.05  # Below this, a token is not worth checking even where it seems to be free.
+
+
+@dataclass(slots=True, eq=False)
+class Candidate:
+    request: Request
+    sequence: Sequence
+    speculation: Speculation
+    draft: CoreDraft
+    reach: float
+    """The gain, in tokens, if one more were sure to be accepted."""
+    gains: list[float] = field(default_factory=list)
+    """For each drafted token, the chance that it and all before it are accepted."""
+
+    @property
+    def may_grow(self) -> bool:
+        return bool(self.draft.room) and self.reach * self.speculation.chance(SURE) >= LEAST_GAIN
+
+    def prospects(self, count: int, claimed: float) -> Iterator[float]:
+        """The gains that further tokens may bring."""
+        chance = self.speculation.chance(claimed)
+        return (self.reach * chance**ahead for ahead in range(1, min(count, self.draft.room) + 1))
+
+
+class DraftPlanner:
+    """A token is worth checking if its gain exceeds what its time would usually bring."""
+
+    def __init__(self, costs: PassCosts, clock: Callable[[], float]) -> None:
+        self._costs = costs
+        self._clock = clock
+        self._round_costs = WeakKeyDictionary[BatchDrafter, float]()
+        # Recent steps' expected tokens and their time, each against a step without drafts.
+        self._tokens = self._time = 1.0
+
+    def add_drafts(self, requests: list[Request], size: int, room: int) -> None:
+        """`size` tokens are to be fed for these decoding requests, and up to `room` more may be."""
+        candidates = list(_candidates(requests))
+        # A pass without drafts is what the others are judged against, so it is measured first.
+        if room <= 0 or not candidates or not self._costs.knows(size):
+            return
+        count = sum([len(request.sequences) for request in requests])
+        curve = self._costs.curve[size : size + room + 1]
+        price = max(self._tokens / self._time, 1) * count / curve[0]
+        prices = [price * (cost - curve[0]) for cost in curve]
+        spent, growing = 0.0, candidates
+        while growing := self._worth_a_round(candidates, growing, prices, price):
+            cost, growing = self._draft_a_round(growing)
+            spent += cost
+        ranked = sorted(
+            ((gain, it) for it in candidates for gain in it.gains), key=lambda it: -it[0]
+        )
+        _, best = _best([gain for gain, _ in ranked], prices)
+        lengths = defaultdict[Candidate, int](int)
+        for _, candidate in ranked[:best]:
+            lengths[candidate] += 1
+        for each in candidates:
+            start = len(each.draft.ids) - len(each.draft.tokens) if lengths[each] else 0
+            each.speculation.note_fed(each.sequence.branch, start, lengths[each])
+            each.sequence.feed_ahead(each.draft.tokens[: lengths[each]])
+        gained = sum([gain for gain, _ in ranked[:best]])
+        self._tokens += (1 + gained / count - self._tokens) * SMOOTHING
+        self._time += ((curve[best] + spent) / curve[0] - self._time) * SMOOTHING
+
+    def _worth_a_round(
+        self, every: list[Candidate], growing: list[Candidate], prices: list[float], price: float
+    ) -> list[Candidate]:
+        if not (growing := [each for each in growing if each.may_grow]):
+            return []
+        drafters = {drafter for each in growing if (drafter := each.speculation.drafter)}
+        cost = sum([self._round_costs.get(each, 0.0) for each in drafters])
+        gains = [gain for each in every for gain in each.gains]
+        now, _ = _best(sorted(gains, reverse=True), prices)
+        usual = sum([each.speculation.usual_chance for each in growing]) / len(growing)
+        # Further tokens may all be of the usual kind. Or, some of the time, they are sure ones:
+        # that is known once they are drafted, and the others need not be checked.
+        hopes = [(usual, 1.0), (SURE, min(usual / SURE, 1))] if cost >= FREE else [(SURE, 1.0)]
+        for rounds, (claimed, share) in product(range(1, ROUNDS_AHEAD + 1), hopes):
+            hoped = [gain for each in growing for gain in each.prospects(rounds, claimed)]
+            ranked = sorted(gains + hoped, reverse=True)
+            value, count = _best(ranked, prices)
+            drafting = price * cost * sum([share**each for each in range(rounds)])
+            if count and (value - now) * share**rounds > drafting:
+                least = ranked[count - 1]
+                return [each for each in growing if next(each.prospects(1, claimed)) >= least]
+        if not gains:  # Its cost may have been that of a prefill, which is over.
+            for drafter in drafters & {*self._round_costs}:
+                self._round_costs[drafter] *= 0.99
+        return []
+
+    def _draft_a_round(self, candidates: list[Candidate]) -> tuple[float, list[Candidate]]:
+        """What it cost, and the candidates that grew."""
+        groups, total, grown = defaultdict[BatchDrafter, list[Candidate]](list), 0.0, []
+        for each in candidates:
+            if each.speculation.drafter:
+                groups[each.speculation.drafter].append(each)
+        for drafter, group in groups.items():
+            began = self._clock()
+            try:
+                drafter.extend([each.draft for each in group])
+            except GatewayError as error:
+                for each in group:
+                    each.speculation.drafter = None
+                    each.request.fail(error)
+                continue
+            cost = (self._clock() - began) / self._costs.unit if self._costs.unit else 0.0
+            usual = self._round_costs.get(drafter, 0.0)
+            # A round that prefills a draft model says little of the next.
+            self._round_costs[drafter] = usual + (min(cost, 2 * usual + 0.1) - usual) * SMOOTHING
+            total += min(cost, 1)
+            for each in group:
+                for claimed in (new := each.draft.chances[len(each.gains) :]):
+                    each.reach *= each.speculation.chance(claimed)
+                    each.gains += [each.reach] if each.reach >= LEAST_GAIN else []
+                grown += [each] if new and each.reach >= LEAST_GAIN else []
+        return total, grown
+
+
+def _candidates(requests: list[Request]) -> Iterator[Candidate]:
+    for request in requests:
+        if not (speculation := request.speculation) or not speculation.drafter:
+            continue
+        for sequence in request.sequences:
+            if sequence.is_fresh and sequence.slot:
+                sequence.is_fresh, branch = False, sequence.branch
+                forced = sequence.tokens.array[sequence.next_row + 1 :].tolist()
+                room = min(branch.tokens_left - 1 - len(forced), LONGEST_DRAFT)
+                draft = speculation.begin(branch, forced, max(room, 0))
+                # A request's choices keep in step, so a pass is saved only if all of them gain.
+                yield Candidate(request, sequence, speculation, draft, 1 / len(request.sequences))
+
+
+def _best(gains: list[float], prices: list[float]) -> tuple[float, int]:
+    """The most that checking the first few of these is worth, and how many that takes."""
+    totals = accumulate(gains, initial=0.0)
+    values = [total - price for total, price in zip(totals, prices, strict=False)]
+    return (best := max(values)), values.index(best)
