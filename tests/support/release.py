@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tomllib
 
 from tests.support.pages import ROOT
 
@@ -10,10 +11,21 @@ RELEASE = "5360f0d"
 
 def export_release(folder, commit=RELEASE):
     """Returns the folders that hold its core, its plugins and its backends."""
-    command = ["git", "archive", commit, "gateway", "plugins", "backends"]
+    command = ["git", "archive", commit, "gateway", "plugins", "backends", "pyproject.toml"]
     archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    _declare_plugins(folder)
     return [folder, folder / "plugins", folder / "backends"]
+
+
+def _declare_plugins(folder):
+    """Its own entry points hide those of the installed package, which has the same name."""
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    name, version = project["name"], project["version"]
+    (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    lines = (f"{key} = {target}\n" for key, target in project["entry-points"]["gateway"].items())
+    (info / "entry_points.txt").write_text("[gateway]\n" + "".join(lines))
 
 
 def environment_for(packages):
