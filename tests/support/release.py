@@ -22,7 +22,7 @@ def _declare_plugins(folder):
     """Its own entry points hide those of the installed package, which has the same name."""
     project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
     name, version = project["name"], project["version"]
-    (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+    (info := folder / "plugins" / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     lines = (f"{key} = {target}\n" for key, target in project["entry-points"]["gateway"].items())
     (info / "entry_points.txt").write_text("[gateway]\n" + "".join(lines))

@@ -183,8 +183,8 @@ def test_a_text_that_cannot_fit_is_not_tokenised(serve):
         return encode(text, control=control)
 
     # By its length alone, a text could fit if it were all this token.
-    tokenizer = replace(TOKENIZER, encode=counting, pieces=[*PIECES[:-1], b"<think>".ljust(1000)])
-    client = serve(ScriptedRunner(tokenizer=tokenizer, context_length=1000))
+    tokenizer = replace(TOKENIZER, encode=counting, pieces=[*PIECES[:-1], b"<think>".ljust(250)])
+    client = serve(ScriptedRunner(tokenizer=tokenizer, context_length=4000, tokens=4000))
     for size, most in ((10**6 + 1, 0), (10**6 - 100, 2**16)):
         for prompt in ({"prompt": "a" * size}, {"messages": user("a" * size)}):
             sizes.clear()
