@@ -99,7 +99,9 @@ def test_scripted_replies_equal_the_releases_to_the_bit(compare):
 
 
 def test_float32_replies_equal_the_releases_on_both_local_backends(compare, toy):
-    compare({backend: float32(toy(), backend, threads=1) for backend in BACKENDS}, 40)
+    # The last bits depend on how many drafts a pass has, which each release chooses in its own way.
+    undrafted = {"defaults": {"prompt_lookup": False}}
+    compare({each: float32(toy(), each, threads=1) | undrafted for each in BACKENDS}, 40)
 
 
 @pytest.mark.slow
