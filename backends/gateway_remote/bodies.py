@@ -5,6 +5,7 @@ from typing import Any
 from gateway import Chat, Embeddings, Generation, RequestError, Sampling, UnsupportedError
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
+from gateway_remote.formats import translate_format
 from gateway_remote.profiles import FILTERS, TOOLS, Profile
 from gateway_remote.quirks import QUIRKS
 
@@ -35,6 +36,7 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
         body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
     body |= _limit(generation, profile) | _reporting(generation, profile)
     body |= profile.salted(generation.cache_scope)
+    translate_format(body, profile.name, profile.translates)
     if adapt := QUIRKS.get(profile.name):
         adapt(body)
     if generation.stream or (profile.counts_each_choice and sampling.n > 1):

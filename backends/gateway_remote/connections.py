@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -13,29 +12,27 @@ LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=4)
 
 
 class Connections:
-    """Each has a transport to itself: httpx's own pool scans every connection for every request."""
+    """Each has a client to itself: httpx's own pool scans every connection for every request."""
 
     def __init__(self, url: httpx.URL) -> None:
         # Reading the certificates is slow, and plain HTTP has no use for them.
         self._tls = httpx.create_ssl_context(verify=url.scheme == "https")
-        direct = url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.host)
-        self._proxy = None if direct else getproxies().get(url.scheme)
-        self._idle: deque[httpx.AsyncHTTPTransport] = deque()
+        self._idle = deque([self._open()])  # So that a bad proxy variable stops start-up.
 
     @asynccontextmanager
     async def send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
         """Leaving before the body ends closes the connection, which cancels the work upstream."""
-        transport = self._idle.pop() if self._idle else self._open()
+        client = self._idle.pop() if self._idle else self._open()
         try:
-            response = await transport.handle_async_request(request)
+            response = await client.send(request, stream=True)
             try:
                 yield response
             finally:
                 await response.aclose()
         except BaseException:
-            await transport.aclose()
+            await client.aclose()
             raise
-        self._idle.append(transport)
+        self._idle.append(client)
         if len(self._idle) > MOST_IDLE:
             await self._idle.popleft().aclose()
 
@@ -43,5 +40,5 @@ class Connections:
         while self._idle:
             await self._idle.pop().aclose()
 
-    def _open(self) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(verify=self._tls, limits=LIMITS, proxy=self._proxy)
+    def _open(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(verify=self._tls, limits=LIMITS)

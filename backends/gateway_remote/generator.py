@@ -16,6 +16,7 @@ from gateway import (
     Generator,
     Logits,
     ModelSettings,
+    RequestError,
     SettingError,
     Stepper,
     Texts,
@@ -81,7 +82,7 @@ class Remote(Generator):
 
     async def claims(self, generation: Generation) -> Set[str]:
         profile, fields = (await self._meet()).profile, generation.fields
-        honoured = profile.honours - {token_events.FIELD}
+        honoured = (profile.honours | profile.translates) - {token_events.FIELD}
         if not isinstance(generation.prompt, Chat):
             if profile.scores_prompts and not profile.has_plugins and fields.get("echo"):
                 # Only the server can tell where the prompt's logprobs end and the reply's begin.
@@ -103,6 +104,10 @@ class Remote(Generator):
         except GatewayError as error:
             if error.status == 502:  # It may have been restarted with another model.
                 self._peer = None
+            is_refusal = type(error) is RequestError and "logprobs" in str(error)
+            if is_refusal and decoding.search:  # As older releases of trtllm-serve do.
+                reason = "a search needs logprobs, and the server's completions refuse them"
+                raise UnsupportedError(decoding.param, reason) from None
             raise
 
     def close(self) -> None:

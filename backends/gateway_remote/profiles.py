@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway import Sampling
+from gateway_remote import formats
 
 TOOLS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
 OPENAI = frozenset(
@@ -22,11 +23,15 @@ class Profile:
     name: str
     honours: Set[str]
     """Fields of the core's and of plugins'."""
+    translates: frozenset[str] = frozenset()
+    """Fields for a format that it honours under other names."""
     top_logprobs: int = 20
     """The most alternatives that it reports in completions."""
     has_defaults: bool = True
     """Whether it has sampling defaults of its own, so that OpenAI's must be spelt out."""
     scores_prompts: bool = False
+    takes_ids: bool = True
+    """Whether a prompt may be token ids, as a search needs."""
     has_plugins: bool = False
     """Whether it lists its own fields, and may add to a choice, or return fewer than `n`."""
     formats_completions: bool = True
@@ -49,7 +54,7 @@ class Profile:
         return {"cache_salt": scope} if scope and self.takes_salt else {}
 
     def adding(self, fields: Set[str]) -> "Profile":
-        return replace(self, honours=self.honours | fields)
+        return replace(self, honours=self.honours | fields, translates=self.translates - fields)
 
 
 PROFILES = {
@@ -64,7 +69,8 @@ PROFILES = {
         ),
         Profile(
             "vllm",
-            OPENAI | FILTERS | ENDINGS | TEMPLATES | {"structured_outputs"},
+            OPENAI | FILTERS | ENDINGS | TEMPLATES,
+            formats.FIELDS,
             takes_salt=True,
             scores_prompts=True,
             when_stepping={"return_tokens_as_token_ids": True},
@@ -72,7 +78,11 @@ PROFILES = {
         ),
         Profile(
             "sglang",
-            (OPENAI | FILTERS | ENDINGS | TEMPLATES) - {"seed", "add_generation_prompt"},
+            # Its repetition penalty skips the prompt.
+            (OPENAI | FILTERS | ENDINGS | TEMPLATES)
+            - {"seed", "add_generation_prompt", "repetition_penalty"},
+            formats.FIELDS,
+            takes_salt=True,
             scores_prompts=True,
             exact_logprobs_at={0, 1},
             no_top_k=-1,
@@ -104,14 +114,21 @@ PROFILES = {
             exact_logprobs_at={0},
         ),
         Profile(
+            "ollama",
+            # Its penalties count the last 64 tokens, of the prompt too.
+            OPENAI - {"n", "logit_bias", "presence_penalty", "frequency_penalty"},
+            takes_ids=False,
+            formats_completions=False,
+        ),
+        Profile(
             "openai",
             OPENAI,
-            5,
+            top_logprobs=5,
             formats_completions=False,
             has_defaults=False,
             chat_limit="max_completion_tokens",
         ),
-        Profile("generic", OPENAI, 5, formats_completions=False),
+        Profile("generic", OPENAI, top_logprobs=5, formats_completions=False),
     )
 }
 # By `owned_by` in the list of models.
@@ -120,6 +137,7 @@ OWNERS = {
     "sglang": "sglang",
     "llamacpp": "llama_server",
     "tensorrt_llm": "trtllm_serve",
+    "library": "ollama",
     "openai": "openai",
     "openai-internal": "openai",
 }

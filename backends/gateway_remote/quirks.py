@@ -1,4 +1,4 @@
-"""What two servers need beyond a profile: their own spelling of a body, or its refusal."""
+"""What some servers need beyond a profile: their own spelling of a body, or its refusal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,29 @@ def _for_trtllm_serve(body: dict[str, Any]) -> None:
     # It would take OpenAI's wrapper for the schema, which any JSON fits.
     if "json_schema" in body.get("response_format", ()):
         body["response_format"] = {"type": "json", "schema": _schema_in(body)}
+
+
+def _for_sglang(body: dict[str, Any]) -> None:
+    if body.get("max_tokens") == 0:
+        raise UnsupportedError("max_tokens", "the server generates at least one token")
+    if body.get("echo") and body.get("logprobs") == 0:
+        raise UnsupportedError("logprobs", "the server scores a prompt only if this is 1 or more")
+    if named := body.get("response_format", {}).get("json_schema"):
+        # It needs a name, and for some models it does not enforce a schema that is not strict.
+        named = {"name": "reply", **named, "strict": True}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
+
+
+def _for_ollama(body: dict[str, Any]) -> None:
+    if (choice := body.pop("tool_choice", "auto")) not in ("auto", "none"):
+        raise UnsupportedError("tool_choice", "the server cannot be made to call a tool")
+    if body.pop("parallel_tool_calls", True) is False and choice == "auto":
+        raise UnsupportedError("parallel_tool_calls", "the server cannot be held to one call")
+    if choice == "none":
+        del body["tools"]
+    if "seed" in body:
+        body["seed"] %= 2**31  # -1 asks for a random seed.
+    body["top_p"] = max(body["top_p"], 1e-9)  # In completions it takes 0 for 1.
 
 
 def _for_llama_server(body: dict[str, Any]) -> None:
@@ -74,5 +97,7 @@ def _require_enforced(schema: Any) -> None:
 
 QUIRKS: dict[str, Callable[[dict[str, Any]], None]] = {
     "llama_server": _for_llama_server,
+    "ollama": _for_ollama,
+    "sglang": _for_sglang,
     "trtllm_serve": _for_trtllm_serve,
 }

@@ -28,6 +28,8 @@ class Rows:
         sampling, most = generation.sampling, peer.profile.top_logprobs
         if decoding.processors or not decoding.search:
             raise UnsupportedError(decoding.param, "a logits processor needs every logit")
+        if not peer.profile.takes_ids:
+            raise UnsupportedError(decoding.param, "a search needs a server that takes token ids")
         if generation.report_prompt and generation.logprobs is not None:
             raise UnsupportedError("echo", "a prompt cannot be scored under this search")
         if (generation.logprobs or 0) > most:

@@ -28,7 +28,8 @@ def sent(owner, request, **options):
     ("owner", "expected"),
     [
         ("vllm", {"temperature": 1, "top_k": -1, "repetition_penalty": 1}),
-        ("sglang", {"top_p": 1, "top_k": -1}),
+        ("sglang", {"top_p": 1, "top_k": -1, "repetition_penalty": None}),
+        ("library", {"temperature": 1, "top_p": 1, "n": None}),
         ("llamacpp", {"temperature": 1, "top_k": 0, "min_p": 0, "repeat_penalty": 1}),
         ("tensorrt_llm", {"top_k": 0, "repetition_penalty": None}),
         ("someone", {"temperature": 1, "top_k": None}),
