@@ -5,6 +5,8 @@ TUNING = [
     "Write a Python function that merges two sorted lists, with a docstring.",
     "A shop sells pens at 3 for $2. What do 27 pens cost? Show the steps.",
     "List ten things to pack for a week of hiking, with a reason for each.",
+    "Write a short letter to a friend about a rainy holiday.",
+    "Describe how bees make honey.",
 ]
 REPORTED = [
     "Explain how a refrigerator keeps food cold.",

@@ -1,6 +1,9 @@
+import threading
+
 import pytest
 
 from gateway import Feed
+from gateway_llama_cpp.runner import LlamaRunner
 from tests.support.gguf_files import as_gguf
 from tests.support.reference import Reference, assert_reads_like
 
@@ -18,6 +21,21 @@ def test_batched_forked_and_trimmed_sequences_equal_a_forward_pass(load, tiny):
         assert [row.logprob(token) for token in range(len(expected))] == pytest.approx(
             expected, abs=1e-3
         )
+
+
+def test_no_thread_that_computed_at_start_up_lives_on(load, tiny, monkeypatch):
+    """It would keep a spare team of OpenMP threads, and every later pass would be slower."""
+    threads, forward = [], LlamaRunner.forward
+    monkeypatch.setattr(
+        LlamaRunner,
+        "forward",
+        lambda *given: threads.append(threading.current_thread()) or forward(*given),
+    )
+    load(tiny)
+    [thread] = threads
+    assert thread is not threading.current_thread()
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gemma3_text", "mamba"])

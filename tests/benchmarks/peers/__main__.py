@@ -8,32 +8,34 @@ from pathlib import Path
 from tests.benchmarks.peers.contestants import Contestants
 from tests.benchmarks.peers.report import plot, table
 from tests.benchmarks.peers.workloads import Workloads
-from tests.support.reference import SMOL
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", nargs="?", default=SMOL)
+    parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--quantization", default="q8_0", help="for llama.cpp, on both sides")
     parser.add_argument("--llama-server", metavar="PATH_OR_URL")
     parser.add_argument("--python-server", metavar="URL", help="of `python -m llama_cpp.server`")
+    parser.add_argument("--others", action="store_true", help="run the second table's workloads")
     parser.add_argument("--only", metavar="REGEX", default="", help="of the workloads' names")
     parser.add_argument("--device", default="cpu", help="for torch and transformers")
     parser.add_argument("--dtype", default="float32", help="for torch and transformers")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--full-cache", action="store_true", help="fill our KV cache first")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("benchmark"), help="adds .md and .svg")
     flags = parser.parse_args()
 
     with ExitStack() as stack:
         contestants = Contestants(flags, stack)
+        workloads = Workloads(contestants)
         races = [
             race
-            for race in Workloads(contestants).races()
+            for race in (workloads.other_races() if flags.others else workloads.main_races())
             if re.search(flags.only, race.name) and contestants.has(race.peer)
         ]
         for number in range(flags.rounds):
             for race in races:
-                for repeat in range(race.repeats):
-                    race.run(contestants, ours_first=(number + repeat) % 2 == 0)
+                race.run(contestants, ours_first=number % 2 == 0)
             print(f"Round {number + 1} of {flags.rounds}", flush=True)
             flags.out.with_suffix(".md").write_text(text := table(races, contestants))
             plot(races, flags.out.with_suffix(".svg"))

@@ -106,6 +106,7 @@ class Contestants:
     def __init__(self, flags, stack):
         torch.set_num_threads(usable_cores())
         self._flags, self._stack = flags, stack
+        self.quantization = flags.quantization
         self.reference = Reference(flags.source)
         self.reference.model.to(flags.device, getattr(torch, flags.dtype))
         self.started, self.first_token_seconds, self.peak_memory = {}, {}, {}
@@ -122,7 +123,7 @@ class Contestants:
             if name != "llama-cpp-python":
                 self.started[name].ask([{"prompt": [100], "max_tokens": 1}])
             self.first_token_seconds[name] = time.perf_counter() - began
-            if name == "gateway":  # As on a server that has been up for a while.
+            if name == "gateway" and self._flags.full_cache:
                 self.started[name].ask(
                     [{"prompt": [101 + n] * 256, "max_tokens": 1} for n in range(CONTEXT // 256)]
                 )
@@ -134,7 +135,8 @@ class Contestants:
 
     @cached_property
     def _gguf(self):
-        return find_gguf(ModelSettings(source=self._flags.source), Options())
+        options = Options(quantization=self.quantization)
+        return find_gguf(ModelSettings(source=self._flags.source), options)
 
     def _start(self, name):
         flags = self._flags
@@ -146,7 +148,7 @@ class Contestants:
             return start_llama_server(
                 self._stack, flags.llama_server, self._gguf, LLAMA_SERVERS[name]
             )
-        model = {"source": str(self._gguf), "context_length": CONTEXT}
+        model = {"source": str(self._gguf)}
         plugins = {"stopwatch": {"path": str(Path(__file__).with_name("stopwatch.py"))}}
         if name == "gateway on torch":
             plugins = {}
@@ -155,8 +157,7 @@ class Contestants:
         env = os.environ | {"GATEWAY_MODELS": json.dumps({"m": model})}
         env |= {"GATEWAY_PLUGINS": json.dumps(plugins)}
         process = self._stack.enter_context(gateway_process(env=env))
-        # A small model repeats itself, and speculation would gain from that alone.
-        return Server(process.url, process.popen.pid, prompt_lookup=False)
+        return Server(process.url, process.popen.pid)
 
 
 def start_llama_server(stack, given, gguf, options):

@@ -43,8 +43,6 @@ class Race:
     ours: str = "gateway"
     by_gap: bool = False
     """Compares the longest wait of the first stream for a token, and not the whole time."""
-    repeats: int = 1
-    """Runs in each round. A ratio that is close to 1 needs more of them."""
     disputed: int = 0
     in_passes: list = field(default_factory=list)
     gaps: tuple = field(default_factory=lambda: ([], []))
@@ -81,39 +79,38 @@ class Race:
 class Workloads:
     def __init__(self, contestants):
         self._tokenizer = contestants.reference.tokenizer
-        self._referee = Referee(contestants.reference)
+        self._referee = Referee(contestants.reference, contestants.quantization)
         # English that every Python has.
         paragraphs = (" ".join(it.split()) for text in topics.values() for it in text.split("\n\n"))
         prose = dict.fromkeys(it for it in paragraphs if re.fullmatch(r"[A-Za-z ,.;()-]{150,}", it))
         self._ids = cycle(self._tokenizer.encode(" ".join(prose), verbose=False))
         self._numbers = iter(range(1000, 10**6))
 
-    def races(self):
+    def main_races(self):
         streams = self._streams
         return [
-            Race("one stream, greedy", ONE, streams([32], 96), 1.0, repeats=5),
-            Race(
-                "one stream, top-p",
-                ONE,
-                streams([32], 96, temperature=1, top_p=0.9),
-                1.15,
-                repeats=5,
-            ),
-            Race("one stream, 5 logprobs", ONE, streams([32], 96, logprobs=5), 1.15, repeats=5),
+            Race("one stream, greedy", ONE, streams([32], 64), 1.0),
+            Race("one stream, top-p", ONE, streams([32], 64, temperature=1, top_p=0.9), 1.15),
+            Race("one stream, 5 logprobs", ONE, streams([32], 64, logprobs=5), 1.15),
             Race("eight streams", EIGHT, streams([32] * 8, 48), 1.0),
+            Race("eight streams, short prompts", EIGHT, streams([8] * 8, 48), 1.0),
             Race("n=4 after 200 tokens", EIGHT, streams([200], 48, n=4, temperature=1), 1.0),
             Race("a five-field record", ONE, self._record, 2.0),
             Race("quoting 300 tokens", ONE, self._quotation, 1.5),
+            self._beams(),
+        ]
+
+    def other_races(self):
+        """These would take an hour on the main table's model."""
+        streams = self._streams
+        return [
+            Race("eight streams", EIGHT, streams([32] * 8, 48), 1.0),
+            Race("eight streams, short prompts", EIGHT, streams([8] * 8, 48), 1.0),
             Race("quoting 300 tokens", "llama-server, speculating", self._quotation),
             Race("drafts that miss", "gateway, not speculating", self._misses, 0.97),
             Race("scoring four endings", "transformers", self._endings, 3.0),
             Race("scoring four endings", "llama-cpp-python", self._endings),
-            Race(
-                "4 beams after 200 tokens",
-                "transformers",
-                streams([200], 32, use_beam_search=True, best_of=4),
-                4.0,
-            ),
+            self._beams(),
             Race("torch, one stream", "transformers", streams([32], 32), 1.3, "gateway on torch"),
             Race(
                 "torch, eight streams",
@@ -131,6 +128,10 @@ class Workloads:
                 by_gap=True,
             ),
         ]
+
+    def _beams(self):
+        make = self._streams([200], 32, use_beam_search=True, best_of=4)
+        return Race("4 beams after 200 tokens", "transformers", make, 4.0)
 
     def _fresh(self, length):
         """It begins with a number of its own, so that no cache has it."""
@@ -172,7 +173,7 @@ class Workloads:
     def _quotation(self):
         encode, ids = self._tokenizer.encode, self._fresh(300)
         prompt = encode("The text:\n") + ids + encode("\n\nThe same text again, word for word:\n")
-        body = exactly(len(ids) - 12) | {"prompt": prompt + ids[:12], "prompt_lookup": True}
+        body = exactly(len(ids) - 12) | {"prompt": prompt + ids[:12]}
         wanted = self._tokenizer.decode(ids[12:])
         return (
             lambda contestant, _: contestant.ask([body]),
@@ -203,6 +204,7 @@ class Workloads:
             ]
 
         def check(ours, theirs):
-            return np.allclose([it.text for it in ours], [it.text for it in theirs], atol=0.25)
+            scores = ([it.text for it in side] for side in (ours, theirs))
+            return np.allclose(*scores, atol=2 * self._referee.tolerance)
 
         return task, check

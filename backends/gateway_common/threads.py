@@ -1,0 +1,25 @@
+"""Keeps loading from slowing every later pass."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def on_a_passing_thread(load: Callable[[], T]) -> T:
+    """OpenMP keeps a team for each living thread that used it.
+
+    With more threads in teams than cores, it sleeps at every barrier where it would have spun.
+    """
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(load())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result.result()
