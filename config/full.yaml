@@ -67,6 +67,8 @@ models:
     deterministic: true           # default: false
     options:
       device: auto                # or cpu, cuda, cuda:1, mps
+      cache_memory_fraction: 0.5  # on CUDA, the KV cache's share of free memory
+      cuda_graphs: true
       dtype: auto                 # float32 on a CPU, the checkpoint's own on a GPU
       trust_remote_code: false
     chat_template: >-             # default: the model's own

@@ -8,6 +8,5 @@ models:
     options:
       tensor_parallel_size: 1
       max_batch_size: 64
-      sampler_type: TRTLLMSampler # makes seeds and penalties native, and logprobs stepped
       kv_cache_config:
         free_gpu_memory_fraction: 0.85

@@ -16,6 +16,7 @@ from gateway.decoding.penalties import Penalties
 from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
+from gateway.engine.inline import InlineChoice
 from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
@@ -60,6 +61,7 @@ __all__ = [
     "Generation",
     "GenerationConfig",
     "Generator",
+    "InlineChoice",
     "Logits",
     "LogitsProcessor",
     "Markup",

@@ -18,18 +18,20 @@ from tests.support.lazy import torch, transformers
 from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, Client, float32, running
 
+os.environ["TRITON_INTERPRET"] = "1"  # Kernels then run on CPU tensors.
+
 ENGINES = {"torch", "transformers", "llama_cpp"}
 MODEL_FIXTURES = {"reference", "both", "mini_folder", "toy", "load"}
 # All that they test needs a model or a large library, which they import at once.
 MODEL_PATHS = [
     "backends/llama_cpp",
+    "backends/tensorrt",
     "backends/torch",
     "backends/test_auto.py",
     "backends/test_conformance.py",
     "backends/test_damage.py",
     "backends/test_folders.py",
     "backends/test_interchange.py",
-    "backends/test_tensorrt_llm.py",
     "gateway/api/test_clients.py",
     "gateway/api/test_prompt_embeds.py",
     "gateway/pipeline",
@@ -84,6 +86,10 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Otherwise the collector would scan the libraries' objects again and again."""
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its objects as leaked.
 
 
 @pytest.fixture(scope="session", autouse=True)

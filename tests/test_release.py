@@ -12,7 +12,7 @@ from tests.support.agents import LAMP, THINKER
 from tests.support.pages import ROOT
 from tests.support.plugins import SLOW_BACKEND
 from tests.support.process import gateway_process
-from tests.support.release import RELEASE, environment_for, export_release
+from tests.support.release import RELEASE, environment_for, export_release, require_history
 from tests.support.schemas import record, response_format
 from tests.support.server import BACKENDS, Client, float32, user
 
@@ -62,8 +62,7 @@ def outcome(client, body):
 
 @pytest.fixture(autouse=True)
 def _needs_history():
-    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode:
-        pytest.skip("This copy of the repository lacks the release's commit.")
+    require_history()
 
 
 @pytest.fixture

@@ -5,7 +5,15 @@ from pydantic import BaseModel, Field, SecretStr, field_validator
 
 class Options(BaseModel):
     profile: Literal[
-        "auto", "gateway", "vllm", "sglang", "llama_server", "trtllm_serve", "ollama", "openai", "generic"
+        "auto",
+        "gateway",
+        "vllm",
+        "sglang",
+        "llama_server",
+        "trtllm_serve",
+        "ollama",
+        "openai",
+        "generic",
     ] = "auto"
     model: str | None = None
     api_key: SecretStr | None = None

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,6 +12,8 @@ from gateway import Branch, Decoding, Generation, Sampling, Tokenizer, Unsupport
 GUIDES = {"json": "json", "regex": "regex", "lark": "grammar"}
 PENALTIES = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")
 NEUTRAL = Sampling()
+# The library reserves KV cache for all of `max_tokens`, so a longer reply takes several requests.
+SEGMENT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -25,32 +27,37 @@ class Abilities:
     has_guides: bool
     can_spare_prompt: bool
     """Whether the presence and frequency penalties can leave the prompt out, as OpenAI's do."""
+    runs_inline: bool
+    """Whether the gateway's processors and draw can be its logits processor."""
 
-    def is_native(self, generation: Generation, decoding: Decoding) -> bool:
+    def way(
+        self, generation: Generation, decoding: Decoding
+    ) -> Literal["library", "inline", "stepped"]:
         if self.beam_width > 1:
             self._require_plain_beams(generation, decoding)
-            return True
-        sampling = generation.sampling
-        if decoding.search or sampling.max_tokens == 0 or (sampling.best_of or 0) > sampling.n:
-            return False
-        if decoding.processors and not self._can_guide(sampling, decoding):
-            return False
-        if generation.logprobs is not None:
-            # They come after the mask, and without the sampled token unless it is among the top.
-            altered = decoding.processors or self.has_penalties or generation.report_prompt
-            if altered or not _is_greedy(sampling):
-                return False
-        return _asked(sampling) <= self._sampling_fields(sampling)
+            return "library"
+        if decoding.search or generation.sampling.max_tokens == 0:
+            return "stepped"
+        if self._can_sample(generation, decoding):  # Its sampler takes the whole batch at once.
+            return "library"
+        return "inline" if self.runs_inline else "stepped"
+
+    def inline_params(self, branch: Branch) -> dict[str, Any]:
+        """The gateway ends the reply, since one sampler would leave the end token out."""
+        count = min(branch.tokens_left, SEGMENT_TOKENS)
+        return self._ending(Sampling(ignore_eos=True), count) | {"temperature": 0.0}
 
     def one_token(self) -> dict[str, Any]:
         beams = {"use_beam_search": True, "best_of": self.beam_width} if self.beam_width > 1 else {}
         return self._ending(Sampling(ignore_eos=True), 1) | {"temperature": 0.0} | beams
 
     def sampling_params(
-        self, generation: Generation, decoding: Decoding, root: Branch, index: int
+        self, generation: Generation, decoding: Decoding, index: int, branch: Branch
     ) -> dict[str, Any]:
-        sampling = generation.sampling
-        params = self._ending(sampling, root.tokens_left) | {"temperature": 0.0}
+        sampling, left = generation.sampling, branch.tokens_left
+        # The library's guide cannot be resumed.
+        count = left if decoding.processors else min(left, SEGMENT_TOKENS)
+        params = self._ending(sampling, count) | {"temperature": 0.0}
         if not _is_greedy(sampling):
             top_k = min(max(sampling.top_k, 0), len(self.tokenizer.pieces))
             params |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": top_k}
@@ -59,7 +66,7 @@ class Abilities:
         for processor in decoding.processors:
             [(kind, text)] = (processor.equivalent or {})["llguidance"].items()
             params["guided_decoding"] = {GUIDES[kind]: text}
-        return params | (self._penalties(sampling, root, index) if self.has_penalties else {})
+        return params | (self._penalties(sampling, branch, index) if self.has_penalties else {})
 
     def beam_params(self, sampling: Sampling, decoding: Decoding, root: Branch) -> dict[str, Any]:
         if root.stops:
@@ -75,6 +82,19 @@ class Abilities:
             else int(beams["early_stopping"]),
         }
 
+    def _can_sample(self, generation: Generation, decoding: Decoding) -> bool:
+        sampling = generation.sampling
+        if (sampling.best_of or 0) > sampling.n:
+            return False
+        if decoding.processors and not self._can_guide(sampling, decoding):
+            return False
+        if generation.logprobs is not None:
+            # They come after the mask, and without the sampled token unless it is among the top.
+            altered = decoding.processors or self.has_penalties or generation.report_prompt
+            if altered or not _is_greedy(sampling):
+                return False
+        return _asked(sampling) <= self._sampling_fields(sampling)
+
     def _ending(self, sampling: Sampling, max_tokens: int) -> dict[str, Any]:
         """Stop strings are left to the gateway: the library's would leak into a stream."""
         ends = self.tokenizer.ending(sampling)
@@ -87,16 +107,16 @@ class Abilities:
             "include_stop_str_in_output": True,
         }
 
-    def _penalties(self, sampling: Sampling, root: Branch, index: int) -> dict[str, Any]:
+    def _penalties(self, sampling: Sampling, branch: Branch, index: int) -> dict[str, Any]:
         # With no seed, it would use 0 every time.
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed * 128 + index
         params: dict[str, Any] = {
-            "seed": seed % 2**64,
+            "seed": (seed + len(branch.output) * 2**40) % 2**64,
             "repetition_penalty": sampling.repetition_penalty,
         }
         if sampling.presence_penalty or sampling.frequency_penalty:
             params |= sampling.model_dump(include={"presence_penalty", "frequency_penalty"})
-            params["prompt_ignore_length"] = root.prompt_length
+            params["prompt_ignore_length"] = branch.prompt_length
         if sampling.logit_bias:
             bias = params["embedding_bias"] = torch.zeros(len(self.tokenizer.pieces))
             bias[list(sampling.logit_bias)] = torch.tensor([*sampling.logit_bias.values()]).float()
@@ -105,7 +125,8 @@ class Abilities:
     def _sampling_fields(self, sampling: Sampling) -> set[str]:
         if not self.has_penalties:
             return set()
-        fields = {"seed", "logit_bias", "repetition_penalty"}
+        # Our own draw makes a seed mean the same as on the other backends.
+        fields = {"logit_bias", "repetition_penalty"} | (set() if self.runs_inline else {"seed"})
         # Sparing the prompt would spare it the repetition penalty too, which must count it.
         if self.can_spare_prompt and sampling.repetition_penalty == 1:
             fields |= {"presence_penalty", "frequency_penalty"}

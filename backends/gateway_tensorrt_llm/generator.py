@@ -1,16 +1,16 @@
 """TensorRT-LLM as a generator. It works on ids; text, stop strings and `n` are done here."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
 from uuid import uuid4
 
 from gateway import (
     Branch,
     Decoding,
-    Delta,
     Event,
     GatewayError,
     Generation,
@@ -18,15 +18,21 @@ from gateway import (
     Logits,
     ModelSettings,
     Prompt,
+    RequestError,
+    Sampling,
     Stepper,
     Token,
     Tokenizer,
-    TopLogits,
     Usage,
     interleave,
 )
+from gateway_tensorrt_llm import replies
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
+from gateway_tensorrt_llm.options import Options
+from gateway_tensorrt_llm.self_check import check_inline, reuses_blocks
+
+logger = logging.getLogger("gateway.tensorrt_llm")
 
 PROBE_SECONDS = 10.0
 
@@ -35,12 +41,31 @@ class TensorRT(Generator):
     tokenizer: Tokenizer
 
     def __init__(
-        self, library: Library, abilities: Abilities, settings: ModelSettings, context_length: int
+        self,
+        library: Library,
+        abilities: Abilities,
+        settings: ModelSettings,
+        options: Options,
+        context_length: int,
     ) -> None:
         self.tokenizer = abilities.tokenizer
         self._library = library
         self._abilities = abilities
+        self._options = options
+        self._context_length = context_length
         self._stepper = Stepper(self.tokenizer, settings, context_length, self._read)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """The checks run here because the library serves only one event loop."""
+        if self._abilities.runs_inline and (fault := await check_inline(self, self._read)):
+            logger.warning("Plugins cannot run inside TensorRT-LLM, and are stepped. %s", fault)
+            self._abilities = replace(self._abilities, runs_inline=False)
+        if not await reuses_blocks(self._library, self._abilities, self._context_length):
+            logger.warning(
+                "TensorRT-LLM reuses no cached blocks, so a stepped token prefills its whole text."
+            )
+        yield
 
     async def healthy(self) -> bool:
         """Only a generation tells: the library's own check passes after its worker has died."""
@@ -55,7 +80,7 @@ class TensorRT(Generator):
         return True
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
-        return not self._abilities.is_native(generation, decoding)
+        return self._abilities.way(generation, decoding) == "stepped"
 
     @asynccontextmanager
     async def generate(
@@ -65,89 +90,76 @@ class TensorRT(Generator):
             async with self._stepper.generate(generation, decoding) as events:
                 yield events
             return
-        root = await self._stepper.begin(generation)
-        if decoding.search:
-            requests = [self._abilities.beam_params(generation.sampling, decoding, root)]
-        else:
-            choices = range(generation.sampling.n)
-            requests = [
-                self._abilities.sampling_params(generation, decoding, root, n) for n in choices
-            ]
-        async with aclosing(self._events(generation, root, requests)) as events:
+        root, streams = await self._begin(generation, decoding)
+        prompt = await self._prompt(generation, root) if generation.report_prompt else None
+        async with aclosing(_merged(root, prompt, streams)) as events:
             yield events
 
     def close(self) -> None:
         self._stepper.close()
         self._library.close()
 
-    async def _read(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
-        wanted = "return_generation_logits" if count == 1 else "return_context_logits"
-        params = self._abilities.one_token() | {wanted: True}
-        # Blocks that come from its cache have no logits.
-        output = await self._library.finish(
-            tokens, params, salt=scope if count == 1 else uuid4().hex
+    async def _begin(
+        self, generation: Generation, decoding: Decoding
+    ) -> tuple[Branch, list[replies.Stream]]:
+        library, abilities, scope = self._library, self._abilities, generation.cache_scope
+        if abilities.way(generation, decoding) == "inline":
+            choices = await self._stepper.inline(generation, decoding)
+            streams = [replies.drawn_by_us(library, abilities, each, scope) for each in choices]
+            return choices[0].branch, streams
+        root = await self._stepper.begin(generation)
+        if decoding.search:
+            params = abilities.beam_params(generation.sampling, decoding, root)
+            return root, [replies.beams(library, root, params, scope)]
+        params_for = partial(abilities.sampling_params, generation, decoding)
+        return root, [
+            replies.drawn_by_the_library(library, root.fork(), n, partial(params_for, n), scope)
+            for n in range(generation.sampling.n)
+        ]
+
+    async def _prompt(self, generation: Generation, root: Branch) -> Event:
+        ids, pieces, control = (
+            root.ids.tolist(),
+            self.tokenizer.pieces,
+            self.tokenizer.control_tokens,
         )
-        rows = output.outputs[0].generation_logits[:1] if count == 1 else output.context_logits
+        if generation.logprobs is None:
+            return Prompt(tuple(Token(id, pieces[id], visible=id not in control) for id in ids))
+        scoring = replace(generation, prompt=tuple(ids), sampling=Sampling(max_tokens=0))
+        async with self._stepper.generate(scoring, Decoding()) as events:
+            return await anext(events)
+
+    async def _read(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
+        params = self._abilities.one_token()
+        if count == 1:
+            params["return_generation_logits"] = True
+            output = await self._library.finish(tokens, params, salt=scope)
+            rows = output.outputs[0].generation_logits[:1]
+        elif len(tokens) > (most := self._options.max_scored_tokens):
+            message = f"prompt: it has {len(tokens)} tokens, and this model scores at most {most}."
+            raise RequestError(message, param="prompt")
+        else:  # Blocks that come from its cache have no logits.
+            params["return_context_logits"] = True
+            rows = (await self._library.score(tokens, params, salt=uuid4().hex)).context_logits
         if len(rows) < count:
             raise GatewayError(f"TensorRT-LLM returned {len(rows)} rows of logits, not {count}.")
         rows = rows[-count:, : len(self.tokenizer.pieces)]
-        return [Logits(row) for row in await asyncio.to_thread(lambda: rows.float().cpu().numpy())]
-
-    async def _events(
-        self, generation: Generation, root: Branch, requests: Sequence[Mapping[str, Any]]
-    ) -> AsyncGenerator[Event, None]:
-        if generation.report_prompt:
-            pieces, control = self.tokenizer.pieces, self.tokenizer.control_tokens
-            ids = root.ids.tolist()
-            yield Prompt(tuple(Token(id, pieces[id], visible=id not in control) for id in ids))
-        generated, cached = 0, []
-        async with AsyncExitStack() as stack:
-            streams = [
-                await stack.enter_async_context(
-                    aclosing(self._follow(root, generation.cache_scope, *each))
-                )
-                for each in enumerate(requests)
-            ]
-            async for _, event in await stack.enter_async_context(aclosing(interleave(streams))):
-                if isinstance(event, Usage):
-                    cached.append(event.cached_tokens)
-                else:
-                    generated += len(event.tokens)
-                    yield event
-        yield Usage(root.prompt_length, generated, min(cached))
-
-    async def _follow(
-        self, root: Branch, scope: str, first: int, params: Mapping[str, Any]
-    ) -> AsyncGenerator[Delta | Usage, None]:
-        """Runs one request of the library's. Its usage has only the cached tokens."""
-        branches = [root.fork() for _ in range(params.get("n", 1))]
-        # Each reply of a beam search replaces the last, so only the final one is of use.
-        streaming = not params.get("use_beam_search")
-        updates = self._library.run(root.ids.tolist(), params, streaming=streaming, salt=scope)
-        async with aclosing(updates):
-            async for update in updates:
-                for index, (branch, output) in enumerate(
-                    zip(branches, update.outputs, strict=True), first
-                ):
-                    for delta in _catch_up(branch, output, params["end_id"]):
-                        yield replace(delta, index=index)
-                if all(branch.finish_reason for branch in branches):
-                    yield Usage(cached_tokens=int(update.cached_tokens))
-                    return
-        raise GatewayError("TensorRT-LLM ended a reply early. Its cache may be too small.")
+        return [Logits(row) for row in await asyncio.to_thread(lambda: rows.cpu().float().numpy())]
 
 
-def _catch_up(branch: Branch, output: Any, end_id: int) -> list[Delta]:
-    """Appends the tokens that are new. The library's own diffs can repeat."""
-    tokens, sent = list(output.token_ids), len(branch.deltas)
-    if output.finish_reason == "stop":
-        tokens.append(end_id)  # One sampler leaves it out. After any other end, it is not read.
-    for position in range(len(branch.output), len(tokens)):
-        if branch.finish_reason:
-            break
-        row = None
-        if position < len(output.logprobs):
-            scores = {token: each.logprob for token, each in output.logprobs[position].items()}
-            row = TopLogits(scores, min(scores.values()))
-        branch.append(tokens[position], row)
-    return branch.deltas[sent:]
+async def _merged(
+    root: Branch, prompt: Event | None, streams: list[replies.Stream]
+) -> AsyncGenerator[Event, None]:
+    if prompt:
+        yield prompt
+    generated, cached = 0, []
+    async with AsyncExitStack() as stack:
+        for stream in streams:
+            await stack.enter_async_context(aclosing(stream))
+        async for _, event in await stack.enter_async_context(aclosing(interleave(streams))):
+            if isinstance(event, Usage):
+                cached.append(event.cached_tokens)
+            else:
+                generated += len(event.tokens)
+                yield event
+    yield Usage(root.prompt_length, generated, min(cached))

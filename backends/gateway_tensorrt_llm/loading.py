@@ -1,5 +1,6 @@
 """From a model's settings to a running `LLM`."""
 
+import logging
 from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
@@ -11,7 +12,11 @@ from gateway_common.vocabulary import load_tokenizer
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.generator import TensorRT
 from gateway_tensorrt_llm.library import Library
-from gateway_tensorrt_llm.options import Options
+from gateway_tensorrt_llm.options import LibraryOptions, Options
+
+logger = logging.getLogger("gateway.tensorrt_llm")
+
+TOLERANCES = {"float32": 0.01, "float16": 0.25}
 
 
 def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
@@ -26,15 +31,14 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
         raise SettingError(("options", "sampler_type"), "it ignores a beam's length_penalty.")
     context_length = _context_length(settings, options, config)
 
-    arguments = options.model_dump(exclude={"stall_seconds"}, exclude_none=True)
-    if options.guided_decoding_backend == "none" or options.max_beam_width > 1:
-        del arguments["guided_decoding_backend"]
+    gpus = options.tensor_parallel_size * options.pipeline_parallel_size
+    runs_inline = gpus == options.max_beam_width == 1 and not options.overlap_scheduler
+    arguments = _arguments(options, runs_inline)
     if settings.revision:
         arguments |= {"revision": settings.revision, "tokenizer_revision": settings.revision}
     # Scoring a prompt generates one token after it, even at the end of the context.
-    library = Library(
-        source, arguments | {"max_seq_len": context_length + 1}, options.stall_seconds
-    )
+    arguments["max_seq_len"] = context_length + 1
+    library = Library(source, arguments, options.stall_seconds, in_process=runs_inline)
     try:
         abilities = Abilities(
             tokenizer,
@@ -43,15 +47,35 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
             has_penalties=options.sampler_type == "TRTLLMSampler" or options.max_beam_width > 1,
             has_guides="guided_decoding_backend" in arguments,
             can_spare_prompt="prompt_ignore_length" in library.fields,
+            runs_inline=runs_inline,
         )
-        generator = TensorRT(library, abilities, settings, context_length)
+        generator = TensorRT(library, abilities, settings, options, context_length)
     except BaseException:
         library.close()
         raise
-    generator.tolerance = {"float32": 0.01, "float16": 0.25}.get(options.dtype, 1.5)
+    generator.tolerance = TOLERANCES.get(_dtype(options, config), 1.5)
     generator.architecture = read_architecture(config) | {"max_length": context_length}
     generator.sampling_defaults = publishers_sampling(checkpoint_folder(settings))
     return generator
+
+
+def _arguments(options: Options, runs_inline: bool) -> dict[str, Any]:
+    arguments = options.model_dump(include=set(LibraryOptions.model_fields), exclude_none=True)
+    guides = arguments.pop("guided_decoding_backend")
+    wants_guides = guides == "llguidance" or (guides == "auto" and not runs_inline)
+    if wants_guides and options.max_beam_width == 1:
+        arguments["guided_decoding_backend"] = "llguidance"
+    if options.sampler_type == "auto":  # Releases after 1.2 have no such argument.
+        del arguments["sampler_type"]
+    # With overlap, a processor is called before the last token is known.
+    return arguments | {"disable_overlap_scheduler": runs_inline}
+
+
+def _dtype(options: Options, config: Any) -> str:
+    dtype = str(config.get_text_config().dtype or config.dtype).removeprefix("torch.")
+    if options.dtype not in ("auto", dtype):
+        logger.warning("options.dtype: TensorRT-LLM runs the checkpoint's own, %s.", dtype)
+    return dtype
 
 
 def _context_length(settings: ModelSettings, options: Options, config: Any) -> int:

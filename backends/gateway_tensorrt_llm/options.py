@@ -1,4 +1,4 @@
-"""All but `stall_seconds` are arguments of TensorRT-LLM's `LLM`, under its names."""
+"""A model's `options`."""
 
 from typing import Literal
 
@@ -14,7 +14,9 @@ class KvCacheConfig(BaseModel, extra="forbid"):
     tokens_per_block: int | None = Field(None, ge=1)
 
 
-class Options(BaseModel):
+class LibraryOptions(BaseModel):
+    """Arguments of TensorRT-LLM's `LLM`, under its names."""
+
     tensor_parallel_size: int = Field(1, ge=1)
     pipeline_parallel_size: int = Field(1, ge=1)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -25,5 +27,10 @@ class Options(BaseModel):
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     max_beam_width: int = Field(1, ge=1)
     sampler_type: Literal["auto", "TorchSampler", "TRTLLMSampler"] = "auto"
-    guided_decoding_backend: Literal["llguidance", "none"] = "llguidance"
+    guided_decoding_backend: Literal["auto", "llguidance", "none"] = "auto"
+
+
+class Options(LibraryOptions):
+    overlap_scheduler: bool = False
+    max_scored_tokens: int = Field(2048, ge=2)
     stall_seconds: float = Field(300, gt=0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import reduce
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from gateway_torch.groups import Group, Span, Visibility, plan_groups
+from gateway_torch.kv_cache import KvCache
 
 IMPLEMENTATION = "gateway_packed"
 # From this much cache in one layer, copying a sequence costs more than a call of its own.
@@ -21,38 +22,24 @@ LONG_BYTES_ON_A_GPU = 2**25
 # Terms that some models hand to attention, and that are not applied here.
 UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks")
 
-current_pass: ContextVar["Pass"] = ContextVar("current_pass")
+
+class Terms(NamedTuple):
+    """What a layer adds to plain attention."""
+
+    visibility: Visibility
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
 
 
-class Pass:
-    """One forward pass. `layers` is the KV cache: (blocks, heads, key and value) for each layer."""
+class Pass(Protocol):
+    """One forward pass. It knows the layers by their turn."""
 
-    def __init__(
-        self, layers: list[Tensor], blocks: int, spans: Sequence[Span], device: torch.device
-    ) -> None:
-        self._layers = layers
-        self._blocks = blocks
-        self._spans = spans
-        written = np.concatenate([span.blocks[-span.count :] for span in spans])
-        self._written = torch.as_tensor(written, device=device)
-        self._groups: dict[Visibility, list[Group]] = {}
-        self._depth = 0
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
+        """From (1, heads, the batch's tokens, width) each, to (1, tokens, heads, width)."""
 
-    def store(self, key: Tensor, value: Tensor) -> Tensor:
-        """Writes the new entries, and returns the layer's cache. Layers are known by their turn."""
-        entries = torch.cat((key, value), -1)[0].transpose(0, 1)
-        if self._depth == len(self._layers):
-            self._layers.append(entries.new_empty((self._blocks, *entries.shape[1:])))
-        self._depth += 1
-        return self._layers[self._depth - 1].index_copy_(0, self._written, entries)
 
-    def groups(self, visibility: Visibility, cache: Tensor) -> list[Group]:
-        if visibility not in self._groups:
-            long = LONG_BYTES.get(cache.device.type, LONG_BYTES_ON_A_GPU) // cache[0].nbytes
-            self._groups[visibility] = list(
-                plan_groups(self._spans, visibility, long, cache.device)
-            )
-        return self._groups[visibility]
+current_pass: ContextVar[Pass] = ContextVar("current_pass")
 
 
 def attend(
@@ -66,31 +53,53 @@ def attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """The tensors are (1, heads, the batch's tokens, width)."""
     for name in UNSUPPORTED:
         if others.get(name) is not None:
             raise NotImplementedError(f"its attention takes {name}")
-    step = current_pass.get()
-    cache = step.store(key, value)
-    _, heads, _, width = query.shape
-    scale = scaling or width**-0.5
-    outputs, start = [], 0
-    for group in step.groups(attention_mask, cache):
-        count = group.sequences * group.queries
-        queries = query.narrow(2, start, count).view(heads, group.sequences, group.queries, width)
-        start += count
-        pieces = [cache[None, run] for run in group.runs]
-        if len(group.gathered):
-            copied = cache.index_select(0, group.gathered)
-            pieces.append(copied.view(group.sequences, -1, *cache.shape[1:]))
-        pairs = [piece.transpose(1, 2).tensor_split([width], -1) for piece in pieces]
-        if len(pairs) == 1 and softcap is None and s_aux is None:
-            [(keys, values)] = pairs
-            output = _fused(queries.transpose(0, 1), keys, values, group.mask, scale)
-        else:
-            output = _by_hand(queries.transpose(0, 1), pairs, group.mask, scale, softcap, s_aux)
-        outputs.append(output.transpose(1, 2).reshape(1, count, heads, -1))
-    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
+    terms = Terms(attention_mask, scaling or query.shape[-1] ** -0.5, softcap, s_aux)
+    return current_pass.get().attend(query, key, value, terms), None
+
+
+class GroupedPass:
+    """Attention in plain torch, which any device has: one call for each group of sequences."""
+
+    def __init__(self, cache: KvCache, spans: Sequence[Span], device: torch.device) -> None:
+        self._cache = cache
+        self._spans = spans
+        written = np.concatenate([span.blocks[-span.count :] for span in spans])
+        self._written = torch.as_tensor(written, device=device)
+        self._groups: dict[Visibility, list[Group]] = {}
+        self._depth = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
+        cache = self._cache.store(self._depth, self._written, key, value)
+        self._depth += 1
+        (_, heads, _, width), (visibility, scale, softcap, sinks) = query.shape, terms
+        outputs, start = [], 0
+        for group in self._groups_for(visibility, cache):
+            count = group.sequences * group.queries
+            queries = query.narrow(2, start, count).view(heads, -1, group.queries, width)
+            start += count
+            pieces = [cache[None, run] for run in group.runs]
+            if len(group.gathered):
+                copied = cache.index_select(0, group.gathered)
+                pieces.append(copied.view(group.sequences, -1, *cache.shape[1:]))
+            pairs = [piece.transpose(1, 2).tensor_split([width], -1) for piece in pieces]
+            if len(pairs) == 1 and softcap is None and sinks is None:
+                [(keys, values)] = pairs
+                output = _fused(queries.transpose(0, 1), keys, values, group.mask, scale)
+            else:
+                output = _by_hand(queries.transpose(0, 1), pairs, group.mask, scale, softcap, sinks)
+            outputs.append(output.transpose(1, 2).reshape(1, count, heads, -1))
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def _groups_for(self, visibility: Visibility, cache: Tensor) -> list[Group]:
+        if visibility not in self._groups:
+            long = LONG_BYTES.get(cache.device.type, LONG_BYTES_ON_A_GPU) // cache[0].nbytes
+            self._groups[visibility] = list(
+                plan_groups(self._spans, visibility, long, cache.device)
+            )
+        return self._groups[visibility]
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -1,9 +1,6 @@
 """From a model's settings to a runner, or an embedder."""
 
 import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -18,12 +15,13 @@ from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
+from gateway_common.threads import on_a_passing_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
-from gateway_torch.kernels import speed_up_products
 from gateway_torch.options import Options
-from gateway_torch.paths import fastest_runner
+from gateway_torch.paths import Paths
+from gateway_torch.products import speed_up_products
 from gateway_torch.runner import TorchRunner
 
 logger = logging.getLogger("gateway.torch")
@@ -37,8 +35,8 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
     checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:
         if recipe := find_recipe(settings, options.pooling):
-            return _on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
-        return _on_a_passing_thread(partial(_load_runner, checkpoint))
+            return on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
+        return on_a_passing_thread(partial(_load_runner, checkpoint))
     except StartupError:
         raise
     except Exception as error:  # transformers has no exception classes of its own for these.
@@ -48,20 +46,6 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
             raise SettingError(("options", "trust_remote_code"), problem) from error
         first_line = str(error).strip().partition("\n")[0]
         raise StartupError(f"{type(error).__name__}: {first_line}") from error
-
-
-def _on_a_passing_thread(load: Callable[[], Loaded]) -> Loaded:
-    """OpenMP keeps a team for each thread that used it. With a spare team, every step is slower."""
-    result: Future[Loaded] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(load())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result.result()
 
 
 def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
@@ -86,7 +70,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     source = checkpoint.tokenizer()
     model = checkpoint.model(AutoModelForCausalLM, config)
     threads = options.threads or usable_cores()
-    if not on_gpu:
+    if not on_gpu and not checkpoint.settings.deterministic:  # A timing must not change a reply.
         speed_up_products(model, threads)
     # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
@@ -94,13 +78,13 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     require_numbers(logits.detach().float().cpu().numpy())
     width = logits.shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
-    runner = fastest_runner(model, tokenizer, capacity, threads)
+    runner = Paths(model, tokenizer, options, threads).fastest(capacity)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
         *(type(model).__name__, str(model.dtype).removeprefix("torch."), model.device, runner.way),
-        *(capacity.context_length, capacity.tokens, threads),
+        *(capacity.context_length, runner.capacity.tokens, threads),
     )
     return runner
 

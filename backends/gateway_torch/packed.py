@@ -12,19 +12,27 @@ import torch
 from torch import Tensor
 
 from gateway import Capacity, Feed, Tokenizer
-from gateway_torch.attention import Pass, current_pass
+from gateway_torch.attention import GroupedPass, Pass, current_pass
 from gateway_torch.block_table import BlockTable
 from gateway_torch.groups import Span
+from gateway_torch.kv_cache import KvCache
 from gateway_torch.runner import TorchRunner
 
 
 class PackedRunner(TorchRunner):
     way = "in packed batches"
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        threads: int,
+        like: KvCache | None = None,
+    ) -> None:
         super().__init__(model, tokenizer, replace(capacity, can_trim=True), threads)
+        self.cache = KvCache(capacity.tokens, like)
         self._blocks = BlockTable(capacity.tokens, capacity.sequences)
-        self._layers: list[Tensor] = []
 
     def fork(self, source: int, target: int) -> None:
         self._blocks.fork(source, target)
@@ -36,7 +44,7 @@ class PackedRunner(TorchRunner):
         self._blocks.trim(sequence, 0)
 
     def close(self) -> None:
-        self._layers.clear()
+        self.cache.layers.clear()
         super().close()
 
     def _logits(self, feeds: Sequence[Feed]) -> Tensor:
@@ -49,15 +57,25 @@ class PackedRunner(TorchRunner):
         ends = accumulate(len(feed.tokens) for feed in row)
         end_of = {feed.sequence: end for feed, end in zip(row, ends, strict=True)}
         wanted = [end_of[feed.sequence] + back for feed in feeds for back in range(-feed.logits, 0)]
+        return self._call(
+            GroupedPass(self.cache, spans, self._device),
+            self._inputs(row),
+            torch.tensor(positions, device=self._device),
+            torch.tensor(wanted, dtype=torch.long, device=self._device),
+        )
 
-        entered = current_pass.set(Pass(self._layers, self.capacity.tokens, spans, self._device))
+    def _call(
+        self, step: Pass, inputs: dict[str, Tensor], positions: Tensor, kept: Tensor | int
+    ) -> Tensor:
+        """`kept` has the tokens whose logits are wanted, or is 0 for all."""
+        entered = current_pass.set(step)
         try:
             output = self._model(
-                **self._inputs(row),
-                position_ids=torch.tensor([positions], device=self._device),
+                **inputs,
+                position_ids=positions[None],
                 # Without a mask, transformers would read the jumps in position its own way.
                 attention_mask=torch.ones(1, len(positions), dtype=torch.bool, device=self._device),
-                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self._device),
+                logits_to_keep=kept,
                 use_cache=False,
             )
         finally:

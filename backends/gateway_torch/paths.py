@@ -1,106 +1,99 @@
 """Finds the fastest way to run a model that still gives the model's own results, by trying each."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from transformers import DynamicCache
 
-from gateway import Capacity, Feed, StartupError, Tokenizer
+from gateway import Capacity, Feed, SettingError, StartupError, Tokenizer
 from gateway_torch.attention import IMPLEMENTATION
 from gateway_torch.general import GeneralRunner, Pace
+from gateway_torch.kv_cache import KvCache, grown_to_fit
+from gateway_torch.options import Options
 from gateway_torch.packed import PackedRunner
 from gateway_torch.runner import TorchRunner
+from gateway_torch.trial import ROOM, Trial
 
 logger = logging.getLogger("gateway.torch")
 
-TEXT = "One, two, three: the lamp is on, and the door is open. One, two, three: the lamp is"
 # By name, since transformers 4 lacks the last.
 ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
-LENGTH, CUT = 12, 8
-ROOM = Capacity(context_length=32, tokens=32, sequences=2, batch_tokens=32, batch_logits=32)
+PAGED_DEVICE = "cuda"
+LONG_TRIAL = 80  # More keys than the kernel takes at once.
 
 
-def fastest_runner(
-    model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int
-) -> TorchRunner:
-    def make(pace: Pace | None, room: Capacity = ROOM) -> TorchRunner:
-        if pace is None:
-            return PackedRunner(model, tokenizer, room, threads)
-        return GeneralRunner(model, tokenizer, room, threads, pace)
+@dataclass
+class Paths:
+    model: Any
+    tokenizer: Tokenizer
+    options: Options
+    threads: int
 
-    trial = Trial(make(Pace.REREAD), torch.finfo(model.dtype).eps)
-    capacity = replace(capacity, embedding_width=trial.embedding_width())
-    # Token by token is how transformers itself generates, so that shows what rounding does.
-    by_tokens = trial.error(make(Pace.TOKENS))
-    has_state = by_tokens < trial.gross
-    limit = trial.slight + 2 * by_tokens if has_state else trial.slight
+    def fastest(self, capacity: Capacity) -> TorchRunner:
+        model = self.model
+        trial = Trial(self._general(Pace.REREAD), torch.finfo(model.dtype).eps)
+        capacity = replace(capacity, embedding_width=trial.embedding_width())
+        # Token by token is how transformers itself generates, so that shows what rounding does.
+        by_tokens = trial.error(self._general(Pace.TOKENS))
+        has_state = by_tokens < trial.gross
+        limit = trial.slight + 2 * by_tokens if has_state else trial.slight
 
-    if _only_attention_has_state(model):
-        own = model.config._attn_implementation
-        model.set_attn_implementation(IMPLEMENTATION)
-        if trial.error(make(None)) < 2 * limit:
-            return make(None, capacity)
-        model.set_attn_implementation(own)
-    # transformers 4 gives some hybrids a wrong state after a short first feed.
-    if has_state and not transformers.__version__.startswith("4."):
-        # Some models, given several tokens, start their recurrence afresh.
-        return make(
-            Pace.CHUNKS if trial.error(make(Pace.CHUNKS)) < limit else Pace.TOKENS, capacity
-        )
-    if trial.error(make(Pace.REREAD)) < trial.gross:
-        return make(Pace.REREAD, capacity)
-    raise StartupError("it is not a causal language model: its logits depend on later tokens.")
+        if _only_attention_has_state(model):
+            own = model.config._attn_implementation
+            model.set_attn_implementation(IMPLEMENTATION)
+            if trial.error(tried := self._packed(ROOM)) < 2 * limit:
+                return self._with_a_cache(capacity, tried.cache, 2 * limit)
+            model.set_attn_implementation(own)
+        # transformers 4 gives some hybrids a wrong state after a short first feed.
+        if has_state and not transformers.__version__.startswith("4."):
+            # Some models, given several tokens, start their recurrence afresh.
+            takes_chunks = trial.error(self._general(Pace.CHUNKS)) < limit
+            return self._general(Pace.CHUNKS if takes_chunks else Pace.TOKENS, capacity)
+        if trial.error(self._general(Pace.REREAD)) < trial.gross:
+            return self._general(Pace.REREAD, capacity)
+        raise StartupError("it is not a causal language model: its logits depend on later tokens.")
 
+    def _with_a_cache(self, capacity: Capacity, like: KvCache, limit: float) -> TorchRunner:
+        if self.model.device.type != PAGED_DEVICE:
+            return self._packed(capacity, like)
+        if not self.options.cache_tokens:
+            capacity = grown_to_fit(capacity, like, self.options.cache_memory_fraction)
+        length = max(min(LONG_TRIAL, capacity.context_length), 8)
+        trial = Trial(self._packed(ROOM), torch.finfo(self.model.dtype).eps, length)
+        limit += 2 * trial.error(self._packed(ROOM))
+        for has_graphs in (True, False) if self.options.cuda_graphs else (False,):
+            try:
+                if not trial.error(self._paged(ROOM, like, has_graphs)) < limit:
+                    raise ValueError("the logits are wrong")
+                return self._paged(capacity, like, has_graphs)
+            except SettingError:
+                raise
+            except Exception as error:
+                logger.debug("The check failed", exc_info=True)
+                what = "CUDA graphs" if has_graphs else "paged attention"
+                reason = str(error).strip().partition("\n")[0]
+                logger.warning("The model runs without %s, and so more slowly: %s", what, reason)
+        return self._packed(capacity, like)
 
-class Trial:
-    """A short text, and its logits from one plain pass. Errors are relative to their spread."""
+    def _general(self, pace: Pace, capacity: Capacity = ROOM) -> TorchRunner:
+        return GeneralRunner(self.model, self.tokenizer, capacity, self.threads, pace)
 
-    def __init__(self, plain: TorchRunner, epsilon: float) -> None:
-        self.slight = max(epsilon, 1e-4)
-        self.gross = 20 * self.slight
-        self._plain = plain
-        ids = plain.tokenizer.encode(TEXT, control=False)[:LENGTH]
-        self._ids = [token % len(plain.tokenizer.pieces) for token in ids]
-        self._expected = _run(plain, Feed(0, 0, self._ids, LENGTH))
-        if not np.isfinite(self._expected).all():
-            raise StartupError("its logits are not numbers. Try a wider `dtype`.")
+    def _packed(self, capacity: Capacity, like: KvCache | None = None) -> PackedRunner:
+        return PackedRunner(self.model, self.tokenizer, capacity, self.threads, like)
 
-    def embedding_width(self) -> int | None:
-        """None unless rows do all that ids do: a model may use the ids in later layers too."""
-        try:
-            rows = self._plain.embed(self._ids)
-            logits = _run(self._plain, Feed(1, 0, [0] * LENGTH, LENGTH, rows))
-        except Exception:
-            logger.debug("The model takes no embeddings", exc_info=True)
-            return None
-        return rows.shape[1] if self._difference(logits) < self.slight else None
+    def _paged(self, capacity: Capacity, like: KvCache, has_graphs: bool) -> TorchRunner:
+        from gateway_torch.paged import PagedRunner  # Only torch's builds for CUDA bring Triton.
 
-    def error(self, runner: TorchRunner) -> float:
-        """That of reading the text in steps, behind another sequence in the same batch."""
-        ids = self._ids
-        try:
-            steps = [
-                _run(runner, Feed(1, 0, ids[::-1][:3], 0), Feed(0, 0, ids[:CUT], CUT)),
-                _run(runner, Feed(0, CUT, ids[CUT:-1], LENGTH - CUT - 1)),
-                _run(runner, Feed(1, 3, ids[:1], 0), Feed(0, LENGTH - 1, ids[-1:], 1)),
-            ]
-            return self._difference(np.concatenate(steps))
-        except Exception:
-            logger.debug("It cannot run %s", runner.way, exc_info=True)
-            return np.inf
-
-    def _difference(self, logits: NDArray[np.float32]) -> float:
-        errors = (logits - self._expected).std(axis=1) / self._expected.std(axis=1)
-        return float(errors.max())
-
-
-def _run(runner: TorchRunner, *feeds: Feed) -> NDArray[np.float32]:
-    return np.stack([row.values for row in runner.forward(feeds)])
+        runner = PagedRunner(self.model, self.tokenizer, capacity, self.threads, like)
+        # The largest pass compiles the kernel, and shows that there is room for it.
+        runner.forward([Feed(0, 0, [0] * min(capacity.batch_tokens, capacity.context_length), 1)])
+        runner.release(0)
+        if has_graphs:
+            runner.record_graphs()
+        return runner
 
 
 def _only_attention_has_state(model: Any) -> bool:

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gateway import Capacity, Draw, Feed, Logits, Runner, Sample, Tokenizer
-from gateway_torch.logits import DeviceLogits, split_rows
-from gateway_torch.sampling import sample_rows
+from gateway_common.device_logits import DeviceLogits, sample_draws, split_rows
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 
@@ -36,17 +35,13 @@ class TorchRunner(Runner):
             torch.set_num_threads(self._threads)
         return split_rows(self._logits(feeds))
 
-    @torch.inference_mode()
     def sample_batch(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
-        rows = [draw.logits.row for draw in draws if isinstance(draw.logits, DeviceLogits)]
-        if not rows:
+        if not any(isinstance(draw.logits, DeviceLogits) for draw in draws):
             return super().sample_batch(draws)
         # Many choices draw from one prompt's row, and must not take more memory than a pass does.
         size = self.capacity.batch_logits
-        parts = (slice(start, start + size) for start in range(0, len(rows), size))
-        return [
-            each for part in parts for each in sample_rows(torch.stack(rows[part]), draws[part])
-        ]
+        parts = (draws[start : start + size] for start in range(0, len(draws), size))
+        return [each for part in parts for each in sample_draws(part)]
 
     @torch.inference_mode()
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gateway.decoding.branch import Branch, CoreBranch
-from gateway.decoding.draws import scored
+from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import DrawRequest, Steps
 from gateway.events import Delta
@@ -13,10 +13,49 @@ from gateway.generation import Generation
 
 
 @dataclass(slots=True)
-class _Choice:
+class Choice:
     index: int
     branch: CoreBranch
     cumulative_logprob: float = 0.0
+
+
+class Choices:
+    """The samples of one prompt. With `best_of`, nothing is emitted until all have ended."""
+
+    def __init__(self, generation: Generation, root: CoreBranch) -> None:
+        self._sampling = sampling = generation.sampling
+        self.all = [Choice(index, root.fork()) for index in range(sampling.best_of or sampling.n)]
+        self._live = len(self.all)
+        self._ranked = self._live > sampling.n
+        self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        for choice in self.all:
+            choice.branch.choice_key = seed, choice.index
+
+    def plan_draw(self, branch: CoreBranch, row: Logits) -> Draw | None:
+        return branch.plan_draw(row, branch.draw_key, self._logprobs)
+
+    def draw_alone(self, branch: CoreBranch, row: Logits) -> Sample:
+        """Processors get the row's floats here. If they leave no token, the error says who."""
+        token = branch.process(row).draw(self._sampling, branch.draw_key)
+        return scored(token, row, self._logprobs)
+
+    def append(self, choice: Choice, sample: Sample, emit: Callable[[Delta], None]) -> None:
+        delta = choice.branch.append_sample(sample)
+        if self._ranked:
+            choice.cumulative_logprob += sample.logprob or 0
+            self._live -= bool(choice.branch.finish_reason)
+            if not self._live:
+                self._emit_the_best(emit)
+        elif delta:
+            emit(replace(delta, index=choice.index) if choice.index else delta)
+            choice.branch.forget_deltas()
+
+    def _emit_the_best(self, emit: Callable[[Delta], None]) -> None:
+        ranked = sorted(self.all, key=lambda it: -it.cumulative_logprob / it.branch.output_length)
+        for index, choice in enumerate(ranked[: self._sampling.n]):
+            for delta in choice.branch.deltas:
+                emit(replace(delta, index=index))
 
 
 class SamplingSearch:
@@ -26,35 +65,25 @@ class SamplingSearch:
     """
 
     def __init__(self, generation: Generation, *, max_width: int, room: int) -> None:
-        self._sampling = sampling = generation.sampling
-        self._count = sampling.best_of or sampling.n
-        self._ranked = self._count > sampling.n
-        self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
-        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        self._generation = generation
         self._room = room
-        self.width = min(self._count, max_width)
+        self.width = min(generation.sampling.best_of or generation.sampling.n, max_width)
 
     def __str__(self) -> str:
         return "The engine"
 
     def run(self, root: Branch, logits: Logits, emit: Callable[[Delta], None]) -> Steps:
         assert isinstance(root, CoreBranch)
-        choices = live = [_Choice(index, root.fork()) for index in range(self._count)]
-        for choice in choices:
-            choice.branch.choice_key = self._seed, choice.index
-        yield from self._extend(choices, [logits] * self._count, emit)
+        choices = Choices(self._generation, root)
+        live = choices.all
+        yield from _extend(choices, live, [logits] * len(live), emit)
         while live := [choice for choice in live if not choice.branch.finish_reason]:
             self.width = min(self.width, len(live))
             stepped = self._those_that_fit(live)
             rows = yield [choice.branch for choice in stepped]
-            yield from self._extend(stepped, rows, emit)
-        if self._ranked:
-            choices.sort(key=lambda each: -each.cumulative_logprob / each.branch.output_length)
-            for index, choice in enumerate(choices[: self._sampling.n]):
-                for delta in choice.branch.deltas:
-                    emit(replace(delta, index=index))
+            yield from _extend(choices, stepped, rows, emit)
 
-    def _those_that_fit(self, live: list[_Choice]) -> list[_Choice]:
+    def _those_that_fit(self, live: list[Choice]) -> list[Choice]:
         """With room for one more token each, since the engine ends branches that have none."""
         room = self._room
         for count, choice in enumerate(live[: self.width]):
@@ -62,23 +91,13 @@ class SamplingSearch:
                 return live[:count]
         return live[: self.width]
 
-    def _extend(
-        self, choices: Sequence[_Choice], rows: Sequence[Logits], emit: Callable[[Delta], None]
-    ) -> Iterator[DrawRequest]:
-        draws = [
-            choice.branch.plan_draw(row, choice.branch.draw_key, self._logprobs)
-            for choice, row in zip(choices, rows, strict=True)
-        ]
-        yield (request := DrawRequest([draw for draw in draws if draw]))
-        samples = iter(request.samples)
-        for choice, row, draw in zip(choices, rows, draws, strict=True):
-            if not draw or not (sample := next(samples)):
-                # Processors get the row's floats here. If they leave no token, the error says who.
-                token = choice.branch.process(row).draw(self._sampling, choice.branch.draw_key)
-                sample = scored(token, row, self._logprobs)
-            delta = choice.branch.append_sample(sample)
-            if self._ranked:
-                choice.cumulative_logprob += sample.logprob or 0
-            elif delta:
-                emit(replace(delta, index=choice.index) if choice.index else delta)
-                choice.branch.forget_deltas()
+
+def _extend(
+    choices: Choices, stepped: list[Choice], rows: Sequence[Logits], emit: Callable[[Delta], None]
+) -> Iterator[DrawRequest]:
+    draws = [choices.plan_draw(it.branch, row) for it, row in zip(stepped, rows, strict=True)]
+    yield (request := DrawRequest([draw for draw in draws if draw]))
+    samples = iter(request.samples)
+    for choice, row, draw in zip(stepped, rows, draws, strict=True):
+        sample = next(samples) if draw else None
+        choices.append(choice, sample or choices.draw_alone(choice.branch, row), emit)

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 from gateway.backend import Capacity, Generator
 from gateway.decoding.branch import Branch
+from gateway.decoding.default_search import Choices
 from gateway.decoding.draws import sample_on_host
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
+from gateway.engine.inline import InlineChoice
 from gateway.engine.inputs import InputProcessor
 from gateway.engine.model_thread import ModelThread
 from gateway.engine.request import Request
@@ -56,6 +58,12 @@ class Stepper(Generator):
         Append the engine's tokens to a fork of it, to get their text, stops and limits.
         """
         return (await self._inputs.make_request(generation, Decoding())).root
+
+    async def inline(self, generation: Generation, decoding: Decoding) -> list[InlineChoice]:
+        """For an engine that can call back with each row. `decoding` must have no search."""
+        root = (await self._inputs.make_request(generation, decoding)).root
+        choices = await asyncio.wrap_future(self._thread.submit(Choices, generation, root))
+        return [InlineChoice(choices, each, self._thread) for each in choices.all]
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
         return True

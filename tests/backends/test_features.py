@@ -14,7 +14,8 @@ from tests.support.server import float32, running, user
 
 CHAT = {"prompt": None, "messages": user("Hi")}
 ROWS = {
-    "`n`, `stop`, `temperature`, `top_p`": {"n": 2, "stop": "a", "temperature": 0.5, "top_p": 0.9},
+    "`stop`, `temperature`, `top_p`": {"stop": "a", "temperature": 0.5, "top_p": 0.9},
+    "`n`": {"n": 2},
     "`top_k`": {"top_k": 5},
     "`min_p`": {"min_p": 0.1},
     "`seed`": {"seed": 1},
@@ -59,8 +60,8 @@ def backend(name, folder):
     if name in ("llama_cpp", "torch", "tensorrt_llm"):
         with standing_in(), start(float32(folder, name)) as client:
             yield client
-    elif name == "TRTLLMSampler":
-        with standing_in(), start(float32(folder, "tensorrt_llm", sampler_type=name)) as client:
+    elif name == "overlap_scheduler":
+        with standing_in(), start(float32(folder, "tensorrt_llm", **{name: True})) as client:
             yield client
     else:
         options = {"profile": name, "tokenizer": str(folder)}

@@ -1,6 +1,9 @@
 """Tiny random-weight checkpoints, saved by transformers."""
 
 import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 from gateway.testing.scripted import TEMPLATE
 from tests.support.lazy import torch, transformers
@@ -64,17 +67,30 @@ def confine_to_letters(folder):
     return folder
 
 
+def declared_as(dtype, source, folder):
+    """The same checkpoint, whose config names another dtype."""
+    if not Path(source).is_dir():
+        source = snapshot_download(source, allow_patterns=["*.json", "*.safetensors"])
+    for file in Path(source).iterdir():
+        (folder / file.name).symlink_to(file)
+    config = json.loads((path := folder / "config.json").read_text())
+    path.unlink()
+    path.write_text(json.dumps(config | {"dtype": dtype, "torch_dtype": dtype}))
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def byte_tokenizer():
+def byte_tokenizer(words=()):
     """The scripted runner's vocabulary and template, as transformers would load them."""
     import tokenizers
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     alphabet = bytes_to_unicode()
-    model = tokenizers.models.BPE({alphabet[byte]: byte for byte in range(256)}, [])
+    pieces = [*(alphabet[byte] for byte in range(256)), *words]
+    model = tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, [])
     inner = tokenizers.Tokenizer(model)
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import float32, running
+from tests.support.server import float32, running, wait_until
 
 STAND_IN = Path(__file__).with_name("stand_in")
 
@@ -25,10 +25,14 @@ def serving(model, **config):
 
 
 @contextmanager
-def on_tensorrt(source, **options):
-    """The client has the stand-in as `llm`."""
-    with standing_in(), serving(float32(source, "tensorrt_llm", **options)) as client:
+def on_tensorrt(source, plugins=None, settings=None, **options):
+    """The client has the stand-in as `llm`, which has forgotten the requests of start-up."""
+    model = float32(source, "tensorrt_llm", **options) | (settings or {})
+    with standing_in(), running({"models": {"m": model}}, plugins) as client:
         client.llm = client.gateway.models[0].generator._library._llm
+        wait_until(lambda: not client.llm.running)
+        client.llm.requests.clear()
+        client.llm.batches.clear()
         yield client
 
 

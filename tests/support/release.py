@@ -4,9 +4,16 @@ import os
 import subprocess
 import tomllib
 
+import pytest
+
 from tests.support.pages import ROOT
 
 RELEASE = "5360f0d"
+
+
+def require_history():
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode:
+        pytest.skip("This copy of the repository lacks the release's commit.")
 
 
 def export_release(folder, commit=RELEASE):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gateway import GatewayError, Logits, Sampling
+from gateway_common.device_logits import DeviceLogits, Rows
 from gateway_torch import runner
-from gateway_torch.logits import DeviceLogits, Rows
 from tests.support.server import float32, running
 
 

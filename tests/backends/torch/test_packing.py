@@ -1,15 +1,15 @@
 """The packed path's cache, and what a step computes."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from gateway import Feed
-from gateway_torch import attention
+from gateway_torch import attention, products
 from gateway_torch.block_table import BlockTable
-from gateway_torch.kernels import speed_up_products
 from tests.support.reference import Reference
 
 
@@ -73,8 +73,29 @@ def test_a_ragged_batch_is_one_pass_with_logits_only_where_asked(load, toy):
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("shape", [(1, 0), (1, 1), (2, 3), (1, 40), ()])
-def test_the_quick_product_equals_torchs(threads, shape):
+def test_our_product_equals_torchs(threads, shape):
     layer, inputs = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(*shape, 256)
-    expected = layer(inputs)
-    speed_up_products(layer, threads)
-    torch.testing.assert_close(layer(inputs), expected)
+    found = products.Product(layer, threads).choose(set(range(1, 33)), inputs)
+    torch.testing.assert_close(found, layer(inputs))
+
+
+@pytest.mark.parametrize("slow_at", [{1}, {4, 16}, {1, 4, 16}])
+def test_our_product_is_used_only_for_the_rows_at_which_it_was_faster(monkeypatch, slow_at):
+    clock, ours, real = SimpleNamespace(now=0), [], products.Product.in_parts
+
+    def in_parts(product, inputs):
+        ours.append(inputs.shape[1])
+        clock.now += 3 * (inputs.shape[1] in slow_at)
+        return real(product, inputs)
+
+    def by_torch(_, inputs):
+        clock.now += 2
+
+    monkeypatch.setattr(products, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(products.Product, "in_parts", in_parts)
+    monkeypatch.setattr(products.Product, "by_torch", by_torch)
+    products.speed_up_products(layer := torch.nn.Linear(256, 300), torch.get_num_threads())
+    ours.clear()
+    for rows in (1, 4, 16, 40):
+        layer(torch.ones(1, rows, 256))
+    assert set(ours) == {1, 4, 16} - slow_at

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from gateway import Draw, Logits, Penalties, Sampling
 from gateway.decoding.draws import sample_on_host
-from gateway_torch.sampling import sample_rows
+from gateway_common.device_sampling import sample_rows
 
 READS = {"tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__"}
 

@@ -184,11 +184,11 @@ def test_a_random_model_makes_valid_calls_sampled_searched_and_through_a_gateway
         assert first != second
 
 
-def test_tensorrt_steps_through_a_call(toy):
+def test_tensorrt_makes_a_call_in_one_request(toy):
     with on_tensorrt(toy()) as client:
         request = {"messages": user("Go"), "tools": [PING], "tool_choice": named("ping")}
         response = client.post(request)
-        assert way(response) == "stepped"
+        assert (way(response), len(client.llm.requests)) == ("native", 1)
         assert gist(response.json()["choices"][0]) == ("", "", [("ping", "{}")], "tool_calls")
 
 

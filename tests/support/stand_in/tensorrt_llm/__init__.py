@@ -6,4 +6,5 @@ It follows a reading of the library's source, and has never been held against th
 from tensorrt_llm.executor import LLM
 from tensorrt_llm.llmapi import SamplingParams
 
+__version__ = "1.2.1"
 __all__ = ["LLM", "SamplingParams"]

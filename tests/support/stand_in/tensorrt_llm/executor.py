@@ -1,46 +1,50 @@
-"""The library's `LLM`: a queue, and a worker that steps a batch of requests."""
+"""The library's `LLM`: a queue, and a worker that schedules, runs and samples one batch a step."""
 
+import inspect
+import multiprocessing
+import os
+import pickle
 import threading
 import time
 from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tensorrt_llm.llmapi import KvCacheConfig, RequestError, RequestOutput
-from tensorrt_llm.samplers import beam_search, sample
+import tensorrt_llm
+from tensorrt_llm.kv_cache import KvCache
+from tensorrt_llm.llmapi import CompletionOutput, RequestError, RequestOutput, TorchLlmArgs
+from tensorrt_llm.samplers import beam_search, sample_batch
 
-ARGUMENTS = {
-    **dict.fromkeys(["revision", "tokenizer_revision", "max_seq_len", "guided_decoding_backend"]),
-    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "max_beam_width"], 1),
-    **dict.fromkeys(["trust_remote_code", "enable_chunked_prefill"], False),
-    **dict.fromkeys(["dtype", "sampler_type"], "auto"),
-    "max_batch_size": 8,
-    "max_num_tokens": 8192,
-    "kv_cache_config": KvCacheConfig(),
-}
 # One response can carry several tokens.
 STEPS_IN_A_RESPONSE = 2
 
 
 class LLM:
+    spare_rows = 10**6
+    """The rows of context logits that fit on the GPU beside the KV cache."""
+
     def __init__(self, model, **arguments):
-        for name in arguments.keys() - ARGUMENTS.keys():
-            raise ValueError(f"LLM got invalid argument: {name}")
-        self.args = SimpleNamespace(**ARGUMENTS | arguments)
-        self.has_cpp_sampler = self.args.sampler_type == "TRTLLMSampler" or (
-            self.args.sampler_type == "auto" and self.args.max_beam_width > 1
+        if "sampler_type" in arguments and not tensorrt_llm.__version__.startswith("1.2."):
+            raise ValueError("LLM got invalid argument: sampler_type")
+        self.args = args = TorchLlmArgs(**arguments)
+        self.has_cpp_sampler = args.sampler_type == "TRTLLMSampler" or (
+            args.sampler_type == "auto" and args.max_beam_width > 1
         )
         self.tokenizer = AutoTokenizer.from_pretrained(model)
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype="auto")  # Not args.dtype.
+        self.cache = KvCache(args.kv_cache_config, self.model.config)
         self.shared_random = torch.Generator().manual_seed(42)
-        # For the tests: all that was ever asked, and a way to hang the worker.
-        self.requests, self.awake = [], threading.Event()
+        is_alone = args.tensor_parallel_size == args.pipeline_parallel_size == 1
+        self.is_in_process = is_alone and os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1"
+        # For the tests: all that was ever asked, each batch, and a way to hang the worker.
+        self.requests, self.batches, self.awake = [], [], threading.Event()
         self.awake.set()
-        self.queued, self.running = deque(), []
-        self._blocks, self.is_shut_down = set(), False
+        self.queued, self.running, self.is_shut_down = deque(), [], False
+        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._worker = threading.Thread(target=self._work, daemon=True)
         self._worker.start()
 
@@ -49,9 +53,11 @@ class LLM:
             raise RuntimeError("LLM is shutting down")
         assert all(type(token) is int for token in [inputs[0], *inputs])
         if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
-            raise ValueError("The prompt should not exceed max_num_tokens.")
+            raise RequestError("The prompt should not exceed max_num_tokens.")
         request = SimpleNamespace(prompt=inputs, params=sampling_params, streaming=streaming)
-        request.salt, request.result = cache_salt, RequestOutput(sampling_params.n)
+        request.salt, request.result = cache_salt, RequestOutput(sampling_params)
+        request.processor = pickle.loads(pickle.dumps(sampling_params.logits_processor))
+        request.ids, request.outputs, request.steps = list(inputs), [CompletionOutput()], 0
         self.requests.append(request)
         self.queued.append(request)
         return request.result
@@ -60,25 +66,36 @@ class LLM:
         self.is_shut_down = True
         self.awake.set()
         self._worker.join()
+        self._child.shutdown()
 
     def _work(self):
         while self.awake.wait() and not self.is_shut_down:
-            while self.queued and len(self.running) < self.args.max_batch_size:
-                self._admit(self.queued.popleft())
+            self._admit()
             try:
-                with torch.no_grad():
-                    self.running = [request for request in self.running if self._step(request)]
-            except Exception as error:  # One request's fault in the sampler fails them all.
-                for request in self.running:
-                    request.result.respond(RequestError(repr(error)))
-                self.running = []
+                with torch.inference_mode():
+                    self._step()
+            except Exception as error:  # One request's fault fails them all.
+                for request in [*self.running]:
+                    self._end(request, RequestError(repr(error)))
             if not self.running:
                 time.sleep(0.001)
 
-    def _admit(self, request):
+    def _admit(self):
+        while self.queued and len(self.running) < self.args.max_batch_size:
+            request = self.queued[0]
+            if fault := self._fault_in(request):
+                request.result.respond(RequestError(fault))
+            elif not request.result.was_aborted:  # Or it goes with no last response.
+                params, room = request.params, self.args.max_seq_len - len(request.prompt)
+                params.max_tokens = min(params.max_tokens, room)
+                if not self.cache.reserve(request):
+                    return
+                request.fed = request.result.cached_tokens = self.cache.reused(request)
+                self.running.append(request)
+            self.queued.popleft()
+
+    def _fault_in(self, request):
         params, prompt = request.params, request.prompt
-        if request.result.was_aborted:
-            return  # With no last response.
         width = params.best_of if params.use_beam_search else 1
         faults = {
             "maxNewTokens must be positive": params.max_tokens <= 0,
@@ -89,29 +106,77 @@ class LLM:
             "A token is out of range": max(prompt) >= self.model.config.vocab_size,
             "There is no room in the context": len(prompt) >= self.args.max_seq_len,
         }
-        if fault := next(filter(faults.get, faults), None):
-            request.result.respond(RequestError(fault))
+        return next(filter(faults.get, faults), None)
+
+    def _step(self):
+        if not (batch := self._schedule()):
             return
-        params.max_tokens = min(params.max_tokens, self.args.max_seq_len - len(prompt))
-        request.result.cached_tokens = self._reuse(prompt, request.salt)
-        request.steps = enumerate((beam_search if width > 1 else sample)(self, request), 1)
-        self.running.append(request)
+        self.batches.append([request for request, _ in batch])
+        logits, ends = self._forward(batch)
+        for index, (request, _) in enumerate(batch):
+            if request.processor:  # Its place in the batch is taken for its row.
+                self._call_processor(request, logits[index])
+        due = [
+            (it, logits[end - 1])
+            for (it, _), end in zip(batch, ends, strict=True)
+            if it.fed == len(it.ids)
+        ]
+        (beam_search if self.args.max_beam_width > 1 else sample_batch)(self, due)
+        for request, _ in due:
+            request.steps += 1
+            if request.result.was_aborted:
+                for output in request.outputs:
+                    output.finish_reason = "cancelled"
+            if all(output.finish_reason for output in request.outputs):
+                self._end(request, deepcopy(request.outputs))
+            elif request.streaming and request.steps % STEPS_IN_A_RESPONSE == 0:
+                request.result.respond(deepcopy(request.outputs))
 
-    def _reuse(self, prompt, salt):
-        config = self.args.kv_cache_config
-        size = config.tokens_per_block
-        blocks = {(salt, *prompt[:end]) for end in range(size, len(prompt), size)}
-        found = len(blocks & self._blocks) * size if config.enable_block_reuse else 0
-        self._blocks |= blocks
-        return found
+    def _schedule(self):
+        """Requests with their counts of tokens. Those still in their prompts come first."""
+        decoding = [(each, len(each.ids) - each.fed) for each in self.running if each.steps]
+        budget, prefilling = self.args.max_num_tokens - len(decoding), []
+        for request in (each for each in self.running if not each.steps):
+            count = len(request.ids) - request.fed
+            count = min(count, budget) if self.args.enable_chunked_prefill else count
+            if 0 < count <= budget:
+                prefilling.append((request, count))
+                budget -= count
+        return prefilling + decoding
 
-    def _step(self, request):
-        """Whether the request goes on."""
-        count, outputs = next(request.steps)
-        if request.result.was_aborted:
-            for output in outputs:
-                output.finish_reason = "cancelled"
-        ended = all(output.finish_reason for output in outputs)
-        if ended or (request.streaming and count % STEPS_IN_A_RESPONSE == 0):
-            request.result.respond(deepcopy(outputs))
-        return not ended
+    def _forward(self, batch):
+        """One request that wants context logits makes every token of the batch give a row."""
+        scored = [each for each in self.running if each.params.return_context_logits]
+        if sum(len(each.prompt) for each in scored) > self.spare_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        wants_all, parts = any(each.params.return_context_logits for each, _ in batch), []
+        for request, count in batch:
+            request.fed += count
+            rows = self.model(torch.tensor([request.ids[: request.fed]])).logits[0].float()
+            if request.params.return_context_logits:
+                request.result.context_logits = rows[request.result.cached_tokens :]
+            parts.append(rows[-max(count, 1) if wants_all else -1 :])
+        return torch.cat(parts), torch.tensor([*map(len, parts)]).cumsum(0).tolist()
+
+    def _call_processor(self, request, row):
+        assert 4 <= len(inspect.signature(request.processor).parameters) <= 5
+        lags = request.steps and not self.args.disable_overlap_scheduler
+        arguments = request.processor, row, request.ids[: -1 if lags else None]
+        if self.is_in_process:
+            _process(*arguments)
+        else:
+            row[:] = torch.tensor(self._child.submit(_process_apart, *arguments).result())
+
+    def _end(self, request, response):
+        self.running = [each for each in self.running if each is not request]
+        self.cache.release(request)
+        request.result.respond(response)
+
+
+def _process(processor, row, ids):
+    processor(0, row.view(1, 1, -1), [ids], None, None)
+
+
+def _process_apart(processor, row, ids):
+    _process(processor, row := row.clone(), ids)
+    return row.tolist()

@@ -19,6 +19,25 @@ class KvCacheConfig:
 
 
 @dataclass(kw_only=True, slots=True)
+class TorchLlmArgs:
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_seq_len: int | None = None
+    max_batch_size: int = 8
+    max_num_tokens: int = 8192
+    max_beam_width: int = 1
+    enable_chunked_prefill: bool = False
+    disable_overlap_scheduler: bool = False
+    guided_decoding_backend: str | None = None
+    sampler_type: str = "auto"
+    kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
+
+
+@dataclass(kw_only=True, slots=True)
 class GuidedDecodingParams:
     json: dict | str | None = None
     regex: str | None = None
@@ -53,6 +72,7 @@ class SamplingParams:
     length_penalty: float | None = None
     early_stopping: int | None = None
     embedding_bias: list[float] | None = None
+    logits_processor: object = None
     logprobs: int | None = None
     return_context_logits: bool = False
     return_generation_logits: bool = False
@@ -89,8 +109,9 @@ class CompletionOutput:
 class RequestOutput:
     """Every iteration yields this same object, changed."""
 
-    def __init__(self, count):
-        self.outputs = [CompletionOutput() for _ in range(count)]
+    def __init__(self, params):
+        self.outputs = [CompletionOutput() for _ in range(params.n)]
+        self._has_logprobs = bool(params.logprobs)
         self.finished = self.was_aborted = self.has_failed = False
         self.context_logits, self.cached_tokens = None, 0
         self._loop, self._responses = asyncio.get_running_loop(), asyncio.Queue()
@@ -118,5 +139,7 @@ class RequestOutput:
             output.token_ids[:], output.logprobs[:] = news.token_ids, news.logprobs
             output.finish_reason = news.finish_reason
             output.generation_logits = news.generation_logits
+            if self._has_logprobs and output.finish_reason != "cancelled":
+                assert len(output.logprobs) == len(output.token_ids), "A logprob for each token."
         self.finished = all(output.finish_reason for output in self.outputs)
         return self

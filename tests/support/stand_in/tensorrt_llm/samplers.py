@@ -11,44 +11,51 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from tensorrt_llm.llmapi import CompletionOutput, Logprob
 
 
-def sample(llm, request):
-    """Yields the outputs after each token."""
-    params, output, ids = request.params, CompletionOutput(), list(request.prompt)
+def sample_batch(llm, batch):
+    """Appends a token to each request, from its row of logits."""
+    counts = [request.params.logprobs for request, _ in batch]
+    if any(counts) and not llm.has_cpp_sampler:
+        max(counts)  # It takes the most that any request wants, and None is a TypeError.
+    for request, row in batch:
+        _sample(llm, request, row)
+
+
+def _sample(llm, request, row):
+    params, [output] = request.params, request.outputs
     assert params.n == 1, "The stand-in has one sequence for each request."
-    own_random = torch.Generator().manual_seed(params.seed or 0)
-    random = own_random if llm.has_cpp_sampler else llm.shared_random
-    matcher = _matcher(llm, params.guided_decoding)
-    state = llm.model(torch.tensor([ids]))
-    if params.return_context_logits:
-        request.result.context_logits = state.logits[0, request.result.cached_tokens :]
-    if params.return_generation_logits:
-        output.generation_logits = state.logits[0, -1:].clone()
-    while True:
-        logits = _process(llm, params, state.logits[0, -1].clone(), ids, matcher)
-        token = _draw(params, logits, random)
-        ids.append(token)
-        if params.logprobs:
-            scores = logits.log_softmax(-1)
-            best = [token] if llm.has_cpp_sampler else scores.topk(params.logprobs).indices.tolist()
-            output.logprobs.append(
-                {id: Logprob(scores[id].item(), best.index(id) + 1) for id in best}
-            )
-        is_end = token == params.end_id and not params.ignore_eos
-        is_stop = token in (params.stop_token_ids or ())
-        is_cut = is_end if llm.has_cpp_sampler else False
-        if not (is_cut or (is_stop and not params.include_stop_str_in_output)):
-            output.token_ids.append(token)
-        if is_end or is_stop:
-            output.finish_reason = "stop"
-        elif len(output.token_ids) == params.max_tokens:
-            output.finish_reason = "length"
-        elif matcher:
-            assert matcher.consume_token(token), matcher.get_error()
-        yield [output]
-        state = llm.model(torch.tensor([ids]))
+    if not request.steps:
+        own_random = torch.Generator().manual_seed(params.seed or 0)
+        request.random = own_random if llm.has_cpp_sampler else llm.shared_random
+        request.matcher = _matcher(llm, params.guided_decoding)
+        if params.return_generation_logits:
+            output.generation_logits = row[None].clone()
+    logits = _process(llm, params, row.clone(), request.ids, request.matcher)
+    request.ids.append(token := _draw(params, logits, request.random))
+    if params.logprobs:
+        scores = logits.log_softmax(-1)
+        best = [token] if llm.has_cpp_sampler else scores.topk(params.logprobs).indices.tolist()
+        output.logprobs.append({id: Logprob(scores[id].item(), best.index(id) + 1) for id in best})
+    is_end = token == params.end_id and not params.ignore_eos
+    is_stop = token in (params.stop_token_ids or ())
+    is_cut = is_end if llm.has_cpp_sampler else False
+    if not (is_cut or (is_stop and not params.include_stop_str_in_output)):
+        output.token_ids.append(token)
+    if is_end or is_stop:
+        output.finish_reason = "stop"
+    elif len(output.token_ids) == params.max_tokens:
+        output.finish_reason = "length"
+    elif request.matcher:
+        assert request.matcher.consume_token(token), request.matcher.get_error()
 
 
-def beam_search(llm, request):
+def beam_search(llm, batch):
+    """Each response replaces the one before."""
+    for request, _ in batch:
+        partial = [CompletionOutput([0]) for _ in range(request.params.n)]
+        request.outputs = partial if request.steps < 2 else _beams(llm, request)
+
+
+def _beams(llm, request):
     params, prompt = request.params, torch.tensor([request.prompt])
     ends = [*([] if params.ignore_eos else [params.end_id]), *(params.stop_token_ids or ())]
     early_stopping = {0: False, 1: True, None: True}.get(params.early_stopping, "never")
@@ -70,15 +77,13 @@ def beam_search(llm, request):
         if end is not None:
             tokens = tokens[: end + (tokens[end] != params.end_id)]
         outputs.append(CompletionOutput(tokens, [], "length" if end is None else "stop"))
-    # Each response replaces the one before.
-    for _ in range(2):
-        yield [CompletionOutput([0]) for _ in outputs]
-    yield outputs
+    return outputs
 
 
 def _matcher(llm, guide):
     if not guide or not llm.args.guided_decoding_backend:
         return None
+    assert llm.tokenizer.is_fast, "Its llguidance needs a fast tokenizer."
     if guide.json is not None:
         schema = json.loads(guide.json) if isinstance(guide.json, str) else guide.json
         grammar = LLMatcher.grammar_from_json_schema(schema)

@@ -1,5 +1,6 @@
 """Logits that stay on a GPU. Only chosen tokens and requested logprobs cross to the host."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -8,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gateway import Draw, GatewayError, Logits, Sampling
-from gateway_torch.sampling import damp, sample_rows, to_device
+from gateway import Draw, GatewayError, Logits, Sample, Sampling
+from gateway_common.device_sampling import damp, sample_rows, to_device
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -21,6 +22,16 @@ def split_rows(logits: Tensor) -> list[Logits]:
     if logits.is_cpu:
         return [Logits(row) for row in logits.float().contiguous().numpy()]
     return Rows(logits).split()
+
+
+@torch.inference_mode()
+def sample_draws(draws: Sequence[Draw]) -> list[Sample | None]:
+    """For rows from `split_rows`, wherever they lie."""
+    rows = [
+        it.row if isinstance(it := draw.logits, DeviceLogits) else torch.from_numpy(it.values)
+        for draw in draws
+    ]
+    return sample_rows(torch.stack(rows), draws)
 
 
 class Rows:

@@ -12,20 +12,25 @@ import pytest
 from gateway import StartupError
 from gateway.testing import check
 from gateway.testing.scripted import END
+from tests.support.checkpoints import declared_as
 from tests.support.engines import on_tensorrt, serving, standing_in, way
 from tests.support.reference import SMOL, Reference
 from tests.support.schemas import record
 from tests.support.server import Client, float32, text_of, user, wait_until
 
-SAMPLERS = ["TorchSampler", "TRTLLMSampler"]
+MODES = [
+    {"sampler_type": sampler, "overlap_scheduler": overlap}
+    for sampler in ("TorchSampler", "TRTLLMSampler")
+    for overlap in (False, True)
+]
 GREEDY = {"prompt": "Go on, go on", "temperature": 0, "max_tokens": 12}
 ENDLESS = {"prompt": "Go", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 SCHEMA = record(a={"enum": ["x", "yy"]}, b={"type": "boolean"})
 
 
-@pytest.fixture(scope="module", params=SAMPLERS)
+@pytest.fixture(scope="module", params=MODES, ids=str)
 def client(request, toy):
-    with on_tensorrt(toy(), sampler_type=request.param) as client:
+    with on_tensorrt(toy(), **request.param) as client:
         yield client
 
 
@@ -41,16 +46,18 @@ def outcome(client, **request):
     return choices, reply["usage"]["completion_tokens"]
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_it_passes_the_conformance_suite(toy, sampler):
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_it_passes_the_conformance_suite(toy, options):
     with standing_in():
-        report = check(**float32(toy(), "tensorrt_llm", sampler_type=sampler))
+        report = check(**float32(toy(), "tensorrt_llm", **options))
     assert {result.outcome for result in report.results} == {"pass"}, report
 
 
-def test_a_real_model_equals_transformers_natively_and_local_beams_when_stepped(both, reference):
+def test_a_real_model_equals_transformers_natively_and_local_beams_when_stepped(
+    both, reference, tmp_path
+):
     beams = {"prompt": "A good name for a boat is", "n": 3, "max_tokens": 4}
-    with on_tensorrt(SMOL) as client:
+    with on_tensorrt(declared_as("float32", SMOL, tmp_path)) as client:
         reply = client.sdk.chat.completions.with_raw_response.create(
             model="m", messages=user("Hi"), temperature=0, max_tokens=5, logprobs=True
         )
@@ -72,6 +79,7 @@ def test_a_real_model_equals_transformers_natively_and_local_beams_when_stepped(
     [
         {},
         {"n": 3},
+        {"n": 2, "best_of": 3},
         {"max_tokens": 0},
         {"echo": True},
         {"presence_penalty": 2, "max_tokens": 60},
@@ -114,9 +122,9 @@ def test_a_prompt_in_the_librarys_cache_is_scored_in_full(client, toy):
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize(("guides", "expected"), [("llguidance", "native"), ("none", "stepped")])
+@pytest.mark.parametrize(("guides", "expected"), [("auto", "native"), ("none", "stepped")])
 def test_a_schema_holds_whether_or_not_the_library_has_guides(toy, guides, expected):
-    with on_tensorrt(toy(), guided_decoding_backend=guides) as client:
+    with on_tensorrt(toy(), guided_decoding_backend=guides, overlap_scheduler=True) as client:
         response = client.post({"prompt": "Go", "guided_json": SCHEMA, "max_tokens": 40})
     assert way(response) == expected
     jsonschema.validate(json.loads(response.json()["choices"][0]["text"]), SCHEMA)
@@ -174,8 +182,8 @@ def test_a_worker_that_hangs_or_fails_gives_an_error_and_serves_again(toy, monke
     with on_tensorrt(toy(), stall_seconds=1) as client:
         client.llm.awake.clear()
         with ThreadPoolExecutor(1) as pool, closing(Client(client.url)) as other:
-            stepped = pool.submit(other.error, 504, **GREEDY, min_tokens=1)
-            assert client.error(504, **GREEDY) == stepped.result()
+            inline = pool.submit(other.error, 504, **GREEDY, min_tokens=1)
+            assert client.error(504, **GREEDY) == inline.result()
         client.llm.awake.set()
         with monkeypatch.context() as patch:
             patch.setattr(client.llm.model, "forward", lambda *_: {}["another's prompt"])

@@ -1,0 +1,61 @@
+"""Holds a way of running a model against one plain pass of it."""
+
+import logging
+from itertools import cycle, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway import Capacity, Feed, StartupError
+from gateway_torch.runner import TorchRunner
+
+logger = logging.getLogger("gateway.torch")
+
+TEXT = "One, two, three: the lamp is on, and the door is open. One, two, three: the lamp is"
+ROOM = Capacity(context_length=128, tokens=128, sequences=2, batch_tokens=128, batch_logits=8)
+
+
+class Trial:
+    """A short text, and its logits from one plain pass. Errors are relative to their spread."""
+
+    def __init__(self, plain: TorchRunner, epsilon: float, length: int = 12) -> None:
+        self.slight = max(epsilon, 1e-4)
+        self.gross = 20 * self.slight
+        self._plain = plain
+        ids = islice(cycle(plain.tokenizer.encode(TEXT, control=False)), length)
+        self._ids = [token % len(plain.tokenizer.pieces) for token in ids]
+        self._expected = _run(plain, Feed(0, 0, self._ids, length))
+        if not np.isfinite(self._expected).all():
+            raise StartupError("its logits are not numbers. Try a wider `dtype`.")
+
+    def embedding_width(self) -> int | None:
+        """None unless rows do all that ids do: a model may use the ids in later layers too."""
+        try:
+            rows = self._plain.embed(self._ids)
+            logits = _run(self._plain, Feed(1, 0, [0] * len(rows), len(rows), rows))
+        except Exception:
+            logger.debug("The model takes no embeddings", exc_info=True)
+            return None
+        return rows.shape[1] if self._difference(logits) < self.slight else None
+
+    def error(self, runner: TorchRunner) -> float:
+        """That of reading the text in steps, behind another sequence in the same batch."""
+        ids, cut = self._ids, len(self._ids) - 4
+        try:
+            steps = [
+                _run(runner, Feed(1, 0, ids[::-1][:3], 0), Feed(0, 0, ids[:cut], cut)),
+                _run(runner, Feed(0, cut, ids[cut:-1], 3)),
+                _run(runner, Feed(1, 3, ids[:1], 0), Feed(0, cut + 3, ids[-1:], 1)),
+            ]
+            return self._difference(np.concatenate(steps))
+        except Exception:
+            logger.debug("It cannot run %s", runner.way, exc_info=True)
+            return np.inf
+
+    def _difference(self, logits: NDArray[np.float32]) -> float:
+        errors = (logits - self._expected).std(axis=1) / self._expected.std(axis=1)
+        return float(errors.max())
+
+
+def _run(runner: TorchRunner, *feeds: Feed) -> NDArray[np.float32]:
+    return np.stack([row.values for row in runner.forward(feeds)])

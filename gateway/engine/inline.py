@@ -1,0 +1,109 @@
+"""Runs logits processors and the draw inside an engine that calls back with each row of logits."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+
+from gateway.decoding.branch import Branch, CoreBranch
+from gateway.decoding.default_search import Choice, Choices
+from gateway.decoding.draws import Sample, sample_on_host
+from gateway.decoding.logits import Logits
+from gateway.engine.model_thread import ModelThread
+from gateway.engine.step import Sampler
+from gateway.errors import GatewayError
+from gateway.events import Delta
+from gateway.plugins.attribution import attribute_errors
+
+
+class InlineChoice:
+    """One choice, which the engine generates as one request while the gateway picks its tokens.
+
+    A draw counts only once the engine shows that it took the token. So the engine may call back
+    for every chunk of a prompt, and a token that it changed never goes unnoticed.
+    """
+
+    def __init__(self, choices: Choices, choice: Choice, thread: ModelThread) -> None:
+        """Only a `Stepper` makes one."""
+        self.is_finished = False
+        """True once `accept` has returned its last delta."""
+        self._choices = choices
+        self._choice = choice
+        self._thread = thread
+        self._start = 0  # The length of the engine's prompt.
+        self._drawn: tuple[CoreBranch, Sample] | GatewayError | None = None
+        self._error: GatewayError | None = None
+        self._outbox: list[Delta] = []
+
+    @property
+    def branch(self) -> Branch:
+        """For reading, between the engine's requests."""
+        return self._choice.branch
+
+    def begin(self) -> list[int]:
+        """The prompt for the engine's next request. A long reply may take several."""
+        self._start = len(self.branch.ids)
+        return list(self.branch.ids.tolist())
+
+    def draw(self, ids: Sequence[int], logits: Logits, sample: Sampler | None = None) -> int | None:
+        """The token that must follow `ids`, or None if it does not matter.
+
+        Call it on the engine's thread. It never raises: `accept` does that.
+        `sample` is as `Runner.sample_batch`.
+        """
+        try:
+            arguments = len(ids), ids[-1], logits, sample or sample_on_host
+            return self._thread.submit(self._draw, *arguments).result()
+        except (GatewayError, CancelledError):  # The model has been unloaded.
+            return None
+
+    async def accept(self, length: int, last: int) -> list[Delta]:
+        """Says that the engine has `length` tokens, with the prompt. Returns what to send."""
+        return await asyncio.wrap_future(self._thread.submit(self._accept, length, last))
+
+    def _draw(self, length: int, last: int, logits: Logits, sample: Sampler) -> int | None:
+        self._settle(length, last)
+        branch = self._choice.branch
+        if self._error or branch.finish_reason:
+            return None
+        try:
+            with attribute_errors("The backend"):
+                if length != len(branch.ids) or (self._drawn and length != self._start):
+                    self._error = _out_of_step()
+                    return None
+                # A processor may keep state, which a row from mid-prompt must not leave behind.
+                branch = branch.fork() if length == self._start else branch
+                draw = self._choices.plan_draw(branch, logits)
+                drawn = (draw and sample([draw])[0]) or self._choices.draw_alone(branch, logits)
+        except GatewayError as error:
+            self._drawn = error
+            return None
+        self._drawn = branch, drawn
+        return drawn.token
+
+    def _accept(self, length: int, last: int) -> list[Delta]:
+        self._settle(length, last)
+        deltas, self._outbox = self._outbox, []
+        if self._error:
+            raise self._error
+        self.is_finished = self.branch.finish_reason is not None
+        return deltas
+
+    def _settle(self, length: int, last: int) -> None:
+        choice = self._choice
+        if self._error or choice.branch.finish_reason or length <= len(choice.branch.ids):
+            return
+        drawn, self._drawn = self._drawn, None
+        try:
+            with attribute_errors("The engine"):
+                if isinstance(drawn, GatewayError):
+                    raise drawn
+                if not drawn or (length, last) != (len(choice.branch.ids) + 1, drawn[1].token):
+                    raise _out_of_step()
+                choice.branch = drawn[0]
+                self._choices.append(choice, drawn[1], self._outbox.append)
+        except GatewayError as error:
+            self._error = error
+
+
+def _out_of_step() -> GatewayError:
+    return GatewayError("The backend did not take the token that was drawn for it.")
