@@ -1,14 +1,20 @@
 """A pool of connections to one server."""
 
+import logging
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 
 import httpx
 
 MOST_IDLE = 64
 # Under the 5 seconds after which uvicorn and llama-server close an idle connection.
 LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=4)
+
+# httpx logs each URL, whose query may hold a key. Its other users keep their lines.
+_is_ours = ContextVar("is_ours", default=False)
+logging.getLogger("httpx").addFilter(lambda _: not _is_ours.get())
 
 
 class Connections:
@@ -24,7 +30,7 @@ class Connections:
         """Leaving before the body ends closes the connection, which cancels the work upstream."""
         client = self._idle.pop() if self._idle else self._open()
         try:
-            response = await client.send(request, stream=True)
+            response = await _send_unlogged(client, request)
             try:
                 yield response
             finally:
@@ -42,3 +48,11 @@ class Connections:
 
     def _open(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(verify=self._tls, limits=LIMITS)
+
+
+async def _send_unlogged(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
+    entered = _is_ours.set(True)
+    try:
+        return await client.send(request, stream=True)
+    finally:
+        _is_ours.reset(entered)

@@ -28,9 +28,11 @@ def _for_sglang(body: dict[str, Any]) -> None:
         raise UnsupportedError("max_tokens", "the server generates at least one token")
     if body.get("echo") and body.get("logprobs") == 0:
         raise UnsupportedError("logprobs", "the server scores a prompt only if this is 1 or more")
-    if named := body.get("response_format", {}).get("json_schema"):
+    if body.get("ebnf") == "":
+        raise RequestError("The grammar is empty.", param="guided_grammar")
+    if (named := body.get("response_format", {}).get("json_schema")) is not None:
         # It needs a name, and for some models it does not enforce a schema that is not strict.
-        named = {"name": "reply", **named, "strict": True}
+        named = {"name": "reply", **named, "schema": _schema_in(body), "strict": True}
         body["response_format"] = {"type": "json_schema", "json_schema": named}
 
 

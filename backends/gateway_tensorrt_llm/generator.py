@@ -59,7 +59,11 @@ class TensorRT(Generator):
     async def serving(self) -> AsyncIterator[None]:
         """The checks run here because the library serves only one event loop."""
         if self._abilities.runs_inline and (fault := await check_inline(self, self._read)):
-            logger.warning("Plugins cannot run inside TensorRT-LLM, and are stepped. %s", fault)
+            logger.warning(
+                "Plugins cannot run inside TensorRT-LLM, and are stepped: %s. "
+                "`overlap_scheduler: true` will be faster.",
+                fault,
+            )
             self._abilities = replace(self._abilities, runs_inline=False)
         if not await reuses_blocks(self._library, self._abilities, self._context_length):
             logger.warning(

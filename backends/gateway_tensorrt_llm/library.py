@@ -32,7 +32,8 @@ class Library:
             with _STARTING, _variable(SINGLE_PROCESS) if in_process else nullcontext():
                 self._llm = LLM(model=source, **{**arguments, "kv_cache_config": cache})
         except Exception as error:
-            raise StartupError(f"TensorRT-LLM did not start: {error!r}") from error
+            hint = ". `overlap_scheduler: true` would use a worker process." if in_process else ""
+            raise StartupError(f"TensorRT-LLM did not start: {error!r}{hint}") from error
         self.end_id: int | None = self._llm.tokenizer.eos_token_id
         """The one that its guides end with."""
         self.fields = {field.name for field in dataclasses.fields(SamplingParams)}

@@ -1,6 +1,7 @@
 """Tries at start-up what the backend assumes of the library, which changes between releases."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from uuid import uuid4
 
 from gateway import Decoding, Delta, GatewayError, Generation, Generator, Logits, Sampling
@@ -23,14 +24,16 @@ async def check_inline(
             deltas = [it async for it in events if isinstance(it, Delta) and it.index]
         *earlier, last = (token for delta in deltas for token in delta.tokens)
         [row] = await read([*PROMPT, *(token.id for token in earlier)], 1, "")
-    except GatewayError as error:
-        return str(error)
+    except Exception as error:
+        return repr(error)
     is_right = abs(row.logprob(last.id) - (last.logprob or 0)) <= generator.tolerance
-    return None if is_right else "A logits processor was given the wrong logits."
+    return None if is_right else "a logits processor was given the wrong logits"
 
 
 async def reuses_blocks(library: Library, abilities: Abilities, context_length: int) -> bool:
     """The library turns that off by itself for some models."""
     tokens, salt = [1] * min(REUSED_TOKENS, context_length), uuid4().hex
-    await library.finish(tokens, abilities.one_token(), salt=salt)
-    return bool((await library.finish(tokens, abilities.one_token(), salt=salt)).cached_tokens)
+    with suppress(GatewayError):  # It is in the log.
+        await library.finish(tokens, abilities.one_token(), salt=salt)
+        return bool((await library.finish(tokens, abilities.one_token(), salt=salt)).cached_tokens)
+    return False

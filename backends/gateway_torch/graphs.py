@@ -1,11 +1,13 @@
 """Records a step once as a CUDA graph. Replaying it launches all its kernels without Python."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Step: TypeAlias = Callable[[], Tensor]
 
@@ -29,7 +31,13 @@ class WithoutReads(TorchDispatchMode):  # type: ignore[no-untyped-call]
         )
         if name in READS or has_mask or (name == "where" and len(args) == 1):
             raise NotImplementedError(f"its step reads a value from the device, with {name}")
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        places = {
+            it.is_cpu for it in tree_leaves((args, result)) if torch.is_tensor(it) and it.ndim
+        }
+        if len(places) > 1 or (name == "lift_fresh" and not result.is_cpu):
+            raise NotImplementedError(f"its step copies between host and device, with {name}")
+        return result
 
 
 def record_all(steps: Sequence[Step], device: torch.device) -> list[Step]:
@@ -45,9 +53,19 @@ def capture(steps: Sequence[Step], device: torch.device) -> Iterator[Step]:
     for step in steps:
         graph = torch.cuda.CUDAGraph()
         # Other models may be running on other threads.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), recording:  # A capture that fails keeps its stream.
             output = step()
-        yield _replayer(graph, output)
+        # Within a capture, transformers may choose a far slower way to run a mixture of experts.
+        yield min(_replayer(graph, output), step, key=_seconds)
+
+
+def _seconds(step: Step) -> float:
+    for _ in range(2):  # The first replay also uploads the graph.
+        began = time.perf_counter()
+        step()
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter() - began
 
 
 def _replayer(graph: torch.cuda.CUDAGraph, output: Tensor) -> Step:

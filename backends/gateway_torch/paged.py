@@ -26,7 +26,7 @@ from gateway_torch.paged_attention import paged_attention
 
 # The columns of a token's row. With the first four, it is also a tile of the kernel's.
 SEQUENCE, INDEX, COUNT, POSITION, TOKEN, BLOCK = range(6)
-PREFILL_TILE = 16
+PREFILL_ROWS = 64  # Of a tile: its tokens, times the heads that share a key head.
 # Keys are split until there are about as many programs as a GPU has multiprocessors.
 PROGRAMS, MOST_SPLITS = 128, 8
 
@@ -72,6 +72,8 @@ class PagedRunner(PackedRunner):
         self._padding[:, [SEQUENCE, COUNT, BLOCK]] = capacity.sequences, 1, self.cache.spare
         self._padding[:, INDEX] = range(capacity.batch_logits)
         self._graph_rows = torch.tensor(self._padding, device=self._device)
+        heads = model.config.get_text_config(decoder=True).num_attention_heads
+        self._tile = max(PREFILL_ROWS * min(it.shape[1] for it in like.layers) // heads, 1)
         self._graphs: dict[int, graphs.Step] = {}
         self._checked_windows: set[int | None] = set()
 
@@ -110,14 +112,14 @@ class PagedRunner(PackedRunner):
                 (
                     feed.sequence,
                     end + at,
-                    min(-at, PREFILL_TILE),
+                    min(-at, self._tile),
                     feed.position + len(feed.tokens) + at,
                 )
                 for feed, end in zip(feeds, ends, strict=True)
-                for at in range(-len(feed.tokens), 0, PREFILL_TILE)
+                for at in range(-len(feed.tokens), 0, self._tile)
             ]
             sent = to_device(rows, self._table), to_device(tiles, self._table)
-            return self._pass(self._inputs(feeds), *sent, PREFILL_TILE, kept)
+            return self._pass(self._inputs(feeds), *sent, self._tile, kept)
 
     def _rows(self, feeds: Sequence[Feed]) -> NDArray[np.int64]:
         rows: list[tuple[int, ...]] = []

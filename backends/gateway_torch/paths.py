@@ -66,9 +66,7 @@ class Paths:
         limit += 2 * trial.error(self._packed(ROOM))
         for has_graphs in (True, False) if self.options.cuda_graphs else (False,):
             try:
-                if not trial.error(self._paged(ROOM, like, has_graphs)) < limit:
-                    raise ValueError("the logits are wrong")
-                return self._paged(capacity, like, has_graphs)
+                return self._checked(capacity, like, has_graphs, trial, limit)
             except SettingError:
                 raise
             except Exception as error:
@@ -76,7 +74,18 @@ class Paths:
                 what = "CUDA graphs" if has_graphs else "paged attention"
                 reason = str(error).strip().partition("\n")[0]
                 logger.warning("The model runs without %s, and so more slowly: %s", what, reason)
-        return self._packed(capacity, like)
+        _run_the_largest_pass(runner := self._packed(capacity, like))
+        return runner
+
+    def _checked(
+        self, capacity: Capacity, like: KvCache, has_graphs: bool, trial: Trial, limit: float
+    ) -> TorchRunner:
+        tried = runner = self._paged(capacity, like, has_graphs)
+        if capacity.sequences < ROOM.sequences or capacity.context_length < ROOM.tokens:
+            tried = self._paged(ROOM, like, has_graphs)
+        if not trial.error(tried) < limit:
+            raise ValueError("the logits are wrong")
+        return runner
 
     def _general(self, pace: Pace, capacity: Capacity = ROOM) -> TorchRunner:
         return GeneralRunner(self.model, self.tokenizer, capacity, self.threads, pace)
@@ -88,12 +97,21 @@ class Paths:
         from gateway_torch.paged import PagedRunner  # Only torch's builds for CUDA bring Triton.
 
         runner = PagedRunner(self.model, self.tokenizer, capacity, self.threads, like)
-        # The largest pass compiles the kernel, and shows that there is room for it.
-        runner.forward([Feed(0, 0, [0] * min(capacity.batch_tokens, capacity.context_length), 1)])
-        runner.release(0)
+        _run_the_largest_pass(runner)
         if has_graphs:
             runner.record_graphs()
         return runner
+
+
+def _run_the_largest_pass(runner: TorchRunner) -> None:
+    """So that memory runs out now, and not in a request."""
+    count = min(runner.capacity.batch_tokens, runner.capacity.context_length)
+    try:
+        runner.forward([Feed(0, 0, [0] * count, min(runner.capacity.batch_logits, count))])
+    except torch.OutOfMemoryError as error:
+        problem = "a pass does not fit beside the KV cache. Lower this, or the cache's size."
+        raise SettingError(("options", "batch_tokens"), problem) from error
+    runner.release(0)
 
 
 def _only_attention_has_state(model: Any) -> bool:

@@ -12,7 +12,7 @@ from gateway_torch.runner import TorchRunner
 logger = logging.getLogger("gateway.torch")
 
 TEXT = "One, two, three: the lamp is on, and the door is open. One, two, three: the lamp is"
-ROOM = Capacity(context_length=128, tokens=128, sequences=2, batch_tokens=128, batch_logits=8)
+ROOM = Capacity(context_length=128, tokens=128, sequences=2, batch_tokens=128, batch_logits=16)
 
 
 class Trial:
@@ -40,17 +40,20 @@ class Trial:
 
     def error(self, runner: TorchRunner) -> float:
         """That of reading the text in steps, behind another sequence in the same batch."""
-        ids, cut = self._ids, len(self._ids) - 4
+        ids, cut = self._ids, len(self._ids) - max(len(self._ids) // 6, 4)
         try:
             steps = [
                 _run(runner, Feed(1, 0, ids[::-1][:3], 0), Feed(0, 0, ids[:cut], cut)),
-                _run(runner, Feed(0, cut, ids[cut:-1], 3)),
-                _run(runner, Feed(1, 3, ids[:1], 0), Feed(0, cut + 3, ids[-1:], 1)),
+                _run(runner, Feed(0, cut, ids[cut:-1], len(ids) - cut - 1)),
+                _run(runner, Feed(1, 3, ids[:1], 0), Feed(0, len(ids) - 1, ids[-1:], 1)),
             ]
             return self._difference(np.concatenate(steps))
         except Exception:
             logger.debug("It cannot run %s", runner.way, exc_info=True)
             return np.inf
+        finally:
+            runner.release(0)
+            runner.release(1)
 
     def _difference(self, logits: NDArray[np.float32]) -> float:
         errors = (logits - self._expected).std(axis=1) / self._expected.std(axis=1)

@@ -48,6 +48,19 @@ def test_sglang_gets_every_schema_as_a_strict_one():
     assert [body["response_format"] for body in found] == [NAMED] * 2
 
 
+def test_sglang_gets_a_schema_where_the_request_has_only_a_name():
+    [body] = bodies("sglang", {"response_format": {"type": "json_schema", "json_schema": {}}})
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "object"}
+
+
+def test_a_key_in_the_urls_query_reaches_no_log(caplog):
+    caplog.set_level("INFO")
+    with mock_upstream() as mock, in_front_of(f"{mock.url}?key=very-secret") as client:
+        client.reply(prompt="Go")
+    assert "HTTP Request" in caplog.text
+    assert "very-secret" not in caplog.text
+
+
 def test_choices_become_a_regex_that_matches_just_them():
     chance = random.Random(0)
     texts = list({"".join(chance.choices("a\\.^$|?*+(){}[]- \né", k=3)) for _ in range(400)})
@@ -66,6 +79,7 @@ def test_a_field_listed_as_native_keeps_its_spelling():
         ("vllm", {"guided_regex": "a", **response_format(SCHEMA)}, "guided_regex"),
         ("sglang", {"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex"),
         ("sglang", {"structured_outputs": {"regex": "a", "json": {}}}, "structured_outputs"),
+        ("sglang", {"guided_grammar": ""}, "guided_grammar"),
         ("sglang", {"max_tokens": 0, "echo": True}, "max_tokens"),
         ("sglang", {"echo": True, "logprobs": 0}, "logprobs"),
         ("sglang", {"repetition_penalty": 1.1}, "repetition_penalty"),

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gateway import Feed, StartupError
 from gateway_torch import graphs, kv_cache, paths
 from gateway_torch.groups import Visibility
+from gateway_torch.packed import PackedRunner
 from tests.support.checkpoints import byte_tokenizer, save_checkpoint
 from tests.support.reference import Reference
 from tests.support.server import float32, running
@@ -217,6 +218,17 @@ def test_the_cache_is_sized_from_free_memory_and_allocated_at_once(load, toy, mo
         runner = load(toy(), backend="torch", **options)
         assert runner.capacity.tokens == tokens
         assert [len(layer) for layer in runner.cache.layers] == [tokens + 1] * 2
+
+
+def test_a_pass_that_does_not_fit_stops_start_up(load, toy, monkeypatch):
+    def call(runner, step, inputs, positions, kept, real=PackedRunner._call):
+        if len(positions) > 200:
+            raise torch.OutOfMemoryError
+        return real(runner, step, inputs, positions, kept)
+
+    monkeypatch.setattr(PackedRunner, "_call", call)
+    with pytest.raises(StartupError, match="batch_tokens: a pass does not fit"):
+        load(toy(), backend="torch")
 
 
 def test_a_cache_that_does_not_fit_stops_start_up(load, toy, monkeypatch):

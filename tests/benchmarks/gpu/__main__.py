@@ -71,11 +71,9 @@ def main():
         stages = Stages(folder, flags.tiny)
         parts = ["# GPU check", (machine := stages.run("checkpoint")).get("about", "")]
         if not stages.failures:
-            found = {
-                it: stages.run("conformance", it) | stages.run("serving", it) for it in backends
-            }
             peer = machine | stages.run("peer")
-            for backend, ours in found.items():
+            for backend in backends:
+                ours = stages.run("conformance", backend) | stages.run("serving", backend)
                 lines = f"```\n{ours.get('log', '')}\n{ours.get('checks', '')}\n```"
                 parts += [f"## {backend}", table(ours, peer), lines]
     flags.out.write_text(report := "\n\n".join(parts + stages.failures) + "\n")

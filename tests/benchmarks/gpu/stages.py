@@ -82,7 +82,7 @@ class Stage:
         }
         env = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         with serving_process({"models": {"m": self.settings}}, env=env) as client:
-            yield {"log": client.process.log.read_text()[-3000:]}
+            yield {"log": (log := client.process.log.read_text())[-3000:]}
             for name, (count, length, fields) in workloads.items():
 
                 def run(prompts, fields=fields):
@@ -91,6 +91,8 @@ class Stage:
                     return sum(each.tokens for each in replies)
 
                 yield {name: self._speed(run, count, length)}
+        if "The model runs without" in log or "Plugins cannot run inside" in log:
+            raise SystemExit("The backend fell back on a slower path. Its log says why.")
 
     def peer(self):
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype="auto")
@@ -107,7 +109,10 @@ class Stage:
         )
         # One manager for all rounds, as in a server, so that its cache and graphs are made once.
         options = {}
-        if self.is_tiny:  # Or it would take most of the machine's memory.
+        if transformers.__version__.startswith("4."):  # It does not switch by itself.
+            model.set_attn_implementation("sdpa_paged")
+            config.num_blocks, config.max_batch_tokens = 1024, 2048
+        elif self.is_tiny:  # Or it would take most of the machine's memory.
             sizes = transformers.ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=256)
             options["continuous_batching_config"] = sizes
         manager = model.init_continuous_batching(config, **options)
