@@ -9,6 +9,7 @@ from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
 from gateway.core import Gateway
 from gateway.decoding.branch import Branch
+from gateway.decoding.companions import Companion
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
@@ -16,6 +17,7 @@ from gateway.decoding.penalties import Penalties
 from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
+from gateway.engine.companion_model import CompanionModel
 from gateway.engine.inline import InlineChoice
 from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
@@ -44,6 +46,8 @@ __all__ = [
     "Branch",
     "Capacity",
     "Chat",
+    "Companion",
+    "CompanionModel",
     "Constraint",
     "Decoding",
     "Delta",

@@ -25,8 +25,8 @@ from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
 from gateway.models.registry import ModelRegistry
-from gateway.plugins.fields import DIALECTS, PluginFields
-from gateway.plugins.manager import Plugins, starting
+from gateway.plugins.fields import PluginFields
+from gateway.plugins.manager import DIALECTS, Plugins, starting
 from gateway.request.attempt import Attempt, Reply
 from gateway.request.hooks import HookCaller
 from gateway.settings.schema import Settings

@@ -83,8 +83,10 @@ def gateway_prepare(generation: "Generation", model: "Model") -> "Generation | N
 
 
 @hookspec
-def gateway_logits_processor(generation: "Generation", model: "Model") -> "LogitsProcessor | None":
-    """Supply a processor. It runs after the bias and the penalties, and before the temperature."""
+def gateway_logits_processor(
+    generation: "Generation", model: "Model"
+) -> "LogitsProcessor | list[LogitsProcessor] | None":
+    """Supply processors. By default they run after the penalties, and before the temperature."""
 
 
 @hookspec(firstresult=True)

@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 
 import pytest
@@ -22,6 +23,7 @@ from gateway import Delta, Generation, ModelSettings, hookspecs
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.cli import main, parse_arguments
+from gateway.plugins.discovery import YIELDING
 from gateway.settings.schema import ApiKey, Limits, ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
@@ -41,7 +43,7 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 
 def test_the_readmes_client_gets_an_answer(serve, capsys):
     client = serve(ScriptedRunner(saying("Far away.")))
-    [code] = examples("README.md", "python")
+    code, _ = examples("README.md", "python")
     exec(code.replace("http://127.0.0.1:8000", client.url), {})
     assert capsys.readouterr().out == "Far away.\n"
 
@@ -248,6 +250,12 @@ def test_a_plugins_fields_and_settings_are_documented(plugin, where):
         assert re.search(rf"`{name}[`:]", page(f"docs/{where}.md")), name
     for name in plugin.Settings.model_fields:
         assert f" {name}:" in page("config/full.yaml")
+
+
+@pytest.mark.parametrize("name", sorted(YIELDING))
+def test_a_decoders_fields_are_documented(name):
+    for field in import_module(f"gateway_{name}").Fields.model_fields:
+        assert f"| `{field}` |" in page("docs/decoders.md")
 
 
 def test_the_fields_of_tools_and_reasoning_are_documented():

@@ -15,6 +15,14 @@ OPENAI = frozenset(
 )
 FILTERS = frozenset({"top_k", "min_p", "repetition_penalty"})
 ENDINGS = frozenset({"min_tokens", "stop_token_ids", "ignore_eos"})
+# llama-server's further samplers, by the field that turns each on, and their settings.
+SAMPLERS = {
+    "dry_multiplier": "dry",
+    "top_n_sigma": "top_n_sigma",
+    "typical_p": "typ_p",
+    "xtc_probability": "xtc",
+}
+SAMPLER_SETTINGS = {"dry_base", "dry_allowed_length", "dry_sequence_breakers", "xtc_threshold"}
 TEMPLATES = frozenset({"add_generation_prompt", "continue_final_message", "chat_template_kwargs"})
 
 
@@ -69,7 +77,7 @@ PROFILES = {
         ),
         Profile(
             "vllm",
-            OPENAI | FILTERS | ENDINGS | TEMPLATES,
+            OPENAI | FILTERS | ENDINGS | TEMPLATES | {"bad_words", "allowed_token_ids"},
             formats.FIELDS,
             takes_salt=True,
             scores_prompts=True,
@@ -92,7 +100,7 @@ PROFILES = {
             # These two penalties of its count the prompt.
             OPENAI - {"presence_penalty", "frequency_penalty"}
             | FILTERS
-            | {"ignore_eos", "chat_template_kwargs"},
+            | {"ignore_eos", "chat_template_kwargs", *SAMPLERS, *SAMPLER_SETTINGS},
             top_logprobs=128,
             counts_each_choice=True,
             formats_completions=False,

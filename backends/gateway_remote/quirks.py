@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway import RequestError, UnsupportedError
+from gateway_remote.profiles import SAMPLERS
 
 ANY_OBJECT = {"type": "object"}
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
@@ -53,12 +54,23 @@ def _for_llama_server(body: dict[str, Any]) -> None:
         raise UnsupportedError("messages", "the server would continue the assistant's last one")
     if isinstance(choice := body.get("tool_choice"), dict):  # It would read any object as "auto".
         _narrow_tools(body, choice)
+    _add_samplers(body)
     if "seed" in body:
         body["seed"] %= 2**32 - 1  # It has 32 bits, and all ones asks for a random seed.
     if body.get("response_format", {}).get("type", "text") != "text":
         _require_enforced(schema := _schema_in(body))
         # Without a schema, it drops the format.
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _add_samplers(body: dict[str, Any]) -> None:
+    """It runs only those that are listed. The order is the gateway's."""
+    asked = [name for field, name in SAMPLERS.items() if field in body]
+    first, *usual = body["samplers"]
+    early = [name for name in asked if name in ("dry", "top_n_sigma")]
+    body["samplers"] = [first, *early, *usual, *asked[len(early) :]]
+    if "dry" in asked:
+        body["dry_penalty_last_n"] = body["repeat_last_n"]
 
 
 def _narrow_tools(body: dict[str, Any], choice: dict[str, Any]) -> None:

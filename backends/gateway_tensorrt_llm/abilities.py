@@ -36,7 +36,8 @@ class Abilities:
         if self.beam_width > 1:
             self._require_plain_beams(generation, decoding)
             return "library"
-        if decoding.search or generation.sampling.max_tokens == 0:
+        has_companion = any(each.companion for each in decoding.processors)
+        if decoding.search or has_companion or generation.sampling.max_tokens == 0:
             return "stepped"
         if self._can_sample(generation, decoding):  # Its sampler takes the whole batch at once.
             return "library"

@@ -2,20 +2,23 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 from uuid import uuid4
 
 import torch
 from torch import Tensor
 
-from gateway import InlineChoice
-from gateway_common.device_logits import sample_draws, split_rows
+from gateway import Logits
+from gateway_common.device_logits import split_rows
 
 logger = logging.getLogger("gateway.tensorrt_llm")
 
-_CHOICES: dict[str, InlineChoice] = {}
+Drawer: TypeAlias = Callable[[Sequence[int], Logits], int | None]
+
+_DRAWERS: dict[str, Drawer] = {}
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,13 @@ class Processor:
     def __call__(
         self, request: int, logits: Tensor, ids: list[list[int]], stream: object, client: object
     ) -> None:
-        if not (choice := _CHOICES.get(self.key)):
+        if not (draw := _DRAWERS.get(self.key)):
             return
         try:
             row = logits[0, :, : self.vocabulary].to(torch.float32, copy=True)
             if row.is_cuda:  # The draw runs on another thread, and so on another stream.
                 torch.cuda.current_stream(row.device).synchronize()
-            if (token := choice.draw(ids[0], split_rows(row)[0], sample_draws)) is not None:
+            if (token := draw(ids[0], split_rows(row)[0])) is not None:
                 logits.fill_(-math.inf)
                 logits[..., token].zero_()
         except Exception:  # It would fail every request. This one fails when its token is wrong.
@@ -42,10 +45,10 @@ class Processor:
 
 
 @contextmanager
-def processor_for(choice: InlineChoice, vocabulary: int) -> Iterator[Processor]:
+def processor_for(draw: Drawer, vocabulary: int) -> Iterator[Processor]:
     """Afterwards it does nothing, since an aborted request may still get a few passes."""
-    _CHOICES[key := uuid4().hex] = choice
+    _DRAWERS[key := uuid4().hex] = draw
     try:
         yield Processor(key, vocabulary)
     finally:
-        del _CHOICES[key]
+        del _DRAWERS[key]

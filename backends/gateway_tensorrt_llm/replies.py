@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from gateway import Branch, Delta, GatewayError, InlineChoice, TopLogits, Usage
+from gateway_common.device_logits import sample_draws
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
 from gateway_tensorrt_llm.processor import processor_for
@@ -19,8 +20,9 @@ async def drawn_by_us(
     library: Library, abilities: Abilities, choice: InlineChoice, scope: str
 ) -> Stream:
     while not choice.is_finished:
-        prompt, params = choice.begin(), abilities.inline_params(choice.branch)
-        with processor_for(choice, len(abilities.tokenizer.pieces)) as processor:
+        prompt, draw = await choice.begin(sample_draws)
+        params, tokens = abilities.inline_params(choice.branch), []
+        with processor_for(draw, len(abilities.tokenizer.pieces)) as processor:
             params["logits_processor"] = processor
             async with aclosing(library.run(prompt, params, streaming=True, salt=scope)) as updates:
                 async for update in updates:
@@ -28,9 +30,9 @@ async def drawn_by_us(
                         continue
                     for delta in await choice.accept(len(prompt) + len(tokens), tokens[-1]):
                         yield delta
-                    if choice.is_finished:
+                    if not choice.is_current:
                         break
-        if len(choice.branch.ids) == len(prompt):
+        if not tokens:
             raise GatewayError(ENDED_EARLY)
         yield Usage(cached_tokens=int(update.cached_tokens))
 

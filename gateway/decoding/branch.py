@@ -1,6 +1,8 @@
 """One continuation of a prompt, with all the state that must fork with it."""
 
 import copy
+import secrets
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -8,18 +10,22 @@ from typing import Protocol, Self, cast
 
 import numpy as np
 
+from gateway.decoding import sampler
 from gateway.decoding.arrays import Bitmask, CacheKeys, Ids
+from gateway.decoding.companions import Accompanied
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
 from gateway.decoding.penalties import TokenCounts
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor, reviews
+from gateway.decoding.stages import apply_stages, in_order
 from gateway.decoding.token_list import TokenList
 from gateway.errors import GatewayError
 from gateway.events import Delta, Token
-from gateway.generation import Generation
+from gateway.generation import Generation, Sampling
 from gateway.text.tokenizer import Tokenizer
 
 _ROOT_IDS = count()
+GREEDY, UNFILTERED = Sampling(temperature=0), Sampling()
 
 
 class TextDecoder(Protocol):
@@ -32,6 +38,13 @@ class TextDecoder(Protocol):
 
 class Branch:
     """Searches fork branches and append to them. The engine keeps the KV cache in step."""
+
+    can_rewind = False
+    """Whether processors may take tokens back. Under a plugin's search they must mask instead."""
+    reopened = b""
+    """The end of the prompt that the reply has yet to write again. Its text is not reported."""
+    # The tokens that were taken back at this position, and who rejected the last.
+    _rejected: tuple[tuple[int, ...], LogitsProcessor] | None = None
 
     def __init__(
         self,
@@ -56,8 +69,13 @@ class Branch:
         self._generation = generation
         self._tokenizer = tokenizer
         self._text = text
-        self._processors = processors
-        self._only_masks = all(isinstance(each, MaskProcessor) for each in processors)
+        self._processors = in_order(processors)
+        self._is_filtered = any(each.runs_at == "after_filters" for each in processors)
+        self._only_masks = not self._is_filtered and all(
+            isinstance(each, MaskProcessor) and not each.companion for each in processors
+        )
+        seed = generation.sampling.seed
+        self._choice_key = secrets.randbits(64) if seed is None else seed % 2**64, 0
         self._min_tokens = generation.sampling.min_tokens
         self._max_tokens = max_tokens
         self._end_tokens = tokenizer.ending(generation.sampling)
@@ -82,20 +100,28 @@ class Branch:
         twin._text, twin._counts = self._text.fork(), self._counts.fork()
         return twin
 
+    def random(self, name: str) -> np.random.Generator:
+        """Its numbers depend only on `name`, the seed, the choice and the position."""
+        key = *self._choice_key, len(self.output), 1 + zlib.crc32(name.encode())
+        return np.random.default_rng(key)
+
     def process(self, logits: Logits) -> Logits:
         """`logits` after the bias, the penalties and every plugin's processor."""
-        if penalties := self._counts.penalties(len(self.output)):
-            logits = penalties.apply(logits)
-        if not self._processors:
+        penalties = self._counts.penalties(len(self.output))
+        if not (processors := self._processors):
+            return penalties.apply(logits) if penalties else logits
+        companions = logits.companions if isinstance(logits, Accompanied) else {}
+        logits = apply_stages(["before_penalties"], processors, logits, companions, self)
+        if isinstance(logits, DeadEnd):
             return logits
-        values = logits.values.copy()
-        for processor in self._processors:
-            processor.apply(values, self)
-            if (peak := values.max()) == -np.inf:
-                return DeadEnd(values, str(processor))
-            if not np.isfinite(peak) and np.isfinite(logits.values.max()):
-                raise GatewayError(f"{processor} set a logit to {peak}.")
-        return Logits(values)
+        logits, blamed = penalties.apply(logits) if penalties else logits, None
+        if self._rejected:
+            tokens, rejecter = self._rejected
+            logits = logits.shifted(np.array(tokens), np.full(len(tokens), -np.inf, np.float32))
+            blamed = rejecter.request_field
+        return apply_stages(
+            ["with_masks", "after_masks"], processors, logits, companions, self, blamed
+        )
 
     def forced(self) -> Sequence[int]:
         """The tokens that a processor expects next, as far as the length limit allows."""
@@ -116,7 +142,9 @@ class Branch:
     def _append(self, sample: Sample) -> Delta | None:
         token = sample.token
         is_end = token in self._end_tokens
-        report = describe(sample, self._tokenizer, hide=is_end)
+        report, self._rejected = self._describe(sample), None
+        if self.reopened:
+            self.reopened = self.reopened[len(self._tokenizer.pieces[token]) :]
         self._ids, self._keys = self._ids.appended(token), self._keys.appended(token)
         self.ids = self._ids.array
         length = len(self.ids) - self.prompt_length
@@ -137,6 +165,12 @@ class Branch:
         self.deltas.append(replace(delta, finish_reason=reason) if reason else delta)
         return self.deltas[-1]
 
+    def _describe(self, sample: Sample) -> Token:
+        report = describe(sample, self._tokenizer, hide=sample.token in self._end_tokens)
+        return (
+            replace(report, bytes=report.bytes[len(self.reopened) :]) if self.reopened else report
+        )
+
 
 class CoreBranch(Branch):
     """With what only the core may do to it. Every branch is one."""
@@ -144,16 +178,17 @@ class CoreBranch(Branch):
     sequence_id: int | None = None
     """The engine's sequence that last held this branch, or the one that it was forked from."""
 
-    choice_key: tuple[int, ...] = ()
-    """The seed and the choice's index, where the default search draws its tokens."""
-
     @property
     def draw_key(self) -> tuple[int, ...]:
-        return *self.choice_key, self.output_length
+        return *self._choice_key, self.output_length
 
     @property
     def has_processors(self) -> bool:
         return bool(self._processors)
+
+    @property
+    def has_reviewers(self) -> bool:
+        return any(map(reviews, self._processors))
 
     @property
     def cache_keys(self) -> TokenList[np.int64]:
@@ -173,6 +208,37 @@ class CoreBranch(Branch):
         """The same for all the branches of one prompt, and for no other."""
         return self._root_id
 
+    def fork_choice(self, index: int) -> Self:
+        """For the default search."""
+        twin = self.fork()
+        twin._choice_key, twin.can_rewind = (self._choice_key[0], index), True
+        return twin
+
+    def for_draw(self, logits: Logits) -> tuple[Logits, Sampling]:
+        """The row after every stage, and what is left for the draw to apply."""
+        row, sampling = self.process(logits), self._generation.sampling
+        if not self._is_filtered or isinstance(row, DeadEnd):
+            return row, sampling
+        companions = logits.companions if isinstance(logits, Accompanied) else {}
+        row = Logits(sampler.after_filters(row.values, sampling))
+        row = apply_stages(["after_filters"], self._processors, row, companions, self)
+        return row, GREEDY if sampler.is_greedy(sampling) else UNFILTERED
+
+    def report_of(self, token: int) -> Token:
+        return self._describe(Sample(token))
+
+    def review(self, tokens: Sequence[Token]) -> tuple[int, LogitsProcessor | None]:
+        """How many tokens to hold, or how many to take back and who wants that."""
+        verdicts = [(*each.review_tokens(tokens), each) for each in self._processors]
+        count, is_rejected, processor = max(verdicts, key=lambda it: (it[1], it[0]))
+        return count, processor if is_rejected else None
+
+    def go_back(self, earlier: "CoreBranch", token: int, rejecter: LogitsProcessor) -> None:
+        """Becomes an earlier fork of itself, which may then not choose `token`."""
+        rejected = earlier._rejected[0] if earlier._rejected else ()
+        self.__dict__ = earlier.__dict__ | {"sequence_id": self.sequence_id}
+        self._rejected = (*rejected, token), rejecter
+
     def ids_with(self, tokens: Sequence[int]) -> Ids:
         return self._ids.extended(tokens).array if tokens else self.ids
 
@@ -184,7 +250,7 @@ class CoreBranch(Branch):
 
     def plan_draw(self, logits: Logits, key: tuple[int, ...], logprobs: int | None) -> Draw | None:
         """The next token, as a row of a batch. None if a processor needs the row's floats."""
-        if not self._only_masks:
+        if not self._only_masks or self._rejected:
             return None
         bitmask: Bitmask | None = None
         for processor in cast("Sequence[MaskProcessor]", self._processors):

@@ -1,12 +1,12 @@
 """The default search: independent samples."""
 
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import Logits
+from gateway.decoding.rewind import Rewinder
 from gateway.decoding.search import DrawRequest, Steps
 from gateway.events import Delta
 from gateway.generation import Generation
@@ -16,6 +16,7 @@ from gateway.generation import Generation
 class Choice:
     index: int
     branch: CoreBranch
+    rewinder: Rewinder | None
     cumulative_logprob: float = 0.0
 
 
@@ -24,29 +25,38 @@ class Choices:
 
     def __init__(self, generation: Generation, root: CoreBranch) -> None:
         self._sampling = sampling = generation.sampling
-        self.all = [Choice(index, root.fork()) for index in range(sampling.best_of or sampling.n)]
+        self.all = [
+            Choice(index, root.fork_choice(index), Rewinder() if root.has_reviewers else None)
+            for index in range(sampling.best_of or sampling.n)
+        ]
         self._live = len(self.all)
         self._ranked = self._live > sampling.n
         self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
-        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
-        for choice in self.all:
-            choice.branch.choice_key = seed, choice.index
 
     def plan_draw(self, branch: CoreBranch, row: Logits) -> Draw | None:
         return branch.plan_draw(row, branch.draw_key, self._logprobs)
 
     def draw_alone(self, branch: CoreBranch, row: Logits) -> Sample:
         """Processors get the row's floats here. If they leave no token, the error says who."""
-        token = branch.process(row).draw(self._sampling, branch.draw_key)
-        return scored(token, row, self._logprobs)
+        processed, sampling = branch.for_draw(row)
+        return scored(processed.draw(sampling, branch.draw_key), row, self._logprobs)
 
     def append(self, choice: Choice, sample: Sample, emit: Callable[[Delta], None]) -> None:
-        delta = choice.branch.append_sample(sample)
+        branch, rewinder = choice.branch, choice.rewinder
+        if rewinder:
+            token = branch.report_of(sample.token)
+            if (logprob := rewinder.review(branch, token, choice.cumulative_logprob)) is not None:
+                choice.cumulative_logprob = logprob
+                return
+        delta = branch.append_sample(sample)
         if self._ranked:
             choice.cumulative_logprob += sample.logprob or 0
             self._live -= bool(choice.branch.finish_reason)
             if not self._live:
                 self._emit_the_best(emit)
+        elif rewinder:
+            for delta in branch.deltas[rewinder.settled(branch)]:
+                emit(replace(delta, index=choice.index))
         elif delta:
             emit(replace(delta, index=choice.index) if choice.index else delta)
             choice.branch.forget_deltas()

@@ -62,8 +62,8 @@ class Draft:
             if (ahead := self._catch_up()) is None:
                 self.room = 0
                 return
-            values = ahead.process(logits).values
-            self.add(*sampler.draw_with_chance(values, self.generation.sampling, ahead.draw_key))
+            row, sampling = ahead.for_draw(logits)
+            self.add(*sampler.draw_with_chance(row.values, sampling, ahead.draw_key))
         except GatewayError:  # If the reply does come this way, it will meet the error itself.
             self.room = 0
 

@@ -1,5 +1,6 @@
 """One position's scores over the vocabulary."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -78,12 +79,15 @@ class Logits:
 class DeadEnd(Logits):
     """A row in which a plugin has forbidden the last token. A search may drop it and go on."""
 
-    def __init__(self, values: Floats, owner: str) -> None:
+    def __init__(self, values: Floats, owner: str, fields: Sequence[str] = ()) -> None:
+        """`fields` asked for the processors that had a part in it."""
         super().__init__(values)
         self._message = f"{owner} forbids every token that the rest of the request allows."
+        self._message = f"{', '.join(dict.fromkeys(fields))}: {self._message}".removeprefix(": ")
+        self._param = next(iter(fields), None)
 
     def logprob(self, token: int) -> float:
-        raise RequestError(self._message)
+        raise RequestError(self._message, param=self._param)
 
     def draw(self, sampling: Sampling, key: tuple[int, ...]) -> int:
-        raise RequestError(self._message)
+        raise RequestError(self._message, param=self._param)

@@ -3,14 +3,18 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from gateway.decoding.arrays import Bitmask, Floats
+from gateway.decoding.arrays import Bitmask, Floats, Ids
+from gateway.decoding.companions import Companion
+from gateway.events import Token
 
 if TYPE_CHECKING:
     from gateway.decoding.branch import Branch
+
+Stage: TypeAlias = Literal["before_penalties", "with_masks", "after_masks", "after_filters"]
 
 
 class LogitsProcessor:
@@ -20,9 +24,30 @@ class LogitsProcessor:
     """True for a grammar. A search should then count the ways to spell one text as one."""
     equivalent: Mapping[str, Any] | None = None
     """What it does, as data. An engine that has exactly that feature may use its own instead."""
+    runs_at: Stage = "with_masks"
+    """Its stage. Only at the last has the row met the temperature, top-k, top-p and min-p."""
+    request_field: str | None = None
+    """The field that asked for it. Errors name it."""
+    companion: Companion | None = None
+    """With one, it gets `combine` in place of `apply`."""
 
     def apply(self, logits: Floats, branch: "Branch") -> None:
         """Change the next token's logits in place. `-inf` forbids a token."""
+
+    def combine(self, logits: Floats, companion: Floats, branch: "Branch") -> None:
+        """As `apply`, given the logits that follow its companion. Do not change those."""
+
+    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
+        """How many of the last of these to hold back from the client, and whether to reject them.
+
+        They are the output and a new token. If they are rejected, the branch goes back as far as
+        it has held them, and may not choose the same token there. See `Branch.can_rewind`.
+        """
+        return 0, False
+
+    def reopen_prompt(self, ids: Ids) -> int:
+        """How many of the prompt's last tokens to take off. See `Branch.reopened`."""
+        return 0
 
     def advance(self, token: int) -> None:
         """Note the token that was appended."""
@@ -51,3 +76,8 @@ class MaskProcessor(LogitsProcessor, ABC):
         if (bitmask := self.bitmask(branch)) is not None:
             forbidden = np.unpackbits(~bitmask, count=len(logits), bitorder="little")
             np.putmask(logits, forbidden.view(bool), -np.inf)
+
+
+def reviews(processor: LogitsProcessor) -> bool:
+    """Whether it overrides `review_tokens`. Only then does a choice pay for holding tokens."""
+    return getattr(processor.review_tokens, "__func__", None) is not LogitsProcessor.review_tokens

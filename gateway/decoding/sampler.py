@@ -62,6 +62,19 @@ def draw_with_chance(values: Floats, sampling: Sampling, key: tuple[int, ...]) -
     return start + int(tokens.argmax()), float(0.4 * lead**0.5 + 0.56 * lead**8)
 
 
+def after_filters(values: Floats, sampling: Sampling) -> Floats:
+    """The logits of the draw itself. A greedy one is taken to have a temperature of 1."""
+    if is_greedy(sampling):
+        sampling = sampling.model_copy(update={"temperature": 1.0})
+    if not math.isfinite(peak := values.max()):
+        return values
+    with np.errstate(over="ignore"):
+        scaled: Floats = (values - peak) / np.float32(sampling.temperature)
+    if sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p:
+        np.putmask(scaled, filtered_weights(values, peak, sampling) == 0, -np.inf)
+    return scaled
+
+
 def filtered_weights(values: Floats, peak: np.float32, sampling: Sampling) -> Floats:
     """Relative probabilities, of which the largest is 1, filtered in transformers' order."""
     weights: Floats = values - peak

@@ -30,8 +30,8 @@ def plan_batch(
     long_budget = max(int(tokens * LONG_PREFILL_SHARE), 1) if is_decoding else tokens
     batch = []
     for request in requests:
-        is_long = not request.is_decoding and request.sequences[0].length > capacity.batch_tokens
         for sequence in request.sequences:
+            is_long = not request.is_decoding and sequence.length > capacity.batch_tokens
             if not sequence.slot or sequence.done:
                 continue
             budget = min(tokens, long_budget) if is_long else tokens
@@ -45,9 +45,9 @@ def plan_batch(
 
 def _feed(request: Request, sequence: Sequence, slot: Slot, tokens: int, rows: int) -> Feed | None:
     """As much of a sequence as fits in `tokens` tokens and `rows` rows of logits."""
-    start, prompt, unplaced = slot.length, request.prompt, request.unplaced
-    is_awaited = len(unplaced) > 1 and sequence is unplaced[0]
-    goal = request.common_prefix if is_awaited else sequence.length
+    start, prompt = slot.length, sequence.prompt
+    is_awaited = request.unplaced and any(it[0] is sequence and it[1:] for it in request.unplaced)
+    goal = sequence.common_prefix if is_awaited else sequence.length
     end = min(goal, start + tokens, sequence.next_row + rows)
     embeddings = None
     if start < len(prompt.keys):

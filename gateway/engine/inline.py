@@ -1,8 +1,10 @@
 """Runs logits processors and the draw inside an engine that calls back with each row of logits."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
+from typing import TypeAlias
 
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.default_search import Choice, Choices
@@ -13,6 +15,8 @@ from gateway.engine.step import Sampler
 from gateway.errors import GatewayError
 from gateway.events import Delta
 from gateway.plugins.attribution import attribute_errors
+
+Drawer: TypeAlias = Callable[[Sequence[int], Logits], int | None]
 
 
 class InlineChoice:
@@ -26,10 +30,13 @@ class InlineChoice:
         """Only a `Stepper` makes one."""
         self.is_finished = False
         """True once `accept` has returned its last delta."""
+        self.is_current = False
+        """False once `accept` finds that the engine's request is of no more use."""
         self._choices = choices
         self._choice = choice
         self._thread = thread
-        self._start = 0  # The length of the engine's prompt.
+        self._request: object = None  # Stands for the engine's request, until a rewind.
+        self._start = 0  # The length of that request's prompt.
         self._drawn: tuple[CoreBranch, Sample] | GatewayError | None = None
         self._error: GatewayError | None = None
         self._outbox: list[Delta] = []
@@ -39,31 +46,41 @@ class InlineChoice:
         """For reading, between the engine's requests."""
         return self._choice.branch
 
-    def begin(self) -> list[int]:
-        """The prompt for the engine's next request. A long reply may take several."""
-        self._start = len(self.branch.ids)
-        return list(self.branch.ids.tolist())
+    async def begin(self, sample: Sampler = sample_on_host) -> tuple[list[int], Drawer]:
+        """The prompt for the engine's next request, and the function for its callback.
 
-    def draw(self, ids: Sequence[int], logits: Logits, sample: Sampler | None = None) -> int | None:
-        """The token that must follow `ids`, or None if it does not matter.
-
-        Call it on the engine's thread. It never raises: `accept` does that.
+        That takes the ids so far and their row, on any thread. It returns the token that must
+        follow, or None if that does not matter. It never raises: `accept` does that.
         `sample` is as `Runner.sample_batch`.
         """
-        try:
-            arguments = len(ids), ids[-1], logits, sample or sample_on_host
-            return self._thread.submit(self._draw, *arguments).result()
-        except (GatewayError, CancelledError):  # The model has been unloaded.
-            return None
+        request = object()
+        await asyncio.wrap_future(self._thread.submit(self._begin, request))
+        return self.branch.ids.tolist(), partial(self._call_back, request, sample)
 
     async def accept(self, length: int, last: int) -> list[Delta]:
         """Says that the engine has `length` tokens, with the prompt. Returns what to send."""
         return await asyncio.wrap_future(self._thread.submit(self._accept, length, last))
 
-    def _draw(self, length: int, last: int, logits: Logits, sample: Sampler) -> int | None:
-        self._settle(length, last)
+    def _begin(self, request: object) -> None:
+        self._request, self._start, self._drawn = request, len(self.branch.ids), None
+        self.is_current = True
+
+    def _call_back(
+        self, request: object, sample: Sampler, ids: Sequence[int], logits: Logits
+    ) -> int | None:
+        try:
+            drawing = self._thread.submit(self._draw, request, len(ids), ids[-1], logits, sample)
+            return drawing.result()
+        except (GatewayError, CancelledError):  # The model has been unloaded.
+            return None
+
+    def _draw(
+        self, request: object, length: int, last: int, logits: Logits, sample: Sampler
+    ) -> int | None:
+        if request is self._request:
+            self._settle(length, last)
         branch = self._choice.branch
-        if self._error or branch.finish_reason:
+        if request is not self._request or self._error:
             return None
         try:
             with attribute_errors("The backend"):
@@ -86,11 +103,12 @@ class InlineChoice:
         if self._error:
             raise self._error
         self.is_finished = self.branch.finish_reason is not None
+        self.is_current = self._request is not None
         return deltas
 
     def _settle(self, length: int, last: int) -> None:
         choice = self._choice
-        if self._error or choice.branch.finish_reason or length <= len(choice.branch.ids):
+        if self._error or not self._request or length <= len(choice.branch.ids):
             return
         drawn, self._drawn = self._drawn, None
         try:
@@ -101,6 +119,8 @@ class InlineChoice:
                     raise _out_of_step()
                 choice.branch = drawn[0]
                 self._choices.append(choice, drawn[1], self._outbox.append)
+            if choice.branch.finish_reason or len(choice.branch.ids) != length:
+                self._request = None
         except GatewayError as error:
             self._error = error
 

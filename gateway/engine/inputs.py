@@ -12,8 +12,11 @@ import numpy as np
 from gateway.backend import Capacity
 from gateway.decoding.branch import CoreBranch
 from gateway.decoding.default_search import SamplingSearch
+from gateway.decoding.processors import LogitsProcessor
 from gateway.decoding.search import Decoding, Search
+from gateway.decoding.stages import in_order
 from gateway.decoding.token_list import common_prefix
+from gateway.engine.companions import EncodedCompanion, share_of_cache
 from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.request import Request
 from gateway.engine.speculation import Speculation
@@ -95,20 +98,66 @@ class InputProcessor:
         if sampling.min_tokens and len(ending) == len(self._tokenizer.pieces):
             raise RequestError("min_tokens cannot be met: every token stops.", param="min_tokens")
 
-        search = self._search(decoding, generation, len(prompt.keys)) if max_tokens else None
+        processors = in_order(decoding.processors)
+        prompt, reopened = self._reopen(prompt, processors)
+        companions = self._companions(prompt, generation, processors) if max_tokens else []
+        copies, room = share_of_cache(self._capacity, prompt, companions)
+        for each in companions:
+            context = each.model.context_length if each.model else self._capacity.context_length
+            max_tokens = min(max_tokens, room, context - len(each.prompt.keys))
+            if max_tokens < 1:
+                raise _no_room_for(processors[each.place], len(each.prompt.keys))
+        root = self._root(prompt, generation, decoding, max_tokens)
+        root.reopened = reopened
+        search = self._search(decoding, generation, copies, room) if max_tokens else None
         # Drafts pay only where one token is drawn from each row, and need a rollback.
-        can_draft = self._capacity.can_trim and not decoding.search
+        can_draft = self._capacity.can_trim and not decoding.search and not companions
         drafter = decoding.batch_drafter if can_draft else None
         return Request(
             generation,
             prompt,
-            self._root(prompt, generation, decoding, max_tokens),
+            root,
             search,
             self._tokenizer,
             self._capacity,
-            jump_forward=self._jump_forward,
+            jump_forward=self._jump_forward and not companions,
             speculation=Speculation(drafter, generation) if drafter else None,
+            companions=companions,
         )
+
+    def _reopen(
+        self, prompt: EncodedPrompt, processors: list[LogitsProcessor]
+    ) -> tuple[EncodedPrompt, bytes]:
+        """Without the tokens that the reply is to write again, and then their bytes."""
+        if prompt.embeddings is not None or not processors:
+            return prompt, b""
+        ids = prompt.keys.astype(np.int32)
+        kept = len(ids) - max(processor.reopen_prompt(ids) for processor in processors)
+        checkpoint = prompt.checkpoint and min(prompt.checkpoint, kept - 1)
+        text = b"".join(self._tokenizer.pieces[token] for token in ids[kept:].tolist())
+        return EncodedPrompt(prompt.keys[:kept], None, checkpoint or None), text
+
+    def _companions(
+        self, prompt: EncodedPrompt, generation: Generation, processors: list[LogitsProcessor]
+    ) -> list[EncodedCompanion]:
+        companions = []
+        for place, processor in enumerate(processors):
+            if not (companion := processor.companion):
+                continue
+            try:
+                if isinstance(companion.prompt, slice):
+                    own = EncodedPrompt(prompt.keys[companion.prompt])
+                else:
+                    asked = replace(generation, prompt=companion.prompt, report_prompt=False)
+                    own = self._encode(asked)
+                if not len(own.keys) or own.keys.min() < 0:
+                    raise RequestError("it needs a prompt of tokens.")
+            except RequestError as error:
+                name = processor.request_field
+                message = f"{name or processor}: {error}"
+                raise RequestError(message, param=name, code=error.code) from None
+            companions.append(EncodedCompanion(place, own, companion.model))
+        return companions
 
     def _root(
         self, prompt: EncodedPrompt, generation: Generation, decoding: Decoding, max_tokens: int
@@ -139,21 +188,29 @@ class InputProcessor:
         if problem := self._tokenizer.unknown_id(ids):
             raise RequestError(f"{param}: {problem}", param=param)
 
-    def _search(self, decoding: Decoding, generation: Generation, prompt_length: int) -> Search:
-        sequences = self._capacity.sequences
+    def _search(self, decoding: Decoding, generation: Generation, copies: int, room: int) -> Search:
+        """Each branch takes `copies` sequences."""
+        sequences = self._capacity.sequences // copies
         # Samples can take turns, so they leave some sequences for other requests.
         search = decoding.search or SamplingSearch(
-            generation,
-            max_width=sequences - sequences // 4,
-            room=self._capacity.tokens - prompt_length,
+            generation, max_width=max(sequences - sequences // 4, 1), room=room
         )
         if search.width > sequences:
             raise RequestError(
                 f"The search has a width of {search.width}, and this model runs at most "
-                f"{sequences} sequences at once.",
+                f"{sequences} sequences at once{', with companions' * (copies > 1)}.",
                 param="best_of" if generation.sampling.best_of else "n",
             )
         return search
+
+
+def _no_room_for(processor: LogitsProcessor, length: int) -> RequestError:
+    name = processor.request_field
+    return RequestError(
+        f"{name or processor}: a second prompt of {length} tokens leaves no room for a reply.",
+        param=name,
+        code="context_length_exceeded",
+    )
 
 
 def _token_id(token: int | str | None, tokenizer: Tokenizer) -> int | None:

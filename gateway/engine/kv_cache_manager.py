@@ -3,6 +3,7 @@
 from gateway.backend import Runner
 from gateway.decoding.token_list import common_prefix
 from gateway.engine.prefix_cache import PrefixCache, Slot
+from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.request import Request
 from gateway.engine.sequence import Sequence
 
@@ -11,7 +12,7 @@ class KVCacheManager:
     """Most sequences carry on in the slot that their branch, or its parent, had in the last step.
 
     The others are unplaced: a new prompt, a branch that sat out, or all of them after a preemption.
-    The first of those prefills their common prefix, and then the rest fork from it.
+    Of those with one prompt, the first prefills their common prefix, and the rest fork from it.
     """
 
     def __init__(self, runner: Runner, *, reuse: bool) -> None:
@@ -38,19 +39,18 @@ class KVCacheManager:
         scope = request.generation.cache_scope
         logprobs = None if request.is_decoding else request.prompt_logprobs
         if logprobs:
-            [prefill] = request.sequences
+            prefill = request.sequences[0]
             self.cache.recall(logprobs, scope)
             if len(logprobs.tokens) - 1 > prefill.next_row:
-                prefill.next_row = request.common_prefix = len(logprobs.tokens) - 1
-                request.unplaced = [prefill]
-        if request.unplaced:
-            first, *others = request.unplaced
-            prefix = first.tokens.array[: request.common_prefix]
+                prefill.next_row = prefill.common_prefix = len(logprobs.tokens) - 1
+                request.unplaced += [] if [prefill] in request.unplaced else [[prefill]]
+        for first, *others in list(request.unplaced):
+            prefix = first.tokens.array[: first.common_prefix]
             first.slot = self.cache.acquire(prefix, scope, first.slot)
-            if first.slot.length >= request.common_prefix:
+            if first.slot.length >= first.common_prefix:
                 for sequence in others:
                     sequence.slot = self.cache.fork(first.slot)
-                request.unplaced = []
+                request.unplaced.remove([first, *others])
         if logprobs and prefill.slot:
             prefill.slot.logprobs = logprobs
 
@@ -74,10 +74,13 @@ class KVCacheManager:
             sequence.slot = None
 
     def _find_unplaced(self, request: Request) -> None:
-        unplaced = [each for each in request.sequences if not each.slot and not each.done]
-        request.unplaced = unplaced
-        if unplaced:
-            first = unplaced[0].tokens.array
-            request.common_prefix = min(
-                common_prefix(first, each.tokens.array[: each.next_row]) for each in unplaced
-            )
+        groups: dict[EncodedPrompt, list[Sequence]] = {}
+        for sequence in request.sequences:
+            if not sequence.slot and not sequence.done:
+                groups.setdefault(sequence.prompt, []).append(sequence)
+        request.unplaced = list(groups.values())
+        for group in request.unplaced:
+            first = group[0].tokens.array
+            shared = min(common_prefix(first, each.tokens.array[: each.next_row]) for each in group)
+            for sequence in group:
+                sequence.common_prefix = shared

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from gateway.backend import Capacity
 from gateway.decoding.branch import Branch, CoreBranch, describe
+from gateway.decoding.companions import OtherModel
 from gateway.decoding.draws import Sample, scored
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import DrawRequest, Search
 from gateway.decoding.token_list import common_prefix
+from gateway.engine.companions import EncodedCompanion, accompany, row_of, share_of_cache
 from gateway.engine.prompt import EncodedPrompt, PromptLogprobs
 from gateway.engine.sequence import Sequence
 from gateway.engine.speculation import Speculation
@@ -35,6 +37,7 @@ class Request:
         *,
         jump_forward: bool = True,
         speculation: Speculation | None = None,
+        companions: abc.Sequence[EncodedCompanion] = (),
     ) -> None:
         """Without a `search`, the prompt is prefilled and every choice is empty."""
         self.generation = generation
@@ -42,14 +45,16 @@ class Request:
         """The name of the API key whose share of the sequences it uses."""
         self.prompt = prompt
         self.root = root
-        self.width = search.width if search else 1
+        self._companions = list(companions)
+        self._copies, self._room = share_of_cache(capacity, prompt, companions)
+        self.width = (search.width if search else 1) * self._copies
         """How many of the runner's sequences it reserves."""
         self.sequences: list[Sequence] = []
-        """Those of the current step."""
-        self.unplaced: list[Sequence] = []
-        """Those among them that have yet to find their start in the KV cache."""
-        self.common_prefix = 0
-        """Of the unplaced sequences. The first prefills this much, and the rest fork from it."""
+        """Those of the current step: one for each branch, and then their companions."""
+        self.elsewhere: list[tuple[OtherModel, Sequence]] = []
+        """The step's companions on other models."""
+        self.unplaced: list[list[Sequence]] = []
+        """By prompt, the sequences that have yet to find their start in the KV cache."""
         self.prompt_logprobs: PromptLogprobs | None = None
         self.tokens_fed = 0
         self.served_at = 0
@@ -62,7 +67,6 @@ class Request:
         self.outbox: list[Event | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self._tokenizer = tokenizer
-        self._room = capacity.tokens - len(prompt.keys)
         self._batch_logits = capacity.batch_logits
         self._jump_forward = jump_forward
         self._first_sequence_id = 0
@@ -76,19 +80,20 @@ class Request:
         total = 0
         for sequence in self.sequences:
             if sequence.next_row < sequence.length:
-                cached = sequence.slot.length if sequence.slot else self.common_prefix
+                cached = sequence.slot.length if sequence.slot else sequence.common_prefix
                 total += sequence.length - cached
         return total
 
     @property
     def uncached(self) -> int:
         """The room in the KV cache that it needs to start, if it shares nothing with others."""
-        return self.common_prefix + self.pending
+        return sum([group[0].common_prefix for group in self.unplaced]) + self.pending
 
     def receive(self, sequence: Sequence, rows: abc.Sequence[Logits]) -> None:
         """Takes a sequence's next rows."""
         sequence.next_row += len(rows)
-        if self.is_decoding or not (logprobs := self.prompt_logprobs):
+        logprobs = self.prompt_logprobs
+        if self.is_decoding or not logprobs or sequence.prompt is not self.prompt:
             sequence.rows += rows
             return
         # A prompt's rows are scored and dropped at once: a long one's would fill the memory.
@@ -115,7 +120,7 @@ class Request:
 
     def close(self) -> None:
         """Drops its rows of logits and its search at once, and not at the next collection."""
-        self.sequences, self.unplaced = [], []
+        self.sequences, self.elsewhere, self.unplaced = [], [], []
         if self.speculation:
             self.speculation.close()
         with suppress(GatewayError):  # A plugin's clean-up has failed, which is in the log.
@@ -124,7 +129,7 @@ class Request:
     def _run(self, search: Search | None) -> Generator[DrawRequest | None, None, None]:
         self._start_prefill()
         yield None
-        [prefill] = self.sequences
+        prefill = self.sequences[0]
         cached = max(prefill.length - self.tokens_fed, 0)
         self.is_decoding = True
         if self.prompt_logprobs:
@@ -133,7 +138,7 @@ class Request:
             tokens = (describe(Sample(id), self._tokenizer) for id in self.prompt.keys.tolist())
             self.outbox.append(Prompt(tuple(tokens)))
         if search:
-            yield from self._decode(search, prefill.rows[0])
+            yield from self._decode(search, row_of(prefill, self._companions))
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
@@ -173,15 +178,16 @@ class Request:
                         continue
                     self._start_step(branches, known, room)
                     yield None
-                    wanted = steps.send([sequence.rows[0] for sequence in self.sequences])
+                    stepped = self.sequences[: len(branches)]
+                    wanted = steps.send([row_of(each, self._companions) for each in stepped])
             if not self._ended or not all(self._ended.values()):
                 raise ValueError("A search must emit a choice, and end each with a finish reason.")
 
     def _checked(self, branches: abc.Sequence[Branch], width: int) -> tuple[list[CoreBranch], int]:
         """Refuses all that could fail a batch. Also returns the KV cache's room beside them."""
-        self.width = min(self.width, width)
-        if not 0 < len(branches) <= self.width:
-            raise ValueError(f"A search of width {self.width} yielded {len(branches)} branches.")
+        self.width = min(self.width, width * self._copies)
+        if not 0 < len(branches) <= (width := self.width // self._copies):
+            raise ValueError(f"A search of width {width} yielded {len(branches)} branches.")
         checked, room = [], self._room
         for branch in branches:
             if not (isinstance(branch, CoreBranch) and branch.root_id == self.root.root_id):
@@ -201,7 +207,8 @@ class Request:
     def _closest_to(self, branch: CoreBranch) -> Sequence | None:
         """For a search that goes back to an earlier branch, the sequence to roll back."""
         shared = branch.cache_keys.common_prefix
-        return max(self.sequences, key=lambda each: shared(each.tokens), default=None)
+        own = (each for each in self.sequences if each.prompt is self.prompt)
+        return max(own, key=lambda each: shared(each.tokens), default=None)
 
     def _rows_fed_ahead(self, branch: CoreBranch) -> list[Logits]:
         parent = self._parent_of(branch)
@@ -209,22 +216,30 @@ class Request:
 
     def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]], room: int) -> None:
         most_ahead = min(self._batch_logits - len(branches), room) // len(branches)
-        sequences = []
+        sequences, prompt = [], self.prompt
+        beside: list[tuple[OtherModel | None, Sequence]] = []
         for branch, rows in zip(branches, known, strict=True):
             parent, tokens = self._parent_of(branch), branch.cache_keys
             if parent and rows:  # It has nothing to feed, and keeps its slot until it catches up.
-                sequence = Sequence(branch, parent.tokens, parent.length, parent.length, rows)
+                sequence = Sequence(
+                    branch, prompt, parent.tokens, parent.length, parent.length, rows
+                )
             else:
                 ahead = (
                     branch.forced()[:most_ahead] if self._jump_forward and most_ahead > 0 else ()
                 )
                 fed = tokens.extended(ahead) if ahead else tokens
-                sequence = Sequence(branch, fed, len(fed.array), len(tokens.array) - 1, [])
+                sequence = Sequence(branch, prompt, fed, len(fed.array), len(tokens.array) - 1, [])
                 sequence.is_fresh = True
             if parent := parent or self._closest_to(branch):
                 sequence.inherit(parent)
             sequences.append(sequence)
+            if self._companions:
+                beside += accompany(sequence, parent, self._companions)
         self._first_sequence_id += len(self.sequences)
+        if beside:
+            sequences += [each for model, each in beside if not model]
+            self.elsewhere = [(model, each) for model, each in beside if model]
         self.sequences = sequences
         for id, branch in enumerate(branches, self._first_sequence_id):
             branch.sequence_id = id

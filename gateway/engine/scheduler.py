@@ -169,7 +169,7 @@ class Scheduler:
         requests = dict.fromkeys(chunk.request for chunk in batch)
         size = sum([len(feed.tokens) for feed in feeds])
         for chunk in batch:
-            if chunk.feed.position == chunk.request.prompt.checkpoint:
+            if chunk.feed.position == chunk.sequence.prompt.checkpoint:
                 self._cache.checkpoint(chunk.slot)
         self._cache.make_room(size)
         is_decode = all(each.is_decoding for each in requests) and size <= self._widest
@@ -192,7 +192,7 @@ class Scheduler:
             self._cache.extend(
                 chunk.slot, sequence.tokens.array[: feed.position + len(feed.tokens)]
             )
-            request.tokens_fed += len(feed.tokens)
+            request.tokens_fed += len(feed.tokens) if sequence.prompt is request.prompt else 0
             request.served_at = self._clock
             request.receive(sequence, rows[start : (start := start + feed.logits)])
         return [request for request in requests if request.is_finished or not request.pending]
@@ -200,6 +200,8 @@ class Scheduler:
     def _advance(self, requests: list[Request]) -> None:
         steps = [request.sequences for request in requests]
         advance(requests, self._sample)
+        if self._timed and any(request.speculation for request in requests):
+            self._note_cost()  # Processors that edit floats have drawn by themselves.
         self._timed = None
         for request, previous in zip(requests, steps, strict=True):
             if request.is_finished:
@@ -209,10 +211,13 @@ class Scheduler:
 
     def _sample(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
         samples = self._runner.sample_batch(draws)
-        if self._timed:  # On a device, a pass has ended only once its first samples are here.
+        self._note_cost()  # On a device, a pass has ended only once its first samples are here.
+        return samples
+
+    def _note_cost(self) -> None:
+        if self._timed:
             (size, began), self._timed = self._timed, None
             self._costs.note(size, self._runner.clock() - began)
-        return samples
 
     def _remove(self, request: Request) -> None:
         self._order.remove(request)

@@ -8,6 +8,7 @@ from gateway.decoding.branch import CoreBranch
 from gateway.decoding.logits import Logits
 from gateway.decoding.token_list import TokenList
 from gateway.engine.prefix_cache import Slot
+from gateway.engine.prompt import EncodedPrompt
 
 
 @dataclass(slots=True, eq=False)
@@ -15,6 +16,8 @@ class Sequence:
     """One branch in one step of its search."""
 
     branch: CoreBranch
+    prompt: EncodedPrompt
+    """The request's, or a companion's."""
     tokens: TokenList[np.int64]
     """The branch's, and then any forced or drafted tokens that are fed ahead of it."""
     length: int
@@ -28,6 +31,9 @@ class Sequence:
     """How many tokens of an inherited slot are still right."""
     is_fresh: bool = False
     """True until its first pass is planned, when it may get a draft."""
+    common_prefix: int = 0
+    """While it is unplaced: what it shares with the other unplaced sequences of its prompt."""
+    companions: tuple["Sequence", ...] = ()
 
     @property
     def done(self) -> bool:

@@ -1,5 +1,6 @@
 """The second half of a step: after a forward pass, sample for all its requests together."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TypeAlias
@@ -16,6 +17,8 @@ def advance(requests: Sequence[Request], sample: Sampler) -> None:
 
     That takes one call of `sample`, and one more for each position that was fed ahead and accepted.
     """
+    if accompanied := [each for each in requests if each.elsewhere and not each.is_finished]:
+        _run_other_models(accompanied)
     while asking := [(each, wanted) for each in requests if (wanted := each.resume())]:
         requests = [request for request, _ in asking]
         draws = [draw for _, wanted in asking for draw in wanted.draws]
@@ -31,3 +34,20 @@ def advance(requests: Sequence[Request], sample: Sampler) -> None:
         rest = iter(samples)
         for _, wanted in asking:
             wanted.samples = list(islice(rest, len(wanted.draws)))
+
+
+def _run_other_models(requests: Sequence[Request]) -> None:
+    batches = defaultdict(list)
+    for request in requests:
+        for model, sequence in request.elsewhere:
+            batches[model].append((request, sequence))
+    for model, batch in batches.items():
+        try:
+            rows = model.rows([(it.tokens.array, own.generation.cache_scope) for own, it in batch])
+        except Exception as cause:
+            error = to_gateway_error(cause, "A companion's model")
+            for request, _ in batch:
+                request.fail(error)
+        else:
+            for (_, sequence), row in zip(batch, rows, strict=True):
+                sequence.rows.append(row)

@@ -60,7 +60,7 @@ class Stepper(Generator):
         return (await self._inputs.make_request(generation, Decoding())).root
 
     async def inline(self, generation: Generation, decoding: Decoding) -> list[InlineChoice]:
-        """For an engine that can call back with each row. `decoding` must have no search."""
+        """For an engine that can call back with each row. `decoding` has no search or companion."""
         root = (await self._inputs.make_request(generation, decoding)).root
         choices = await asyncio.wrap_future(self._thread.submit(Choices, generation, root))
         return [InlineChoice(choices, each, self._thread) for each in choices.all]
@@ -92,7 +92,7 @@ class Stepper(Generator):
 
         def finish_step(answers: Sequence[Sequence[Logits]]) -> None:
             for sequence, rows in zip(request.sequences, answers, strict=True):
-                request.tokens_fed += sequence.length
+                request.tokens_fed += sequence.length if sequence.prompt is request.prompt else 0
                 request.receive(sequence, rows)
             advance([request], sample_on_host)
 

@@ -17,10 +17,11 @@ from gateway.decoding.arrays import Bitmask, Floats, Ids
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.logits import Logits
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor, reviews
 from gateway.decoding.search import Drafter, Search, Steps
+from gateway.decoding.stages import STAGES
 from gateway.errors import GatewayError
-from gateway.events import Delta, Event, Transform
+from gateway.events import Delta, Event, Token, Transform
 from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
@@ -84,6 +85,12 @@ class AttributedProcessor(LogitsProcessor):
         with attribute_errors(owner):
             self.constrains = processor.constrains
             self.equivalent = processor.equivalent
+            # A processor need not derive from the class, and may then lack the later members.
+            self.runs_at = getattr(processor, "runs_at", LogitsProcessor.runs_at)
+            self.request_field = getattr(processor, "request_field", None)
+            self.companion = getattr(processor, "companion", None)
+            if self.runs_at not in STAGES:
+                raise ValueError(f"`runs_at` must be one of {STAGES}.")
 
     def __str__(self) -> str:
         return self._owner
@@ -93,6 +100,15 @@ class AttributedProcessor(LogitsProcessor):
             result: object = self._processor.apply(logits, branch)  # type: ignore[func-returns-value]
             if result is not None and result is not logits:
                 raise TypeError("`apply` must change the logits in place, and not return others.")
+
+    def combine(self, logits: Floats, companion: Floats, branch: Branch) -> None:
+        with attribute_errors(self._owner):
+            self._processor.combine(logits, companion, branch)
+
+    def reopen_prompt(self, ids: Ids) -> int:
+        with attribute_errors(self._owner):
+            reopen = getattr(self._processor, "reopen_prompt", None)
+            return min(max(operator.index(reopen(ids)), 0), len(ids) - 1) if reopen else 0
 
     def advance(self, token: int) -> None:
         with attribute_errors(self._owner):
@@ -126,9 +142,24 @@ class AttributedMask(AttributedProcessor, MaskProcessor):
             return bitmask[:size].copy()
 
 
+class AttributedReviewer(AttributedProcessor):
+    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
+        with attribute_errors(self._owner):
+            count, is_rejected = self._processor.review_tokens(tokens)
+            if not bool(is_rejected) <= operator.index(count) <= len(tokens):
+                raise ValueError(f"It cannot take back {count} of {len(tokens)} tokens.")
+            return count, bool(is_rejected)
+
+
+class AttributedReviewingMask(AttributedReviewer, AttributedMask):
+    pass
+
+
 def attributed_processor(owner: str, processor: LogitsProcessor) -> AttributedProcessor:
-    kind = AttributedMask if isinstance(processor, MaskProcessor) else AttributedProcessor
-    return kind(owner, processor)
+    is_mask = isinstance(processor, MaskProcessor)
+    if isinstance(processor, LogitsProcessor) and reviews(processor):
+        return (AttributedReviewingMask if is_mask else AttributedReviewer)(owner, processor)
+    return (AttributedMask if is_mask else AttributedProcessor)(owner, processor)
 
 
 class AttributedSearch:

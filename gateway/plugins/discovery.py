@@ -12,6 +12,9 @@ from typing import Any
 
 from gateway.errors import SettingError, StartupError, suggest
 
+# A user's plugin may predate these built-ins, so it takes the place of one with its name or fields.
+YIELDING = {"bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"}
+
 
 @dataclass(frozen=True)
 class Found:
@@ -20,6 +23,7 @@ class Found:
     load: Callable[[], object]
     section: Mapping[str, Any] | None = field(default_factory=dict)
     """None if the plugin is off."""
+    yields: bool = False
 
 
 def discover(
@@ -30,7 +34,7 @@ def discover(
         found[name] = Found("given in Python", partial(extra.__getitem__, name))
     for name, section in sections.items():
         given = {**section} if isinstance(section, dict) else {} if section else None
-        if name in found:
+        if name in found and not (found[name].yields and given and "path" in given):
             found[name] = replace(found[name], section=given)
         elif given and "path" in given:
             path = str(given.pop("path"))
@@ -45,10 +49,12 @@ def _installed() -> dict[str, Found]:
     found, targets = {}, dict[str, str]()
     describe = cache(lambda dist: f"{dist.name} {dist.version}")  # Each parses the metadata again.
     for entry in entry_points(group="gateway"):
-        if (first := targets.setdefault(entry.name, entry.value)) != entry.value:
+        yields = entry.name in YIELDING and entry.value.startswith(f"gateway_{entry.name}")
+        if not yields and (first := targets.setdefault(entry.name, entry.value)) != entry.value:
             raise StartupError(f"Two plugins are called '{entry.name}': {first} and {entry.value}.")
         origin = describe(entry.dist) if entry.dist else entry.value
-        found[entry.name] = Found(origin, entry.load)
+        if not (yields and entry.name in found):
+            found[entry.name] = Found(origin, entry.load, yields=yields)
     return found
 
 

@@ -12,8 +12,6 @@ from gateway.plugins.manager import Plugins, plugin_label
 from gateway.settings.section import validate_section
 from gateway.utils.validation import validate_request
 
-DIALECTS = ("chat", "completions")
-
 
 class PluginFields:
     """Those of one dialect."""

@@ -50,7 +50,11 @@ class HookCaller:
     async def decoding(self, generation: Generation) -> Decoding:
         if isinstance(generation.prompt, Texts):
             return Decoding()
-        processors = await self.ask("gateway_logits_processor", generation)
+        processors = [
+            (name, attributed_processor(plugin_label(name), each))
+            for name, answer in await self.ask("gateway_logits_processor", generation)
+            for each in (answer if isinstance(answer, list) else [answer])
+        ]
         formats = await self._outline_processors(generation)
         searches = await self.ask("gateway_search", generation)
         asking = [self._field_of(name, generation) for name, _ in searches]
@@ -58,11 +62,16 @@ class HookCaller:
             first, second = (asking[at] or plugin_label(searches[at][0]) for at in (0, 1))
             message = f"{first} and {second} each replace the search. Ask for one of them."
             raise RequestError(message, param=asking[1])
-        params = [self._field_of(name, generation) for name, _ in processors]
+        params = [it.request_field or self._field_of(name, generation) for name, it in processors]
+        for (_, processor), param in zip(processors, params, strict=True):
+            if searches and processor.runs_at == "after_filters":
+                search = asking[0] or plugin_label(searches[0][0])
+                message = f"{param or processor} filters a random draw, and {search} makes none."
+                raise RequestError(message, param=param)
         params += [each.param.partition(".")[0] for each in generation.outline.constraints]
         drafter = await self._drafter(generation)
         return Decoding(
-            [*(attributed_processor(*_labelled(each)) for each in processors), *formats],
+            [*(processor for _, processor in processors), *formats],
             AttributedSearch(*_labelled(searches[0])) if searches else None,
             next(iter(params + asking), None),
             drafter if isinstance(drafter, AttributedDrafter) else None,

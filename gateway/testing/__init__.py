@@ -4,7 +4,17 @@ These names are public. Every module beneath is private.
 """
 
 from gateway.testing.conformance import Report, Result, check
+from gateway.testing.processor_checks import check_processor
 from gateway.testing.scripted import ScriptedRunner, babble, saying
 from gateway.testing.serving import serve
 
-__all__ = ["Report", "Result", "ScriptedRunner", "babble", "check", "saying", "serve"]
+__all__ = [
+    "Report",
+    "Result",
+    "ScriptedRunner",
+    "babble",
+    "check",
+    "check_processor",
+    "saying",
+    "serve",
+]

@@ -1,6 +1,7 @@
 """What the core needs to know of a model's vocabulary."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,8 @@ NO_TOKENS = frozenset[int]()
 SLICE = 2**16
 USUAL_TOKEN_LENGTH = 6
 TOKENS_AT_A_CUT = 64  # Far more than cutting a text can add.
+# Models of one family pad their vocabularies to different sizes.
+MOST_PADDING = 1024
 TAG = re.compile(r"[<\[].+[>\]]")
 
 
@@ -97,6 +100,27 @@ class Tokenizer:
     @cached_property
     def _longest_piece(self) -> int:
         return max(map(len, self.pieces))
+
+    def starting_with(self, text: bytes) -> Sequence[int]:
+        """The tokens whose bytes begin with these, in the order of their bytes. No control ones."""
+        pieces, size = self.pieces, len(text)
+        start = bisect_left(self._by_bytes, text, key=lambda token: pieces[token][:size])
+        end = bisect_right(self._by_bytes, text, start, key=lambda token: pieces[token][:size])
+        return self._by_bytes[start:end]
+
+    @cached_property
+    def _by_bytes(self) -> list[int]:
+        plain = (token for token in range(len(self.pieces)) if token not in self.control_tokens)
+        return sorted(plain, key=self.pieces.__getitem__)
+
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        """Control tokens may differ, since a fine-tune may rename some."""
+        control = self.control_tokens | other.control_tokens
+        pairs = enumerate(zip(self.pieces, other.pieces, strict=False))
+        return abs(len(self.pieces) - len(other.pieces)) <= MOST_PADDING and all(
+            ours == theirs or not ours or not theirs or token in control
+            for token, (ours, theirs) in pairs
+        )
 
     def unknown_id(self, ids: Iterable[int]) -> str | None:
         """A sentence about the first id that is not in the vocabulary, if there is one."""

@@ -26,6 +26,8 @@ class Results:
         self._best: list[Result] = []
         self._settled = 0  # Every choice begins with this many common deltas.
         self._sent = [0] * count
+        self.dead_end: RequestError | None = None
+        """Why the last beam that had no token to go on with had none."""
 
     @property
     def full(self) -> bool:
@@ -60,6 +62,8 @@ class Results:
 
     def finish(self) -> None:
         if not self._best or any(self._sent[len(self._best) :]):
+            if self.dead_end and self.dead_end.param:
+                raise self.dead_end
             raise RequestError(
                 "use_beam_search: the logits processors left the beams no token to go on with.",
                 param="use_beam_search",

@@ -3,9 +3,10 @@
 import heapq
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Literal, NamedTuple
 
-from gateway import Branch, Delta, Logits, Sampling, Tokenizer
+from gateway import Branch, Delta, Logits, RequestError, Sampling, Tokenizer
 from gateway_beam_search.results import Results
 
 
@@ -50,7 +51,8 @@ class Beams:
 
     def _extend(self, beams: list[Beam], rows: list[Logits], results: Results) -> list[Beam]:
         """The best beams of one more token. Those among them that end go to `results`."""
-        ranked = heapq.merge(*map(self._candidates, beams, rows), key=lambda each: -each.logprob)
+        candidates = map(self._candidates, beams, rows, repeat(results))
+        ranked = heapq.merge(*candidates, key=lambda each: -each.logprob)
         # A beam that ends gives its place to a runner-up, which may go on but may not end.
         spare = max(len(self.tokenizer.ending(self.sampling)), 1) * self.width
         places = self.width + (spare if beams[0].branch.tokens_left > 1 else 0)
@@ -69,7 +71,7 @@ class Beams:
                 break
         return live
 
-    def _candidates(self, beam: Beam, logits: Logits) -> Iterator[Candidate]:
+    def _candidates(self, beam: Beam, logits: Logits, results: Results) -> Iterator[Candidate]:
         """Best first. The first few are nearly always enough, so the rest are found on demand."""
         scores = beam.branch.process(logits.normalized())
         found, wanted = 0, self.width
@@ -77,6 +79,11 @@ class Beams:
             for token, logprob in more:
                 yield Candidate(beam.logprob + logprob, beam, token, logits)
             found, wanted = wanted, wanted + 1 if wanted < 2 * self.width else 2 * wanted
+        if not found:
+            try:
+                scores.draw(self.sampling, ())
+            except RequestError as error:
+                results.dead_end = error
 
     def _grow(self, candidate: Candidate) -> Beam:
         branch = candidate.parent.branch.fork()

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gateway import Draft, Feed, Logits, Runner, Tokenizer
+from gateway import Draft, Feed, Logits, Runner
 from gateway_speculation.cache import DraftCache
 
 logger = logging.getLogger("gateway")
 
-# Models of one family pad their vocabularies to different sizes.
-MOST_PADDING = 1024
 MOST_FAILURES = 3
 
 
@@ -71,13 +69,3 @@ class DraftModel:
         if (missing := self._vocabulary - len(row.values)) > 0:
             return Logits(np.pad(row.values, (0, missing), constant_values=-np.inf))
         return Logits(row.values[: self._vocabulary])
-
-
-def have_one_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
-    """Control tokens may differ, since a fine-tune may rename some."""
-    control = one.control_tokens | other.control_tokens
-    pairs = enumerate(zip(one.pieces, other.pieces, strict=False))
-    return abs(len(one.pieces) - len(other.pieces)) <= MOST_PADDING and all(
-        ours == theirs or not ours or not theirs or token in control
-        for token, (ours, theirs) in pairs
-    )

@@ -5,7 +5,7 @@ import threading
 from contextlib import ExitStack
 
 from gateway import Gateway, Model, RequestError, StartupError
-from gateway_speculation.draft_model import DraftModel, have_one_vocabulary
+from gateway_speculation.draft_model import DraftModel
 from gateway_speculation.drafter import Speculator
 
 logger = logging.getLogger("gateway")
@@ -68,7 +68,7 @@ class Drafts:
         if not runner or not runner.capacity.can_trim:
             problem = "does not run here a token at a time, or cannot roll back"
             raise UnsuitableError(f"draft_model: '{name}' {problem}, so it cannot draft.")
-        if not have_one_vocabulary(tokenizer, runner.tokenizer):
+        if not tokenizer.has_vocabulary_of(runner.tokenizer):
             raise UnsuitableError(f"draft_model: '{name}' and '{target}' differ in vocabulary.")
         model = DraftModel(name, runner, len(tokenizer.pieces))
         stack.callback(model.stop)

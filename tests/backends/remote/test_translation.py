@@ -126,3 +126,12 @@ def test_a_proxy_needs_no_scheme_and_no_proxy_may_have_a_port(monkeypatch, is_ex
         with serving({"source": f"http://localhost:{server.server_port}/v1"}) as client:
             assert client.text(prompt="Go") == "Hello"
     assert (len(server.seen), len(proxy.seen)) == (is_exempt, not is_exempt)
+
+
+def test_a_decoders_fields_are_passed_on_to_a_server_that_has_them():
+    fields = {"bad_words": ["a"], "allowed_token_ids": [1]}
+    assert fields.items() <= bodies("vllm", fields)[0].items()
+    fields = {"dry_multiplier": 0.8, "dry_base": 2, "xtc_probability": 0.5, "typical_p": 0.9}
+    [body] = bodies("llamacpp", fields)
+    assert fields.items() <= body.items()
+    assert " ".join(body["samplers"]) == "penalties dry temperature top_k top_p min_p typ_p xtc"

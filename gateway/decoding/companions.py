@@ -1,0 +1,41 @@
+"""A second sequence that follows a branch's output, and whose row a processor is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.decoding.arrays import CacheKeys, Floats, Ids
+from gateway.decoding.logits import Logits
+from gateway.generation import Chat
+
+
+class OtherModel(Protocol):
+    context_length: int
+
+    def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
+        """The row after each list of tokens, which comes with its cache scope."""
+
+
+@dataclass(frozen=True)
+class Companion:
+    prompt: Chat | str | tuple[int, ...] | slice
+    """A slice is of the request's own prompt."""
+    model: OtherModel | None = None
+    """A `CompanionModel`, or None for the request's own model."""
+
+
+class Accompanied(Logits):
+    """A branch's row, with those of its companions by their processors' places."""
+
+    def __init__(self, row: Logits, companions: Mapping[int, Floats]) -> None:
+        super().__init__(row.values)
+        self.companions = companions
+
+    def normalized(self) -> Logits:
+        return Accompanied(super().normalized(), self.companions)
+
+    def shifted(self, tokens: Ids, amounts: Floats) -> Logits:
+        return Accompanied(super().shifted(tokens, amounts), self.companions)
+
+    def damped(self, tokens: Ids, factor: float) -> Logits:
+        return Accompanied(super().damped(tokens, factor), self.companions)

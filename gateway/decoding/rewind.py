@@ -1,0 +1,45 @@
+"""Takes back the tokens that a processor rejects, and says which output is safe to send."""
+
+from gateway.decoding.branch import CoreBranch
+from gateway.errors import RequestError
+from gateway.events import Token
+
+# A choice may lose this many tokens, and this many more for each that it has.
+MOST_LOST, MOST_LOST_FOR_A_TOKEN = 256, 4
+
+
+class Rewinder:
+    """One choice's output. For each token that is held, it has the branch as it was before."""
+
+    def __init__(self) -> None:
+        self._tokens: list[Token] = []
+        self._held: list[tuple[CoreBranch, float]] = []
+        self._lost = self._sent = 0
+
+    def review(self, branch: CoreBranch, token: Token, cumulative_logprob: float) -> float | None:
+        """Before `token` is appended. If the branch has gone back, returns its logprob there."""
+        self._tokens.append(token)
+        count, rejecter = branch.review(self._tokens)
+        # Going back can revive a match whose start has been sent. That start stays.
+        if not (count := min(count, len(self._held) + 1)):
+            self._held.clear()
+            return None
+        self._held.append((branch.fork(), cumulative_logprob))
+        if not rejecter:
+            del self._held[:-count]
+            return None
+        self._lost += count
+        if self._lost > MOST_LOST + MOST_LOST_FOR_A_TOKEN * branch.output_length:
+            name = rejecter.request_field
+            message = f"{name or rejecter}: the model keeps writing what this forbids."
+            raise RequestError(message, param=name)
+        earlier, cumulative_logprob = self._held[-count]
+        branch.go_back(earlier, self._tokens[-count].id, rejecter)
+        del self._held[-count:], self._tokens[-count:]
+        return cumulative_logprob
+
+    def settled(self, branch: CoreBranch) -> slice:
+        """The branch's deltas that have become safe since the last call."""
+        safe = self._held[0][0] if self._held and not branch.finish_reason else branch
+        start, self._sent = self._sent, len(safe.deltas)
+        return slice(start, self._sent)

@@ -1,0 +1,127 @@
+"""llama.cpp's filters (top-n-sigma, typical-p and XTC), and vLLM's `allowed_token_ids`."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from gateway import (
+    Branch,
+    Generation,
+    LogitsProcessor,
+    MaskProcessor,
+    Model,
+    RequestError,
+    Tokenizer,
+    hookimpl,
+)
+
+Floats: TypeAlias = NDArray[np.float32]
+
+
+class Fields(BaseModel, strict=True):
+    allowed_token_ids: list[int] | None = Field(None, min_length=1, max_length=2**18)
+    top_n_sigma: float = Field(0.0, ge=-1, le=100, description="0 and -1 mean no filter.")
+    typical_p: float = Field(1.0, gt=0, le=1)
+    xtc_probability: float = Field(0.0, ge=0, le=1)
+    xtc_threshold: float = Field(0.1, gt=0, le=1)
+
+
+class AllowedTokens(MaskProcessor):
+    request_field = "allowed_token_ids"
+
+    def __init__(self, tokens: list[int], tokenizer: Tokenizer) -> None:
+        if problem := tokenizer.unknown_id(tokens):
+            raise RequestError(f"allowed_token_ids: {problem}", param="allowed_token_ids")
+        allowed = np.zeros(len(tokenizer.pieces), bool)
+        allowed[tokens] = True
+        self._bitmask = np.packbits(allowed, bitorder="little")
+
+    def bitmask(self, branch: Branch) -> NDArray[np.uint8]:
+        return self._bitmask
+
+    def fork(self) -> Self:
+        return self
+
+
+@dataclass
+class TopNSigma(LogitsProcessor):
+    """Keeps the tokens within so many standard deviations of the best."""
+
+    sigmas: float
+    runs_at = "after_masks"
+    request_field = "top_n_sigma"
+
+    def apply(self, logits: Floats, branch: Branch) -> None:
+        live = logits if logits.min() > -np.inf else logits[logits > -np.inf]
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.putmask(logits, logits < logits.max() - self.sigmas * live.std(), -np.inf)
+
+
+@dataclass
+class Typical(LogitsProcessor):
+    """Keeps the tokens whose surprise is nearest to the entropy, until they hold this mass."""
+
+    mass: float
+    runs_at = "after_filters"
+    request_field = "typical_p"
+
+    def apply(self, logits: Floats, branch: Branch) -> None:
+        gaps = np.maximum(logits - logits.max(), -80)
+        chances = np.exp(gaps)
+        chances /= chances.sum()
+        distances = np.abs(gaps - np.einsum("i,i", chances, gaps))
+        # Only the nearest are sorted: the radius doubles until it has enough of them.
+        radius = 1.0
+        while radius < 80 and np.einsum("i,i", chances, distances <= radius) <= self.mass:
+            radius *= 2
+        near = np.flatnonzero(distances <= radius)
+        near = near[distances[near].argsort()]
+        kept = near[: chances[near].cumsum().searchsorted(self.mass, "right") + 1]
+        values = logits[kept]
+        logits.fill(-np.inf)
+        logits[kept] = values
+
+
+@dataclass
+class ExcludeTopChoices(LogitsProcessor):
+    """Now and then, drops all the likely tokens but the least likely of them."""
+
+    probability: float
+    threshold: float
+    runs_at = "after_filters"
+    request_field = "xtc_probability"
+
+    def apply(self, logits: Floats, branch: Branch) -> None:
+        if branch.random("xtc").random() < self.probability:
+            weights = np.exp(np.maximum(logits - logits.max(), -80))
+            likely = np.flatnonzero(weights >= max(self.threshold * weights.sum(), 1e-30))
+            logits[likely[logits[likely].argsort()[1:]]] = -np.inf
+
+
+@hookimpl
+def gateway_request_fields() -> type[BaseModel]:
+    return Fields
+
+
+@hookimpl
+async def gateway_logits_processor(
+    generation: Generation, model: Model
+) -> list[LogitsProcessor] | None:
+    given, processors = generation.fields, list[LogitsProcessor]()
+    if tokens := given.get("allowed_token_ids"):
+        tokenizer = model.require_tokenizer("allowed_token_ids")
+        processors.append(await asyncio.to_thread(AllowedTokens, tokens, tokenizer))
+    if (sigmas := given.get("top_n_sigma", 0)) > 0:
+        processors.append(TopNSigma(sigmas))
+    if (mass := given.get("typical_p", 1)) < 1:
+        processors.append(Typical(mass))
+    if probability := given.get("xtc_probability"):
+        threshold = given.get("xtc_threshold", Fields.model_fields["xtc_threshold"].default)
+        processors.append(ExcludeTopChoices(probability, threshold))
+    elif probability is None and "xtc_threshold" in given:
+        raise RequestError("xtc_threshold needs an `xtc_probability`.", param="xtc_threshold")
+    return processors or None

@@ -1,0 +1,48 @@
+"""What each decoder adds to the time of a token: python -m tests.benchmarks.decoders [SOURCE]"""
+
+import argparse
+from functools import partial
+from pydoc_data.topics import topics
+
+import httpx
+
+from tests.benchmarks.racing import complete, print_ratios, race
+from tests.support.process import gateway_process
+from tests.support.reference import SMOL
+
+TOKENS = 32
+USUAL = {"temperature": 0.8, "seed": 1}
+FIELDS = {
+    "plain": {},
+    "bad_words": {
+        "bad_words": ["tapestry", "delve", "a testament to", *(f"x{n}" for n in range(97))]
+    },
+    "DRY": {"dry_multiplier": 0.8},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 3},
+    "XTC": {"xtc_probability": 0.5},
+    "top_n_sigma": {"top_n_sigma": 1.0},
+    "typical_p": {"typical_p": 0.9},
+    "allowed_token_ids": {"allowed_token_ids": list(range(0, 4000, 2))},
+    "token_healing": {"token_healing": True},
+    "guidance": {"guidance_scale": 1.5, "negative_prompt": "Once upon a time"},
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", default=SMOL)
+    parser.add_argument("--context", type=int, default=32, help="tokens of prompt, which is cached")
+    parser.add_argument("--rounds", type=int, default=9)
+    flags = parser.parse_args()
+    with gateway_process(flags.source) as server:
+        text = " ".join(" ".join(topics.values()).split())[: 8 * flags.context]
+        ids = httpx.post(f"{server.url}/tokenize", json={"prompt": text}).json()["tokens"]
+        ask = partial(complete, server.url, [ids[: flags.context]], TOKENS, **USUAL)
+        speeds = race(
+            {name: (TOKENS, partial(ask, **it)) for name, it in FIELDS.items()}, flags.rounds
+        )
+    print_ratios(speeds, [(name, "plain") for name in FIELDS if name != "plain"])
+
+
+if __name__ == "__main__":
+    main()
