@@ -8,7 +8,6 @@ from gateway_common.extras import missing_extra
 from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sources import checkpoint_folder, is_gguf, is_url, local_path, weight_files
-from gateway_common.threads import on_a_passing_thread
 from gateway_llama_cpp.convert.checkpoint import WEIGHTS, Architecture, UnconvertibleError
 from gateway_llama_cpp.options import Options
 
@@ -43,10 +42,6 @@ def _devices() -> str:
 
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
-    return on_a_passing_thread(partial(_load_here, settings, options))
-
-
-def _load_here(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.architecture import read_sampling
     from gateway_llama_cpp.embedder import LlamaEmbedder, is_for_embedding
     from gateway_llama_cpp.runner import LlamaRunner

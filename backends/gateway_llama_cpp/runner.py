@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gateway import Capacity, Feed, Logits, Runner, StartupError
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import plan_capacity
+from gateway_common.threads import on_a_passing_thread
 from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.input_rows import InputRows
 from gateway_llama_cpp.memory import sequences_that_fit
@@ -45,7 +46,7 @@ class LlamaRunner(Runner):
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
         if not self._memory:
             raise StartupError("it does not generate text. To embed with it, set `pooling`.")
-        require_numbers(self.forward([Feed(0, 0, [0], 1)])[0].values)
+        require_numbers(on_a_passing_thread(lambda: self.forward([Feed(0, 0, [0], 1)]))[0].values)
         self.release(0)
         logger.info(
             "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s",

@@ -41,7 +41,7 @@ def apply_stages(
         else:
             raise GatewayError(f"{processor} needs the row that the engine gave to the search.")
         if (peak := values.max()) == -np.inf:
-            earlier = processors[: place + 1]
+            earlier = reversed(processors[: place + 1])
             fields = [blamed, *(it.request_field for it in earlier if it.runs_at == "with_masks")]
             return DeadEnd(values, str(processor), [*filter(None, fields)])
         if not np.isfinite(peak) and np.isfinite(logits.values.max()):

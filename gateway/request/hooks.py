@@ -10,7 +10,7 @@ from gateway.decoding.drafts import BatchDrafter
 from gateway.decoding.processors import LogitsProcessor
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
-from gateway.generation import Generation, Texts
+from gateway.generation import Chat, Generation, Texts
 from gateway.models.model import HostedModel
 from gateway.plugins.attribution import (
     AttributedBatchDrafter,
@@ -21,7 +21,7 @@ from gateway.plugins.attribution import (
 )
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import Plugins, ask_one, plugin_label
-from gateway.request.limits import check_constraint, check_generation
+from gateway.request.limits import check_constraint, check_generation, require_within
 from gateway.settings.schema import Limits
 from gateway.structure.mask import outline_processor
 
@@ -64,6 +64,8 @@ class HookCaller:
             raise RequestError(message, param=asking[1])
         params = [it.request_field or self._field_of(name, generation) for name, it in processors]
         for (_, processor), param in zip(processors, params, strict=True):
+            if processor.companion and isinstance(chat := processor.companion.prompt, Chat):
+                require_within(self.limits, "messages", len(chat.messages), param)
             if searches and processor.runs_at == "after_filters":
                 search = asking[0] or plugin_label(searches[0][0])
                 message = f"{param or processor} filters a random draw, and {search} makes none."

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,11 +28,17 @@ LOWEST_LOGPROB = -100  # A token that the small model lacks would otherwise win 
 
 
 class Fields(BaseModel, strict=True):
-    contrast_model: str | None = Field(None, description="A smaller model, to be unlike.")
+    contrast_model: str | Literal[False] = Field(
+        False, description="A smaller model, to be unlike."
+    )
     contrast_weight: float = Field(0.5, ge=0, le=10)
     contrast_cutoff: float = Field(
         0.1, gt=0, le=1, description="Tokens below this share of the best one's chance are dropped."
     )
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        return defaults if FIELD in {**defaults, **given} else {}
 
 
 class Contrast(LogitsProcessor):
@@ -91,7 +97,9 @@ class ContrastiveDecoding:
     ) -> Contrast | None:
         if not (given := Fields.model_fields.keys() & generation.fields.keys()):
             return None
-        if (fields := Fields.model_validate(generation.fields)).contrast_model is None:
+        if FIELD not in given:
             raise RequestError(f"{min(given)} needs a `{FIELD}`.", param=min(given))
-        amateurs, name = self._amateurs[model], fields.contrast_model
+        fields, amateurs = Fields.model_validate(generation.fields), self._amateurs[model]
+        if (name := fields.contrast_model) is False:
+            return None
         return Contrast(amateurs.get(name) or await asyncio.to_thread(amateurs.load, name), fields)

@@ -1,11 +1,15 @@
 """Loads the smaller models that one model is contrasted with."""
 
+import logging
 import threading
 from contextlib import ExitStack, closing
 
 from gateway import CompanionModel, Gateway, Model, RequestError, UnsupportedError
 
+logger = logging.getLogger("gateway")
+
 FIELD = "contrast_model"
+MOST_COPIES = 2
 
 
 class Amateurs:
@@ -26,7 +30,7 @@ class Amateurs:
             raise RequestError(f"{FIELD}: '{name}' is no other model's name.", param=FIELD)
         with self._loading:
             if self._stack and name not in self._loaded and name not in self._problems:
-                self._open(name, self._stack)
+                self._try_to_open(name, self._stack)
         if name not in self._loaded:
             problem = self._problems.get(name, "cannot load, since the model is unloading")
             raise RequestError(f"{FIELD}: '{name}' {problem}.", param=FIELD)
@@ -35,6 +39,18 @@ class Amateurs:
     def close(self) -> None:
         with self._loading, self._stack or ExitStack():
             self._stack = None
+
+    def _try_to_open(self, name: str, lasting: ExitStack) -> None:
+        if len(self._loaded) == MOST_COPIES:
+            self._problems[name] = f"is not among the {MOST_COPIES} that this model has loaded"
+            return
+        try:
+            self._open(name, lasting)
+        except RequestError:
+            raise
+        except Exception:
+            logger.exception("The contrast model '%s' cannot load.", name)
+            self._problems[name] = "cannot load. See the server's log"
 
     def _open(self, name: str, lasting: ExitStack) -> None:
         tokenizer = self._model.require_tokenizer(FIELD)
@@ -46,3 +62,5 @@ class Amateurs:
             else:
                 self._loaded[name] = stack.enter_context(closing(CompanionModel(runner)))
                 lasting.enter_context(stack.pop_all())
+                if runner.capacity.tokens < self._model.generator.gauges().get("cache_capacity", 0):
+                    logger.warning("'%s' has a smaller KV cache than '%s'.", name, self._model.name)

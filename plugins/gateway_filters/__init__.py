@@ -1,8 +1,9 @@
 """llama.cpp's filters (top-n-sigma, typical-p and XTC), and vLLM's `allowed_token_ids`."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,11 @@ class Fields(BaseModel, strict=True):
     typical_p: float = Field(1.0, gt=0, le=1)
     xtc_probability: float = Field(0.0, ge=0, le=1)
     xtc_threshold: float = Field(0.1, gt=0, le=1)
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_on = {**defaults, **given}.get("xtc_probability")
+        return {name: it for name, it in defaults.items() if is_on or not name.startswith("xtc_")}
 
 
 class AllowedTokens(MaskProcessor):

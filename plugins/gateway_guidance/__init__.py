@@ -1,7 +1,8 @@
 """`guidance_scale`: classifier-free guidance, as in transformers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +20,6 @@ from gateway import (
     hookimpl,
 )
 
-MOST_MESSAGES = 1024
-
 
 class Message(RequestObject):
     role: Literal["system", "user", "assistant"]
@@ -33,10 +32,14 @@ class Fields(BaseModel, strict=True):
     )
     negative_prompt: str | None = Field(None, description="By default, the prompt's last token.")
 
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        return defaults if "guidance_scale" in {**defaults, **given} else {}
+
 
 class ChatFields(Fields):
     negative_prompt: str | list[Message] | None = Field(  # type: ignore[assignment]
-        None, min_length=1, description="Messages, or a user's one message."
+        None, description="Messages, or a user's one message."
     )
 
 
@@ -67,7 +70,8 @@ def gateway_request_fields(dialect: str) -> type[BaseModel]:
 
 @hookimpl
 def gateway_logits_processor(generation: Generation) -> Guidance | None:
-    scale, negative = map(generation.fields.get, ("guidance_scale", "negative_prompt"))
+    scale = generation.fields.get("guidance_scale")
+    negative = generation.fields.get("negative_prompt") or None
     if scale is None and negative is not None:
         raise RequestError("negative_prompt needs a `guidance_scale`.", param="negative_prompt")
     if scale is None or scale == 1:
@@ -79,8 +83,5 @@ def gateway_logits_processor(generation: Generation) -> Guidance | None:
 
 def _as_a_chat(negative: str | list[Message], like: Chat) -> Chat:
     messages = [Message(role="user", content=negative)] if isinstance(negative, str) else negative
-    if len(messages) > MOST_MESSAGES:
-        message = f"negative_prompt: it may have {MOST_MESSAGES} messages at most."
-        raise RequestError(message, param="negative_prompt", code="limit_exceeded")
     turns = tuple(each.model_dump() for each in messages)
     return replace(like, messages=turns, add_generation_prompt=True, continue_final_message=False)

@@ -1,7 +1,7 @@
 """Against repeated text: DRY as in llama.cpp, and `no_repeat_ngram_size` as in transformers."""
 
-from collections.abc import Iterator
-from typing import Annotated, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,11 @@ class Fields(BaseModel, strict=True):
         ["\n", ":", '"', "*"], max_length=64
     )
     no_repeat_ngram_size: int = Field(0, ge=0, le=LONGEST, description="It counts the prompt too.")
+
+    @staticmethod
+    def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_on = {**defaults, **given}.get("dry_multiplier")
+        return {name: it for name, it in defaults.items() if is_on or not name.startswith("dry_")}
 
 
 def followers(ids: NDArray[np.int32], longest: int) -> Iterator[NDArray[np.int32]]:
@@ -66,15 +71,12 @@ class Dry(LogitsProcessor):
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         fields, allowed = self._fields, self._fields.dry_allowed_length
         longest = self._since_a_breaker(branch.ids[-allowed - LONGEST :].tolist())
-        lengths = {
-            token: length
-            for length, tokens in enumerate(followers(branch.ids, longest), 1)
-            if length >= allowed
-            for token in np.unique(tokens).tolist()
-        }
-        for token, length in lengths.items():
+        lengths = np.zeros(len(logits), np.uint8)
+        for length, tokens in enumerate(followers(branch.ids, longest), 1):
+            lengths[tokens] = length
+        for token in np.flatnonzero(lengths >= allowed).tolist():
             if not any(each in self._pieces[token] for each in self._breakers):
-                penalty = fields.dry_multiplier * fields.dry_base ** (length - allowed)
+                penalty = fields.dry_multiplier * fields.dry_base ** (lengths.item(token) - allowed)
                 logits[token] -= min(penalty, LARGEST_PENALTY)
 
     def fork(self) -> Self:

@@ -28,14 +28,17 @@ class Fields(BaseModel, strict=True):
 class Healing(MaskProcessor):
     request_field = "token_healing"
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, ending: frozenset[int]) -> None:
+        self._tokenizer, self._ending = tokenizer, ending
 
     def reopen_prompt(self, ids: NDArray[np.int32]) -> int:
         """The most tokens that could be the start of one longer token."""
         tokenizer, text, most = self._tokenizer, b"", 0
         for count, token in enumerate(ids[: -MOST_REOPENED - 1 : -1].tolist(), 1):
-            if token in tokenizer.control_tokens or token in tokenizer.added_tokens:
+            if any(
+                token in it
+                for it in (tokenizer.control_tokens, tokenizer.added_tokens, self._ending)
+            ):
                 break
             text = tokenizer.pieces[token] + text
             if text and any(tokenizer.pieces[it] != text for it in tokenizer.starting_with(text)):
@@ -71,7 +74,7 @@ async def gateway_logits_processor(generation: Generation, model: Model) -> Heal
         raise RequestError(message, param="token_healing")
     tokenizer = model.require_tokenizer("token_healing")
     await asyncio.to_thread(tokenizer.starting_with, b"\xff")  # The first call sorts the tokens.
-    return Healing(tokenizer)
+    return Healing(tokenizer, tokenizer.ending(generation.sampling))
 
 
 def _conflict_in(generation: Generation) -> str | None:

@@ -98,13 +98,17 @@ def test_a_processor_that_returns_new_logits_is_not_ignored(serve):
 
 
 def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
-    (tmp_path / "a.yaml").write_text("plugins: {echo: false}")
+    (tmp_path / "a.yaml").write_text("plugins: {contrast: false, echo: false}")
     assert main(["plugins", "--config", str(tmp_path / "a.yaml")]) == 0
     origin = f"(pluggable-gateway {version('pluggable-gateway')})"
     assert capsys.readouterr().out.startswith(
+        f"bad_words {origin}\n"
+        "  hooks:  gateway_logits_processor, gateway_request_fields\n"
+        "  fields: bad_words\n"
         f"beam_search {origin}\n"
         "  hooks:  gateway_request_fields, gateway_search\n"
         "  fields: use_beam_search, length_penalty, early_stopping\n"
+        f"contrast {origin}: off\n"
         f"echo {origin}: off\n"
         f"embeddings {origin}\n"
     )

@@ -54,7 +54,7 @@ class Counting(LogitsProcessor):
         self.seen = []
 
     def apply(self, logits, branch):
-        logits[97 + len(self.seen) % 26] += 4
+        logits[97 + len(self.seen) % 23] += 4
 
     def advance(self, token):
         self.seen.append(token)

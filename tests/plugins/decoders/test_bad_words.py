@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from gateway.testing import ScriptedRunner, saying
-from tests.support.agents import vocabulary
-from tests.support.server import text_of
+from tests.support.agents import THINKER, vocabulary
+from tests.support.server import text_of, user
 
 WORDS = ["ab", "bc", "ca", "abc", "cc", "aab", "é"]
 TOKENIZER = vocabulary(words=WORDS)
@@ -62,7 +62,16 @@ def test_a_match_that_going_back_revives_is_still_caught(serve):
 @pytest.mark.parametrize("only", [{"guided_choice": ["north"]}, {"allowed_token_ids": [*b"n"]}])
 def test_banning_every_way_on_names_the_field(serve, only, beams):
     error = serve().error(prompt="Go", bad_words=["north", "nn"], use_beam_search=beams, **only)
-    assert error["param"] == "bad_words"
+    assert "bad_words" in error["message"].partition(": ")[0]
+
+
+@pytest.mark.parametrize("beams", [False, True])
+def test_the_markers_around_thinking_are_not_its_text(agent, beams):
+    client = agent(THINKER, vocabulary(added=["</think>"]))
+    client.say("<think>Hm.</think>Yes.")
+    body = {"messages": user("Go"), "temperature": 0, "max_tokens": 20, "use_beam_search": beams}
+    message = client.choice(**body, bad_words=["think"])["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes.")
 
 
 def test_rewinding_is_bounded(serve):

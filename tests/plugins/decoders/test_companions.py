@@ -121,3 +121,12 @@ def test_a_second_model_that_fails_ends_only_the_request_and_serves_again(serve)
     assert "companion's model failed" in client.error(500, **body)["message"]
     small.script = babble
     assert client.text(**body)
+
+
+def test_copies_of_second_models_and_a_negative_prompts_messages_are_limited(serve):
+    client = serve(others={name: {"lazy": True} for name in "abc"}, limits={"messages": 2})
+    body = {"model": "fake", "messages": user("Go"), "max_tokens": 1}
+    statuses = [client.post(body | {"contrast_model": name}).status_code for name in "abca"]
+    assert statuses == [200, 200, 400, 200]
+    error = client.error(**body, guidance_scale=2, negative_prompt=user("No") * 3)
+    assert (error["param"], error["code"]) == ("negative_prompt", "limit_exceeded")

@@ -126,7 +126,7 @@ def test_each_keeps_a_processors_contract(fields):
         {"contrast_weight": 1},
         {"contrast_model": "absent"},
         {"negative_prompt": "No"},
-        {"negative_prompt": "", "guidance_scale": 2},
+        {"bad_words": ["\ufffd"]},
         {"negative_prompt": "a" * 8192, "guidance_scale": 2},
         {"no_repeat_ngram_size": 1, "guided_regex": "o"},
     ],
@@ -134,3 +134,14 @@ def test_each_keeps_a_processors_contract(fields):
 )
 def test_a_bad_request_names_its_field(serve, fields):
     assert serve().error(prompt="Go", **fields)["param"].startswith(next(iter(fields)))
+
+
+def test_a_models_defaults_wait_for_their_feature_and_can_be_turned_off(serve):
+    settings = {"dry_base": 2, "xtc_threshold": 0.2, "negative_prompt": "No", "contrast_weight": 1}
+    body = {"model": "fake", "prompt": "Go", "seed": 1}
+    plain = serve().text(**body)
+    assert serve(model={"defaults": settings}).text(**body) == plain
+    client = serve(
+        model={"defaults": {"contrast_model": "small"}}, others={"small": {"lazy": True}}
+    )
+    assert client.text(**body, contrast_model=False) == plain != client.text(**body)
