@@ -91,6 +91,10 @@ plugins:                          # every installed plugin is on unless it is fa
     admin_only: false
   reasoning:
     budgets: {minimal: 128, low: 1024, medium: 4096}
+  responses:
+    # path: responses.db          # without it, they are kept in memory
+    max_age_seconds: 2592000
+    max_bytes: 268435456
   structured_output:
     item_separator: ", "
     key_separator: ": "

@@ -1,11 +1,13 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.errors import GatewayError
 from gateway.settings.schema import ApiKey
 
 
@@ -18,6 +20,10 @@ class RequestContext:
     """For the request's line in the log."""
     finished: list[AsyncExitStack] = field(default_factory=list)
     """What its finished generations hold. It is let go before the next write to the client."""
+    error_body: Callable[[GatewayError], dict[str, Any]] | None = None
+    """The shape of its route's errors, if that is not OpenAI's."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    """From the pattern of a field to the alias that the client gave for it."""
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -53,6 +53,14 @@ class Gateway(ABC):
         """
         raise NotImplementedError
 
+    def model_names(self) -> list[str]:
+        """Those that the current request may use, the routes' included."""
+        raise NotImplementedError
+
+    def find_model(self, name: str) -> Model | None:
+        """None for a name that a plugin answers to. Refuses one that the request may not use."""
+        raise NotImplementedError
+
     def allowed_models(self) -> Sequence[str] | None:
         """The `models` of the current request's API key. None if it may use all."""
         key = current_request().key
@@ -168,6 +176,14 @@ class Core(Gateway):
             with self._loading:
                 _, loaded = stack.enter_context(self.plans[name].open())
             yield loaded if isinstance(loaded, Runner) else None
+
+    def model_names(self) -> list[str]:
+        return self.registry.names(current_request().key)
+
+    def find_model(self, name: str) -> Model | None:
+        if name in self.registry.added and name in self.model_names():
+            return None
+        return self.registry.find(name, current_request().key)
 
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
         fields = self.fields.get(generation.dialect)

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.errors import RequestError
+
 _index = attrgetter("index")
 
 
@@ -31,6 +33,8 @@ class Prompt:
     """The prompt as the model read it. Its first token has no logprob."""
 
     tokens: tuple[Token, ...]
+    extra: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """JSON to put beside `choices`: in a whole reply, or in a stream's next chunk."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,11 @@ class Delta:
     """JSON to merge into the streamed choice. A whole reply joins its strings and lists."""
     parts: Mapping[str, str] = field(default_factory=dict)
     """More of the outline's aside and alternatives, by name. `text` has only the answer."""
+    _: KW_ONLY
+    stop_string: str | None = None
+    """The one that ended the choice, if the backend says."""
+    prompt_tokens: int = field(default=0, compare=False)
+    """The prompt's length, on a choice's first delta, if the backend knows it by then."""
 
     def adding(self, extra: Mapping[str, Any]) -> "Delta":
         """A copy with this merged into its `extra`."""
@@ -58,14 +67,14 @@ class Delta:
     def join(deltas: Iterable["Delta"]) -> list["Delta"]:
         """One delta for each whole choice, in order."""
         joined = []
-        for index, group in groupby(sorted(deltas, key=_index), key=_index):
+        for _, group in groupby(sorted(deltas, key=_index), key=_index):
             own, extra, parts = list(group), dict[str, Any](), dict[str, Any]()
             for each in own:
                 merge(extra, each.extra)
                 merge(parts, each.parts)
             text = "".join(each.text for each in own)
             tokens = tuple(token for each in own for token in each.tokens)
-            joined.append(Delta(index, text, tokens, own[-1].finish_reason, extra, parts))
+            joined.append(replace(own[-1], text=text, tokens=tokens, extra=extra, parts=parts))
         return joined
 
 
@@ -74,6 +83,15 @@ class Vectors:
     """The answer to `Texts`: a row for each."""
 
     rows: NDArray[np.float32]
+
+    def normalized(self, dimensions: int | None = None) -> NDArray[np.float32]:
+        """The first `dimensions` values of each row, scaled to the length 1."""
+        if dimensions and dimensions > self.rows.shape[1]:
+            message = f"dimensions: this model's vectors have {self.rows.shape[1]} values."
+            raise RequestError(message, param="dimensions")
+        rows = self.rows[:, :dimensions]
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        return np.ascontiguousarray(rows / np.maximum(lengths, 1e-12), "<f4")
 
 
 @dataclass(frozen=True, slots=True)

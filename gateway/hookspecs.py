@@ -44,7 +44,7 @@ def gateway_request_fields(dialect: str) -> "type[BaseModel] | None":
 
 @hookspec
 def gateway_endpoints() -> "Sequence[Endpoint[Any]] | None":
-    """Add a dialect: routes that take a JSON body and generate."""
+    """Add a dialect: routes whose bodies, errors and cancellation the core handles."""
 
 
 @hookspec

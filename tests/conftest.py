@@ -36,6 +36,7 @@ MODEL_PATHS = [
     "gateway/api/test_prompt_embeds.py",
     "gateway/pipeline",
     "gateway/workers",
+    "plugins/dialects",
     "plugins/test_embeddings.py",
     "plugins/test_matrix.py",
     "plugins/test_playground.py",

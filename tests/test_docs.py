@@ -17,18 +17,19 @@ import gateway_llama_cpp
 import gateway_reasoning
 import gateway_remote
 import gateway_tensorrt_llm
+import gateway_token_details
 import gateway_tools
 import gateway_torch
 from gateway import Delta, Generation, ModelSettings, hookspecs
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.cli import main, parse_arguments
-from gateway.plugins.discovery import YIELDING
 from gateway.settings.schema import ApiKey, Limits, ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
 from gateway_beam_search import BeamSearch
+from gateway_responses import Responses
 from gateway_routing import Routing
 from gateway_structured_output import StructuredOutput
 from gateway_tools.formats import ToolFormat
@@ -228,6 +229,8 @@ def test_every_setting_is_documented(model, where):
         (gateway_remote.Options, "remote"),
         (gateway_tensorrt_llm.Options, "tensorrt-llm"),
         (Routing.Settings, "routing"),
+        (Responses.Settings, "responses"),
+        (gateway_token_details.Fields, "api"),
         (ApiKey, "access"),
         (Limits, "access"),
     ],
@@ -252,7 +255,9 @@ def test_a_plugins_fields_and_settings_are_documented(plugin, where):
         assert f" {name}:" in page("config/full.yaml")
 
 
-@pytest.mark.parametrize("name", sorted(YIELDING))
+@pytest.mark.parametrize(
+    "name", ["bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"]
+)
 def test_a_decoders_fields_are_documented(name):
     for field in import_module(f"gateway_{name}").Fields.model_fields:
         assert f"| `{field}` |" in page("docs/decoders.md")

@@ -72,7 +72,9 @@ def python_names():
             # These can be added without breaking a caller, and are listed among the members.
             fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             named = [
-                it.name for it in fields if it.kw_only and it.default is not dataclasses.MISSING
+                it.name
+                for it in fields
+                if it.kw_only and (it.default, it.default_factory) != (dataclasses.MISSING,) * 2
             ]
             yield name + (parameters(value.__init__, named) if is_made else "")
             yield from (f"{name}.{member}" for member in members(value))

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence, Set
 from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
@@ -30,6 +30,8 @@ from gateway_common.sizing import Sizes
 BATCH_TOKENS = 2048
 # Attention's memory grows with the square of this, so more is left for the asking.
 DEFAULT_CONTEXT_LIMIT = 8192
+TRUNCATE = "truncate_prompt_tokens"
+CHARACTERS_FOR_A_TOKEN = 32  # Far more than real text has.
 
 
 class Embedder(Generator):
@@ -62,12 +64,16 @@ class Embedder(Generator):
             self._thread.shutdown()
             raise
 
+    async def claims(self, generation: Generation) -> Set[str]:
+        return generation.fields.keys() & {TRUNCATE}
+
     @asynccontextmanager
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         assert isinstance(generation.prompt, Texts)
-        inputs = await asyncio.to_thread(self._encode, generation.prompt)
+        most = generation.native.get(TRUNCATE)
+        inputs = await asyncio.to_thread(self._encode, generation.prompt, most)
         async with aclosing(self._events(inputs)) as events:
             yield events
 
@@ -91,10 +97,13 @@ class Embedder(Generator):
             fitting = self._batch_tokens // len(inputs[order[start]])
             yield order[start : (start := start + min(max(fitting, 1), self._batch_texts))]
 
-    def _encode(self, texts: Texts) -> list[Sequence[int]]:
+    def _encode(self, texts: Texts, most: int | None) -> list[Sequence[int]]:
         inputs: list[Sequence[int]] = []
+        most = self._context_length if most == -1 else most
         for at, given in enumerate(texts.inputs):
             param = f"input[{at}]" if len(texts.inputs) > 1 else "input"
+            if most:
+                given = self._cut(given, most)
             if isinstance(given, str):
                 if self.tokenizer.exceeds(given, self._context_length):
                     raise self._wrong_length(param, f"{len(given)} characters")
@@ -106,6 +115,17 @@ class Embedder(Generator):
             if not 0 < len(inputs[-1]) <= self._context_length:
                 raise self._wrong_length(param, f"{len(inputs[-1])} tokens")
         return inputs
+
+    def _cut(self, given: str | tuple[int, ...], most: int) -> str | tuple[int, ...]:
+        """A text keeps the tokens that close it. Only its start is tokenised, however long."""
+        if not isinstance(given, str):
+            return given[:most]
+        suffix = self.tokenizer.prompt_suffix
+        if most <= len(self.tokenizer.prompt_prefix + suffix):
+            raise RequestError(f"{TRUNCATE}: it leaves no room for text.", param=TRUNCATE)
+        start = given[: CHARACTERS_FOR_A_TOKEN * self._context_length]
+        ids = self.tokenizer.read(start.lower() if self._lowercases else start)
+        return (*ids[: most - len(suffix)], *suffix) if len(ids) > most else given
 
     def _wrong_length(self, param: str, size: str) -> RequestError:
         message = f"{param} has {size}, and this model reads 1 to {self._context_length} tokens."

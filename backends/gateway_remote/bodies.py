@@ -6,11 +6,12 @@ from gateway import Chat, Embeddings, Generation, RequestError, Sampling, Unsupp
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
 from gateway_remote.formats import translate_format
-from gateway_remote.profiles import FILTERS, TOOLS, Profile
+from gateway_remote.profiles import DECODING, FILTERS, TOOLS, Profile
 from gateway_remote.quirks import QUIRKS
 
 NEUTRAL = Sampling().model_dump(exclude={"max_tokens"})
 SPELT_OUT = FILTERS | {"n", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
+NEED_IDS = ("return_token_ids", "prompt_logprobs", *sorted(DECODING))
 
 
 def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
@@ -89,7 +90,13 @@ def _limit(generation: Generation, profile: Profile) -> dict[str, Any]:
     if limit == 0 and not profile.scores_prompts:
         raise UnsupportedError("max_tokens", "the server generates at least one token")
     name = profile.chat_limit if isinstance(generation.prompt, Chat) else "max_tokens"
-    return {} if limit is None else {name: min(limit, 2**31 - 1)}
+    if limit is not None:
+        return {name: min(limit, 2**31 - 1)}
+    if isinstance(generation.prompt, Chat):
+        return {}
+    if not profile.no_limit and "max_tokens" in generation.sampling.model_fields_set:
+        raise UnsupportedError("max_tokens", "the server's completions need a limit")
+    return dict(profile.no_limit)
 
 
 def _reporting(generation: Generation, profile: Profile) -> dict[str, Any]:
@@ -104,7 +111,8 @@ def _reporting(generation: Generation, profile: Profile) -> dict[str, Any]:
         wanted = {"prompt": generation.report_prompt, "ids": generation.report_ids}
         return {token_events.FIELD: {"logprobs": count, **wanted}}
     if generation.report_ids:
-        raise UnsupportedError("prompt_token_ids", "the server does not report the ids of a reply")
+        param = next((it for it in NEED_IDS if it in generation.fields), "prompt_token_ids")
+        raise UnsupportedError(param, "the server does not report the ids of a reply")
     if generation.report_prompt and (count is not None or not isinstance(generation.prompt, str)):
         raise UnsupportedError("echo", "the server does not report the tokens of a prompt")
     if count is None:

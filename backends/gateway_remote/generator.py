@@ -82,13 +82,18 @@ class Remote(Generator):
 
     async def claims(self, generation: Generation) -> Set[str]:
         profile, fields = (await self._meet()).profile, generation.fields
-        honoured = (profile.honours | profile.translates) - {token_events.FIELD}
+        honoured = (profile.honours | profile.translates) - {
+            token_events.FIELD,
+            *token_events.READERS,
+        }
         if not isinstance(generation.prompt, Chat):
             if profile.scores_prompts and not profile.has_plugins and fields.get("echo"):
                 # Only the server can tell where the prompt's logprobs end and the reply's begin.
                 honoured |= {"echo", "logprobs"}
             if not profile.formats_completions and "response_format" not in self._options.native:
                 honoured -= {"response_format"}
+        if fields.get("echo") and fields.keys() & token_events.READERS:
+            honoured -= {"echo", "logprobs"}  # Its echo would pass for tokens of the reply.
         return fields.keys() & honoured
 
     def steps(self, generation: Generation, decoding: Decoding) -> bool:
@@ -118,7 +123,7 @@ class Remote(Generator):
         self, generation: Generation, decoding: Decoding, peer: Peer
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         if isinstance(generation.prompt, Texts):
-            return aclosing(embed(generation.prompt, peer, self._upstream))
+            return aclosing(embed(generation.prompt, generation.native, peer, self._upstream))
         if not self.steps(generation, decoding):
             return self._pass_on(generation, peer)
         if not self._stepper:

@@ -23,6 +23,7 @@ SAMPLERS = {
     "xtc_probability": "xtc",
 }
 SAMPLER_SETTINGS = {"dry_base", "dry_allowed_length", "dry_sequence_breakers", "xtc_threshold"}
+DECODING = frozenset({"skip_special_tokens", "include_stop_str_in_output"})
 TEMPLATES = frozenset({"add_generation_prompt", "continue_final_message", "chat_template_kwargs"})
 
 
@@ -51,6 +52,8 @@ class Profile:
     counts_each_choice: bool = False
     """Whether each choice ends with its own usage, which only a stream then shows in full."""
     chat_limit: str = "max_tokens"
+    no_limit: Mapping[str, Any] = field(default_factory=dict)
+    """What lets a completion run to the end of the context."""
     renames: Mapping[str, str] = field(default_factory=dict)
     always: Mapping[str, Any] = field(default_factory=dict)
     when_stepping: Mapping[str, Any] = field(default_factory=dict)
@@ -72,13 +75,20 @@ PROFILES = {
             "gateway",
             Sampling.model_fields.keys() | TEMPLATES | {"prompt_embeds"},
             has_plugins=True,
+            no_limit={"max_tokens": 2**31 - 1},
             takes_salt=True,
             scores_prompts=True,
         ),
         Profile(
             "vllm",
-            OPENAI | FILTERS | ENDINGS | TEMPLATES | {"bad_words", "allowed_token_ids"},
+            OPENAI
+            | FILTERS
+            | ENDINGS
+            | TEMPLATES
+            | DECODING
+            | {"bad_words", "allowed_token_ids", "truncate_prompt_tokens"},
             formats.FIELDS,
+            no_limit={"max_tokens": None},
             takes_salt=True,
             scores_prompts=True,
             when_stepping={"return_tokens_as_token_ids": True},
@@ -102,6 +112,7 @@ PROFILES = {
             | FILTERS
             | {"ignore_eos", "chat_template_kwargs", *SAMPLERS, *SAMPLER_SETTINGS},
             top_logprobs=128,
+            no_limit={"max_tokens": -1},
             counts_each_choice=True,
             formats_completions=False,
             hides_partial_tokens=True,

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from gateway import Delta, Event, Generation, Prompt, Usage
+from gateway import Delta, Event, Generation, Prompt, Token, Usage
 from gateway_remote import token_events
 from gateway_remote.profiles import Profile
 from gateway_remote.upstream import Upstream
@@ -89,7 +89,15 @@ class ReplyReader:
         self._ended[choice.index] = reason is not None
         self._has_text |= bool(text)
         self._has_tokens |= bool(tokens)
-        yield Delta(choice.index, text, tokens, reason, extra)
+        stop = self._stop_string(choice, tokens) if reason == "stop" else None
+        yield Delta(choice.index, text, tokens, reason, extra, stop_string=stop)
+
+    def _stop_string(self, choice: Choice, tokens: tuple[Token, ...]) -> str | None:
+        """vLLM and SGLang name it. A gateway's last tokens spell it."""
+        own, spelt = choice.model_extra or {}, b"".join(token.bytes for token in tokens)
+        named = own.get("stop_reason") or own.get("matched_stop")
+        stops = self._generation.sampling.stop
+        return next((it for it in stops if it == named or it.encode() in spelt), None)
 
     def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
         """What the server's own features add, such as reasoning or a beam's score."""

@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 from gateway import Delta, Event, Generation, Prompt, RequestObject, Token
 
 FIELD, PROMPT_KEY = "token_events", "prompt_token_events"
+READERS = frozenset({"return_token_ids", "prompt_logprobs"})
+"""Fields that the front answers by itself, from the tokens."""
 MOST_ALTERNATIVES = 128
 
 

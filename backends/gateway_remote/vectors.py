@@ -1,7 +1,8 @@
 """Embeddings from a server."""
 
 import base64
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -23,8 +24,10 @@ class Rows(BaseModel):
     usage: Counts = Counts()
 
 
-async def embed(texts: Texts, peer: Peer, upstream: Upstream) -> AsyncGenerator[Event, None]:
-    body = {"model": peer.model, "input": texts.inputs, "encoding_format": "base64"}
+async def embed(
+    texts: Texts, native: Mapping[str, Any], peer: Peer, upstream: Upstream
+) -> AsyncGenerator[Event, None]:
+    body = {"model": peer.model, "input": texts.inputs, "encoding_format": "base64", **native}
     async with upstream.call("embeddings", body) as response:
         content = await upstream.read(response)
     try:

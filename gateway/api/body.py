@@ -2,24 +2,29 @@
 
 from typing import Any, Generic
 
-from pydantic import BaseModel, ConfigDict, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, create_model, model_validator
 
-from gateway.api.known_fields import BOOKKEEPING, FEATURES, asks_for_nothing
+from gateway.api.aliases import resolve_aliases
+from gateway.api.known_fields import BOOKKEEPING, FEATURES, NOT_BUILT_IN, asks_for_nothing
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.plugins.fields import PluginFields
 from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
-from gateway.utils.validation import ModelT, validate_request
+from gateway.utils.validation import IGNORE_UNKNOWN, ModelT, validate_request
 
 
 class RequestObject(BaseModel):
-    """An object inside a body: `null` means absent, and an unknown key is refused."""
+    """An object inside a body: `null` means absent, and unknown keys obey `unknown_fields`."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: object) -> object:
+    def _null_is_absent(cls, data: object, info: ValidationInfo) -> object:
+        is_lenient = info.context is IGNORE_UNKNOWN and cls.model_config["extra"] == "forbid"
+        if is_lenient and isinstance(data, dict):
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            data = {name: value for name, value in data.items() if name in known}
         return without_nulls(data)
 
 
@@ -46,14 +51,15 @@ class BodyReader(Generic[ModelT]):
 
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
-        data = without_nulls(data)
+        data = resolve_aliases(without_nulls(data), self._known.__contains__)
         for name in data:
             if not self.takes(name):
                 self._check_unclaimed(name, data[name])
         if isinstance(messages := data.get("messages"), list):  # Each would become an object.
             require_within(self._limits, "messages", len(messages), "messages")
-        body = validate_request(self._model, data)
-        return body, self._fields.from_request(data) if self._fields else {}
+        context = IGNORE_UNKNOWN if self._ignore_unknown else None
+        body = validate_request(self._model, data, context)
+        return body, self._fields.from_request(data, context) if self._fields else {}
 
     def documented(self) -> type[BaseModel]:
         """The body with the plugins' fields in it."""
@@ -67,11 +73,9 @@ class BodyReader(Generic[ModelT]):
     def _check_unclaimed(self, name: str, value: object) -> None:
         if name in FEATURES:
             if not asks_for_nothing(name, without_nulls(value)):
-                raise RequestError(
-                    f"{name} is not supported on this route: no plugin that provides it is on.",
-                    param=name,
-                    code="unsupported_parameter",
-                )
+                reason = NOT_BUILT_IN.get(name, "no plugin that is on provides it for this route")
+                message = f"{name} is not supported: {reason}."
+                raise RequestError(message, param=name, code="unsupported_parameter")
         elif not self._ignore_unknown:
             hint = f" Did you mean '{match}'?" if (match := nearest(name, self._known)) else ""
             raise RequestError(

@@ -25,8 +25,16 @@ from gateway.settings.schema import Limits
 JSON = "application/json"
 
 
+def is_taken(app: FastAPI, endpoint: Endpoint[Any]) -> bool:
+    return any(
+        getattr(route, "path", None) == endpoint.path
+        and endpoint.method in getattr(route, "methods", ())
+        for route in app.routes
+    )
+
+
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
-    if any(getattr(route, "path", None) == endpoint.path for route in app.routes):
+    if is_taken(app, endpoint):
         raise StartupError(f"{owner} adds a second route {endpoint.path}.")
     limits = gateway.settings.limits
     reader = BodyReader(
@@ -36,22 +44,14 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
     )
 
-    def read(raw: bytearray) -> tuple[Any, dict[str, Any]]:
-        return reader.validate(parse_body(raw, limits))
-
     async def create(request: Request) -> Response:
         arrived_at = time.monotonic()
-        # A form, which any page may send to any site, cannot have this type.
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
-            raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
         request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
-        async with _in_time(arrived_at, limits):
-            raw = bytearray()  # Joining a large body at the end would hold up the event loop.
-            async for block in request.stream():
-                raw += block
-            body, fields = (
-                await asyncio.to_thread(read, raw) if len(raw) > LARGE_BYTES else read(raw)
-            )
+        if endpoint.method == "POST":
+            async with _in_time(arrived_at, limits):
+                body, fields = await _read_body(request, reader, limits)
+        else:
+            body, fields = reader.validate(_read_url(request))
         key = current_request().key
 
         async def respond(writer: Writer) -> None:
@@ -64,18 +64,48 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
 
         return WhileConnected(respond)
 
-    app.post(endpoint.path, name=endpoint.path.strip("/").removeprefix("v1/"))(create)
+    name = endpoint.path.strip("/").removeprefix("v1/")
+    app.add_api_route(endpoint.path, create, methods=[endpoint.method], name=name)
+    app.state.endpoints.append(endpoint)
     describe_others = app.openapi
 
     def describe() -> dict[str, Any]:
         """On demand, since it would take most of the time of start-up."""
         description = describe_others()
-        operation = description["paths"][endpoint.path]["post"]
-        if "requestBody" not in operation:
+        operation = description["paths"][endpoint.path][endpoint.method.lower()]
+        if endpoint.method != "POST":
+            operation["parameters"] = _describe_url(endpoint)
+        elif "requestBody" not in operation:
             operation["requestBody"] = _describe_body(reader.documented(), endpoint.path)
         return description
 
     app.openapi = describe  # type: ignore[method-assign]
+
+
+async def _read_body(
+    request: Request, reader: BodyReader[Any], limits: Limits
+) -> tuple[Any, dict[str, Any]]:
+    def read() -> tuple[Any, dict[str, Any]]:
+        return reader.validate(parse_body(raw, limits))
+
+    # A form, which any page may send to any site, cannot have this type.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+        raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
+    raw = bytearray()  # Joining a large body at the end would hold up the event loop.
+    async for block in request.stream():
+        raw += block
+    return await asyncio.to_thread(read) if len(raw) > LARGE_BYTES else read()
+
+
+def _read_url(request: Request) -> dict[str, Any]:
+    """`name[]` is how OpenAI's SDK writes a list."""
+    given, lists = dict[str, str](), dict[str, list[str]]()
+    for name, value in request.query_params.multi_items():
+        if name.endswith("[]"):
+            lists.setdefault(name[:-2], []).append(value)
+        else:
+            given[name] = value
+    return {**given, **lists, **request.path_params}
 
 
 @asynccontextmanager
@@ -87,6 +117,15 @@ async def _in_time(arrived_at: float, limits: Limits) -> AsyncIterator[None]:
     except TimeoutError:
         message = f"The request is over this server's limits.request_seconds, which is {seconds:g}."
         raise RequestError(message, code="limit_exceeded", status=408) from None
+
+
+def _describe_url(endpoint: Endpoint[Any]) -> list[dict[str, Any]]:
+    described = []
+    for name, schema in endpoint.body.model_json_schema()["properties"].items():
+        place = "path" if f"{{{name}}}" in endpoint.path else "query"
+        name += "[]" * (schema.get("type") == "array")
+        described.append({"name": name, "in": place, "required": place == "path", "schema": schema})
+    return described
 
 
 def _describe_body(model: type[BaseModel], path: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Gives every error OpenAI's shape."""
+"""Gives every error the shape of its route's dialect, which by default is OpenAI's."""
 
 import math
 from typing import Any
@@ -10,13 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.aliases import respell
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, spell_path
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:
     # The message is not logged, since it may quote a prompt.
-    current_request().log_fields["error"] = error.code or error.status
+    context = current_request()
+    context.log_fields["error"] = error.code or error.status
+    respell(error, context.spellings)
+    if context.error_body:
+        return context.error_body(error)
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     if error.status == 429:
         kind = "rate_limit_error"

@@ -23,10 +23,13 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "grammar": ("",),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
     "length_penalty": (1, 1.0),
     "logprobs": (False,),
     "modalities": (["text"],),
@@ -34,8 +37,11 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (False, True),
     "prediction": (),
     "prompt_embeds": (),
+    "prompt_logprobs": (),
     "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "skip_special_tokens": (True,),
     "structured_outputs": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
@@ -44,6 +50,14 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
+}
+NOT_BUILT_IN = {
+    "audio": "this server makes no audio",
+    "modalities": "this server makes only text",
+    "moderation": "this server moderates nothing",
+    "suffix": "this server does not fill in the middle. Write the model's markers in `prompt`",
+    "verbosity": "the models here have no such setting. Ask for it in the instructions",
+    "web_search_options": "this server runs no tools itself",
 }
 
 

@@ -5,10 +5,14 @@ import faulthandler
 import logging
 import socket
 import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from starlette.types import Lifespan
 
 from gateway.api.app import create_app, with_middleware
 from gateway.api.protocol import Connection
@@ -47,6 +51,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, gateway: Core) -> None:
         self.app = create_app(gateway)
+        router = self.app.router
+        router.lifespan_context = partial(self._lifespan, router.lifespan_context)
         config = uvicorn.Config(
             with_middleware(self.app, gateway),
             log_config=None,
@@ -110,6 +116,17 @@ class Server(uvicorn.Server):
         left = 0 if self.force_exit else deadline - time.monotonic()
         self.config.timeout_graceful_shutdown = max(left, 0)  # type: ignore[assignment]
         await super().shutdown(sockets)
+
+    @asynccontextmanager
+    async def _lifespan(self, inner: Lifespan[Any], app: object) -> AsyncIterator[Any]:
+        """uvicorn would log a plugin's refusal to start as a traceback."""
+        async with AsyncExitStack() as stack:
+            state = None
+            try:
+                state = await stack.enter_async_context(inner(app))
+            except StartupError as error:
+                self._failure, self.should_exit = error, True
+            yield state
 
     async def _start(self) -> None:
         try:

@@ -161,6 +161,8 @@ class Branch:
         delta = self._text.release(everything=self.finish_reason is not None)
         if not delta.tokens:
             return None
+        if len(delta.tokens) == length:
+            delta = replace(delta, prompt_tokens=len(self._keys.array) - length)
         reason = self.finish_reason
         self.deltas.append(replace(delta, finish_reason=reason) if reason else delta)
         return self.deltas[-1]

@@ -53,6 +53,12 @@ class Model:
         return self.generator.tokenizer
 
     @property
+    def context_length(self) -> int | None:
+        """None if it is unknown, as it may be before the model loads, or on a remote server."""
+        known = self._loaded and self._loaded.generator.architecture.get("max_length")
+        return int(known) if known else self.settings.context_length
+
+    @property
     def chat_template(self) -> str:
         """The one in use. This and the next two need a `tokenizer`."""
         return self._encoder().source

@@ -12,8 +12,11 @@ from typing import Any
 
 from gateway.errors import SettingError, StartupError, suggest
 
-# A user's plugin may predate these built-ins, so it takes the place of one with its name or fields.
-YIELDING = {"bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"}
+# A user's plugin may predate these built-ins, so they give up a name, a field or a route to it.
+YIELDING = {
+    *("bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"),
+    *("anthropic", "ollama", "token_details"),
+}
 
 
 @dataclass(frozen=True)

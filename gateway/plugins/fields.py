@@ -35,9 +35,9 @@ class PluginFields:
                     raise StartupError(f"The plugin '{plugin}' and {other} both claim '{name}'.")
                 self.owners[name] = plugin
 
-    def from_request(self, body: Mapping[str, Any]) -> dict[str, Any]:
+    def from_request(self, body: Mapping[str, Any], context: object) -> dict[str, Any]:
         """The validated values of the fields that `body` has."""
-        return _given([validate_request(model, _part(model, body)) for model in self.models])
+        return _given([validate_request(it, _part(it, body), context) for it in self.models])
 
     def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         return _given([validate_section(each, _part(each, section), path) for each in self.models])

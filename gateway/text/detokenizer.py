@@ -21,6 +21,7 @@ class Detokenizer:
         self._tokens: tuple[Token, ...] = ()
         self._text = b""
         self._spelt = b""
+        self._met: str | None = None
 
     def fork(self) -> Self:
         return copy.copy(self)
@@ -35,9 +36,11 @@ class Detokenizer:
             data, new = (self._spelt, token.bytes) if spells else (self._text, _shown(token))
             start = data.find(stop, max(len(data) - len(new) - len(stop) + 1, 0))
             if start >= 0:
-                cuts.append(self._text_before(start) if spells else start)
+                cuts.append((self._text_before(start) if spells else start, stop))
         if cuts:
-            self._cut(min(cuts))
+            size, stop = min(cuts)
+            self._cut(size)
+            self._met = stop.decode()
         return bool(cuts)
 
     def release(self, *, everything: bool) -> Delta:
@@ -50,7 +53,7 @@ class Detokenizer:
             self._text, self._tokens = text[size:], tokens[count:]
             text, tokens = text[:size], tokens[:count]
             self._spelt = self._spelt[sum(len(token.bytes) for token in tokens) :]
-        return Delta(0, text.decode(errors="replace"), tokens)
+        return Delta(0, text.decode(errors="replace"), tokens, stop_string=self._met)
 
     def _is_settled(self) -> bool:
         """A quick test that most tokens pass: no half character, and no stop's first byte."""

@@ -11,11 +11,15 @@ from gateway.utils.fail_fast import fail_fast_validator
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 UNKNOWN_KEY = "unknown key"
+IGNORE_UNKNOWN = object()
+"""The context in which a `RequestObject` drops unknown keys."""
 
 
-def validate_request(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:
+def validate_request(
+    model: type[ModelT], body: Mapping[str, Any], context: object = None
+) -> ModelT:
     try:
-        return cast("ModelT", fail_fast_validator(model).validate_python(body))
+        return cast("ModelT", fail_fast_validator(model).validate_python(body, context=context))
     except ValidationError as error:
         path, problem = first_problem(error, body)
         param = spell_path(path) or None

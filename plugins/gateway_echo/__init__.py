@@ -48,20 +48,22 @@ def gateway_transform(generation: Generation) -> Transform | None:
         return None
     prompt = generation.prompt
     if not isinstance(prompt, Chat):
-        return partial(_echo, prompt if isinstance(prompt, str) else None)
+        return partial(_echo, prompt if isinstance(prompt, str) else None, True)
     last = prompt.messages[-1]
     reply_role = "assistant" if prompt.add_generation_prompt else last["role"]
     if last["role"] == reply_role and last["content"]:
-        return partial(_echo, last["content"])
+        return partial(_echo, last["content"], False)
     return None
 
 
-async def _echo(text: str | None, events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+async def _echo(
+    text: str | None, is_whole_prompt: bool, events: AsyncIterator[Event]
+) -> AsyncGenerator[Event, None]:
     """Waits for each choice to begin, since a search may find fewer than were asked for."""
     tokens: tuple[Token, ...] = ()
     begun: set[int] = set()
     async for event in events:
-        if isinstance(event, Prompt):
+        if isinstance(event, Prompt) and is_whole_prompt:
             tokens = event.tokens
         elif isinstance(event, Delta) and event.index not in begun:
             begun.add(event.index)

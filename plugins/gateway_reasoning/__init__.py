@@ -23,6 +23,8 @@ from gateway_reasoning.efforts import closes_unasked, reads, stands, switches
 from gateway_reasoning.markers import Markers, find_markers, thinking_after
 
 PART = "reasoning"
+ALLOWANCE = "reasoning.allowance"
+"""A dialect may put an effort and a most of tokens in `fields`, for a model that can think."""
 Effort: TypeAlias = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Marker: TypeAlias = Annotated[str, Field(min_length=1)]
 BUDGETS: dict[Effort, int] = {"minimal": 128, "low": 1024, "medium": 4096}
@@ -64,13 +66,16 @@ class Reasoning:
                 raise UnsupportedError(name, "the server would not apply it")
             return None
         markers = Markers(given[0], given[1]) if given else self._markers_of(model)
-        limit = None
+        limit = most = None
+        if markers and ALLOWANCE in generation.fields:
+            effort, most = generation.fields[ALLOWANCE]
         if effort and stands(effort, chat, model):
             chat = replace(
                 chat, template_kwargs={**chat.template_kwargs, **switches(effort, model)}
             )
             if not reads(effort, model, can_close=bool(markers)):
                 limit = self._budgets.get(effort)
+        limit = min(filter(None, (limit, most)), default=None)
         if markers and closes_unasked(markers.closing, model):
             chat = replace(chat, template_kwargs={"enable_thinking": True, **chat.template_kwargs})
         if chat.template_kwargs.get("enable_thinking") is False:

@@ -1,46 +1,81 @@
-"""`/v1/responses`, without stored state. A request becomes a chat, so every feature works here."""
+"""`/v1/responses`. A request becomes a chat, so every feature works here."""
 
-from typing import TYPE_CHECKING, Any
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any
 
-from gateway import Endpoint, Exchange, GatewayError, RequestError, hookimpl
-from gateway_responses.request import ResponseRequest, as_chat, reword
+from pydantic import BaseModel, Field
+
+from gateway import Endpoint, Exchange, GatewayError, hookimpl
+from gateway_responses.history import whole_input
+from gateway_responses.items import Json
+from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
 from gateway_responses.response import ResponseWriter
-
-if TYPE_CHECKING:
-    from fastapi import FastAPI
-
-
-@hookimpl
-def gateway_endpoints() -> list[Endpoint[Any]]:
-    return [Endpoint("/v1/responses", ResponseRequest, _respond)]
+from gateway_responses.store import Store
+from gateway_responses.stored_routes import stored_routes
+from gateway_responses.tools import Toolbox
 
 
-@hookimpl
-def gateway_routes(app: "FastAPI") -> None:
-    @app.api_route("/v1/responses/{id:path}", methods=["GET", "DELETE"], include_in_schema=False)
-    async def stored() -> None:
-        raise RequestError("This server stores no responses. Keep the reply itself.", status=404)
+class Responses:
+    class Settings(BaseModel):
+        path: str | None = Field(None, min_length=1)
+        max_age_seconds: float = Field(30 * 86400, gt=0)
+        max_bytes: int = Field(2**28, ge=0, le=2**60)
 
+    def __init__(self, settings: Settings) -> None:
+        self._store = Store(settings.path, settings.max_age_seconds, settings.max_bytes)
+        self._has_routes = False
 
-async def _respond(exchange: Exchange[ResponseRequest]) -> None:
-    try:
-        await _answer(exchange)
-    except RequestError as error:
-        raise reword(error) from None
+    @hookimpl
+    def gateway_endpoints(self) -> list[Endpoint[Any]]:
+        self._has_routes = True
+        return [
+            Endpoint("/v1/responses", ResponseRequest, self._respond),
+            Endpoint("/v1/responses/input_tokens", ResponseRequest, self._count),
+            *stored_routes(self._store),
+        ]
 
+    @hookimpl
+    @asynccontextmanager
+    async def gateway_lifespan(self) -> AsyncIterator[None]:
+        # A model's own process has no routes, and may be on a machine that lacks the file.
+        async with self._store.opened() if self._has_routes else nullcontext():
+            yield
 
-async def _answer(exchange: Exchange[ResponseRequest]) -> None:
-    async with exchange.generate(exchange.read_chat(as_chat(exchange.body))) as [reply]:
-        writer = ResponseWriter(exchange.body, reply.generation, reply.model.name)
-        if not exchange.body.stream:
-            async for _ in writer.events(reply.events):
-                pass
-            await exchange.send(writer.response)
-            return
-        async with exchange.stream("typed") as send:
-            try:
-                async for event in writer.events(reply.events):
-                    await send(event)
-            except GatewayError as error:
-                for event in writer.failure(reword(error)):
-                    await send(event)
+    async def _respond(self, exchange: Exchange[ResponseRequest]) -> None:
+        body = exchange.body
+        items, tools, chat = await self._translate(exchange)
+        keep = partial(self._store.add, exchange.key_digest, items) if body.store else None
+        naming = partial(exchange.naming, tools.spellings | SPELLINGS)
+        with naming():
+            async with exchange.generate(exchange.read_translation(chat)) as [reply]:
+                writer = ResponseWriter(body, tools, reply, keep)
+                if not body.stream:
+                    async for _ in writer.events():
+                        pass
+                    return await exchange.send(writer.response)
+                async with exchange.stream("typed") as send:
+                    try:
+                        with naming():
+                            async for event in writer.events():
+                                await send(event)
+                    except GatewayError as error:
+                        for event in writer.failure(error):
+                            await send(event)
+
+    async def _count(self, exchange: Exchange[ResponseRequest]) -> None:
+        _, tools, chat = await self._translate(exchange)
+        with exchange.naming(tools.spellings | SPELLINGS):
+            count = await exchange.count_tokens(exchange.read_translation(chat))
+        await exchange.send({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _translate(
+        self, exchange: Exchange[ResponseRequest]
+    ) -> tuple[list[Json], Toolbox, Json]:
+        body = exchange.body
+        earlier, own = await whole_input(body, self._store, exchange.key_digest)
+        tools = await asyncio.to_thread(Toolbox, body.tools) if body.tools else Toolbox([])
+        exchange.omit(*tools.omitted)
+        return [*earlier, *own], tools, as_chat(body, earlier, own, tools)

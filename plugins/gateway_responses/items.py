@@ -1,5 +1,8 @@
-"""Input items as a chat's messages."""
+"""Input items: as a chat's messages, and as they are stored."""
 
+import json
+import secrets
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from gateway import RequestError
@@ -9,17 +12,50 @@ Json: TypeAlias = dict[str, Any]
 INSTRUCTING = ("system", "developer")
 TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text"}
+CUSTOM_KEY = "input"
+"""To the model, a custom tool is a function with this one argument."""
+ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+}
+MOST_ID_LENGTH = 128
 
 
-def read_input(instructions: str | None, items: str | list[Json]) -> list[Json]:
+def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Json]:
     messages: list[Json] = []
     if instructions:
         _add(messages, {"role": "system", "content": instructions})
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    for at, item in enumerate(items):
+    for at, item in enumerate([*earlier, *own], -len(earlier)):
         _add(messages, _read_item(item, f"input[{at}]"))
     return [message | {"content": "".join(message["content"])} for message in messages]
+
+
+def as_listed(items: list[Json]) -> Iterator[Json]:
+    """Items that `read_input` has taken, each with a type, a status and an id of its own."""
+    ids: set[str] = set()
+    for item in items:
+        kind, id = item.get("type") or "message", item.get("id")
+        if not isinstance(id, str) or len(id) > MOST_ID_LENGTH or id in ids:
+            id = new_id(kind)
+        ids.add(id)
+        listed = {**item, "type": kind, "id": id, "status": item.get("status") or "completed"}
+        if kind == "message" and isinstance(text := item["content"], str):
+            own = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {}
+            listed["content"] = [{"type": "input_text", "text": text, **own}]
+        yield listed
+
+
+def new_id(kind: str) -> str:
+    return f"{ID_PREFIXES[kind]}_{secrets.token_hex(16)}"
+
+
+def flat_name(namespace: object, name: str) -> str:
+    """A chat has no namespaces, and OpenAI's takes no dot in a name."""
+    return f"{namespace}__{name}" if namespace else name
 
 
 def refusal(param: str, problem: str, code: str | None = None) -> RequestError:
@@ -56,18 +92,20 @@ def _read_item(item: Json, path: str) -> Json:
             key = "content" if item.get("content") else "summary"
             thought = _text(item, key, path, THOUGHT_KEYS) if item.get(key) else ""
             return {"role": "assistant", "content": "", "reasoning_content": thought}
-        case "function_call":
-            function = {"name": string("name"), "arguments": string("arguments")}
+        case "function_call" | "custom_tool_call" as kind:
+            function = {"name": flat_name(item.get("namespace"), string("name"))}
+            if kind == "function_call":
+                function["arguments"] = string("arguments")
+            else:
+                function["arguments"] = json.dumps(
+                    {CUSTOM_KEY: string("input")}, ensure_ascii=False
+                )
             call = {"id": string("call_id"), "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             output = _text(item, "output", path, TEXT_KEYS)
             return {"role": "tool", "tool_call_id": string("call_id"), "content": output}
-        case "item_reference":
-            raise refusal(f"{path}.type", "this server stores nothing. Send the item itself")
-    raise refusal(
-        f"{path}.type", "should be message, reasoning, function_call or function_call_output"
-    )
+    raise refusal(f"{path}.type", f"should be {', '.join(ID_PREFIXES)} or item_reference")
 
 
 def _text(item: Json, key: str, path: str, keys: dict[str, str]) -> str:

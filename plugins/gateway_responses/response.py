@@ -1,54 +1,67 @@
 """Builds a response from a chat's deltas, and tells of each step. A whole reply is the result."""
 
-import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
 from itertools import chain, count
 from typing import Any
 
-from gateway import Delta, Event, GatewayError, Generation, Usage
-from gateway_responses.items import Json
+from pydantic_core import from_json
+
+from gateway import Delta, GatewayError, Reply, Usage
+from gateway_responses.items import CUSTOM_KEY, Json, new_id
 from gateway_responses.request import ResponseRequest
+from gateway_responses.tools import Toolbox
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-# For each kind of item: the start of its id, and the name of its text in the events.
-KINDS = {
-    "reasoning": ("rs", "reasoning_text"),
-    "message": ("msg", "output_text"),
-    "function_call": ("fc", "function_call_arguments"),
+# For each kind of item: the name of its text in the events.
+TEXTS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 
 class ResponseWriter:
-    def __init__(self, body: ResponseRequest, generation: Generation, model: str) -> None:
+    def __init__(
+        self,
+        body: ResponseRequest,
+        tools: Toolbox,
+        reply: Reply,
+        keep: Callable[[Json], Awaitable[bool]] | None,
+    ) -> None:
+        """`keep` stores the finished response, and says whether it could."""
+        self._tools, self._reply, self._keep = tools, reply, keep
         self._output: list[Json] = []
         self._calls: dict[int, int] = {}  # From a call's index to its place in the output.
+        self._custom: dict[str, CustomInput] = {}  # By the id of an item.
         self._numbers = count()
         echoed = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
         self.response: Json = {
-            "id": f"resp_{generation.request_id}",
+            "id": f"resp_{reply.generation.request_id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": model,
+            "model": reply.model.name,
             "output": self._output,
             "error": None,
             "incomplete_details": None,
             **body.model_dump(include={*echoed, "metadata", "top_logprobs"}),
-            **generation.sampling.model_dump(include={"temperature", "top_p"}),
-            "tools": [{"parameters": None, "strict": None, **tool} for tool in body.tools],
+            **reply.generation.sampling.model_dump(include={"temperature", "top_p"}),
+            "tools": list(map(_echoed, body.tools)),
             "text": {"format": body.text.format or {"type": "text"}},
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "previous_response_id": None,
+            "previous_response_id": body.previous_response_id,
             "truncation": "disabled",
-            "store": False,
+            "store": body.store,
         }
 
-    async def events(self, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
+    async def events(self) -> AsyncIterator[Json]:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
         reason = None
-        async for event in events:
+        async for event in self._reply.events:
             if isinstance(event, Delta):
                 reason = INCOMPLETE.get(event.finish_reason or "")
                 for each in self._grow(event):
@@ -61,6 +74,8 @@ class ResponseWriter:
         self.response["status"] = status
         self.response["incomplete_details"] = {"reason": reason} if reason else None
         self.response["completed_at"] = None if reason else int(time.time())
+        if self._keep:
+            self.response["store"] = await self._keep(self.response)
         yield self._event(status, response=self.response)
 
     def failure(self, error: GatewayError) -> Iterator[Json]:
@@ -68,6 +83,7 @@ class ResponseWriter:
         # The SDK raises only for an event with the key `error`.
         yield {"type": "error", **details, "error": details, "sequence_number": next(self._numbers)}
         code = "invalid_prompt" if error.status == 400 else "server_error"
+        self.response |= {"store": False, "completed_at": None}
         self.response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield self._event("failed", response=self.response)
 
@@ -81,13 +97,28 @@ class ResponseWriter:
         for call in more.get("tool_calls", ()):
             function = call.get("function", {})
             if call["index"] not in self._calls:
-                name, id = function.get("name", ""), call.get("id", "")
-                yield from self._open("function_call", call_id=id, name=name, arguments="")
+                yield from self._open_call(call.get("id", ""), function.get("name", ""))
                 self._calls[call["index"]] = len(self._output) - 1
             if arguments := function.get("arguments"):
-                at = self._calls[call["index"]]
-                self._output[at]["arguments"] += arguments
-                yield self._about(at, "function_call_arguments.delta", delta=arguments)
+                yield from self._write_call(self._calls[call["index"]], arguments)
+
+    def _open_call(self, id: str, function: str) -> Iterator[Json]:
+        target = self._tools.target(function)
+        call = {"call_id": id, "name": target.name}
+        call |= {"namespace": target.namespace} if target.namespace else {}
+        if target.is_custom:
+            yield from self._open("custom_tool_call", **call, input="")
+            self._custom[self._output[-1]["id"]] = CustomInput()
+        else:
+            yield from self._open("function_call", **call, arguments="")
+
+    def _write_call(self, at: int, arguments: str, *, is_last: bool = False) -> Iterator[Json]:
+        item, key, more = self._output[at], "arguments", arguments
+        if custom := self._custom.get(item["id"]):
+            key, more = "input", custom.add(arguments, is_last=is_last)
+        if more:
+            item[key] += more
+            yield self._about(at, f"{TEXTS[item['type']]}.delta", delta=more)
 
     def _write(self, kind: str, text: str, **scores: list[Json]) -> Iterator[Json]:
         if not self._output or self._output[-1]["type"] != kind:
@@ -96,26 +127,28 @@ class ResponseWriter:
         part["text"] += text
         for key, entries in scores.items():
             part[key] += entries
-        yield self._about(-1, f"{KINDS[kind][1]}.delta", delta=text, **scores)
+        yield self._about(-1, f"{TEXTS[kind]}.delta", delta=text, **scores)
 
     def _open(self, kind: str, **call: str) -> Iterator[Json]:
         yield from self._close("completed")
-        prefix, text_name = KINDS[kind]
-        item: Json = {"id": f"{prefix}_{secrets.token_hex(16)}", "type": kind}
+        item: Json = {"id": new_id(kind), "type": kind}
         own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         item |= {"status": "in_progress", **(call if call else own | {"content": []})}
         self._output.append(item)
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
         if not call:
             lists: Json = {"annotations": [], "logprobs": []} if kind == "message" else {}
-            item["content"].append(part := {"type": text_name, "text": "", **lists})
+            item["content"].append(part := {"type": TEXTS[kind], "text": "", **lists})
             yield self._about(-1, "content_part.added", part=part)
 
     def _close(self, status: str) -> Iterator[Json]:
         for item in self._output[-1:]:
-            item["status"], done = status, f"{KINDS[item['type']][1]}.done"
+            item["status"], done = status, f"{TEXTS[item['type']]}.done"
             if item["type"] == "function_call":
                 yield self._about(-1, done, name=item["name"], arguments=item["arguments"])
+            elif item["type"] == "custom_tool_call":
+                yield from self._write_call(-1, "", is_last=True)
+                yield self._about(-1, done, input=item["input"])
             else:
                 [part] = item["content"]
                 yield self._about(
@@ -133,6 +166,30 @@ class ResponseWriter:
     def _event(self, kind: str, /, **details: Any) -> Json:
         """It must be sent before the next is asked for, since it shares the growing items."""
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **details}
+
+
+class CustomInput:
+    """Reads a custom tool's text out of its function's arguments, as they come."""
+
+    def __init__(self) -> None:
+        self._arguments = ""
+        self._parsed = self._given = 0
+
+    def add(self, arguments: str, *, is_last: bool) -> str:
+        self._arguments += arguments
+        # Each reading starts again, so they grow rarer as the text grows.
+        if is_last or len(self._arguments) > self._parsed * 1.02:
+            self._parsed = len(self._arguments)
+            with suppress(ValueError):
+                match from_json(self._arguments, allow_partial="trailing-strings"):
+                    case dict(read) if isinstance(text := read.get(CUSTOM_KEY), str):
+                        start, self._given = self._given, max(self._given, len(text))
+                        return text[start:]
+        return ""
+
+
+def _echoed(tool: Json) -> Json:
+    return {"parameters": None, "strict": None, **tool} if tool["type"] == "function" else tool
 
 
 def _usage(usage: Usage) -> Json:

@@ -30,6 +30,18 @@ class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_schema(cls, data: object) -> object:
+        """As llama-server takes it. Like this, any other server that it is passed to does too."""
+        match data:
+            case {"type": "json_object" | "json_schema", "schema": schema, **rest} if (
+                schema is not None and rest.get("json_schema") is None
+            ):
+                named = {"name": "reply", "schema": schema}
+                return {**rest, "type": "json_schema", "json_schema": named}
+        return data
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):

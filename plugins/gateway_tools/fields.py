@@ -10,6 +10,8 @@ from gateway import RequestError, RequestObject
 from gateway_tools.formats import ToolFormat
 
 MOST_TOOLS = 2048
+SHOWN_AS = "x-shown-as"
+"""A keyword of `parameters`: a simpler schema for the prompt. The whole is still enforced."""
 
 
 class Name(RequestObject):
@@ -109,7 +111,10 @@ def read_offer(fields: Fields) -> Offer | None:
 
 def _shown(function: Function) -> dict[str, Any]:
     """Templates fail without a description or parameters, and no model was trained on `strict`."""
-    return {"type": "function", "function": function.model_dump(exclude={"strict"})}
+    shown = function.model_dump(exclude={"strict"})
+    if isinstance(stand_in := function.parameters.get(SHOWN_AS), dict):
+        shown["parameters"] = stand_in
+    return {"type": "function", "function": shown}
 
 
 def _refusal(param: str, problem: str) -> RequestError:

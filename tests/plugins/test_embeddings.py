@@ -66,6 +66,24 @@ def test_vectors_equal_the_models_own_here_and_through_a_gateway(minilm, states)
     assert vectors(minilm, input=TEXTS, dimensions=8) == pytest.approx(unit(found[:, :8]), abs=1e-5)
 
 
+def test_a_text_can_be_cut_as_transformers_cuts_it(minilm):
+    def ids(count):
+        return AutoTokenizer.from_pretrained(MINILM).encode(text, truncation=True, max_length=count)
+
+    def cut(count, input, client=minilm):
+        return vectors(client, input=input, extra_body={"truncate_prompt_tokens": count})
+
+    text = "The Ferry left at six. " * 80
+    assert (cut(128, text) == vectors(minilm, input=ids(128))).all()
+    assert (cut(-1, text * 2000) == vectors(minilm, input=ids(256))).all()
+    assert (cut(128, "Hello") == vectors(minilm, input="Hello")).all()
+    assert (cut(5, ids(128)) == vectors(minilm, input=ids(128)[:5])).all()
+    with in_front_of(f"{minilm.url}/v1") as front:
+        for client, count in (minilm, 2), (front, 128):
+            response = client.http.post(PATH, json={"input": text, "truncate_prompt_tokens": count})
+            assert error_in(response, 400)["param"] == "truncate_prompt_tokens"
+
+
 def test_ids_are_used_as_they_are(minilm):
     ids = minilm.http.post("/tokenize", json={"prompt": "Hello"}).json()["tokens"]
     assert ids == AutoTokenizer.from_pretrained(MINILM).encode("Hello")

@@ -139,3 +139,10 @@ def test_the_page_takes_a_schema_shows_errors_and_stops_a_reply(serve, visit):
     page.keyboard.press("Escape")
     expect(page.locator(".speed").last).to_have_text("stopped")
     wait_until(lambda: not client.gateway.models[0].load)
+
+
+def test_the_api_reference_needs_no_other_site(visit, serve):
+    page = visit(client := serve())
+    page.goto(f"{client.url}/docs")
+    page.get_by_text("/v1/messages", exact=True).click()
+    expect(page.get_by_text("Request body")).to_be_visible()

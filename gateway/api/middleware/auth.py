@@ -67,11 +67,13 @@ class RequireKey:
             await self._app(scope, receive, send)
 
     def _identify(self, scope: Scope) -> Account:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        digest = sha256(given.strip()).digest()
-        found = [each for each in self._accounts if compare_digest(digest, each.digest)]
-        if not found or scheme.lower() != b"bearer":
-            message = "A valid API key is needed, as 'Authorization: Bearer KEY'."
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+        digests = [sha256(each.strip()).digest() for each in given]
+        found = [it for each in digests for it in self._accounts if compare_digest(each, it.digest)]
+        if not found:
+            message = "A valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key'."
             raise RequestError(message, code="invalid_api_key", status=401)
         return found[0]
 

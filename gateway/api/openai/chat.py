@@ -108,8 +108,8 @@ class ChatRequest(GenerationRequest):
 
     def whole_choice(self, choice: Json) -> Json:
         message = {"refusal": None, **choice.pop("delta")}
-        if calls := message.get("tool_calls"):
+        if message.get("tool_calls") or message.get("function_call"):
             message["content"] = message["content"] or None
-            for call in calls:
-                call.pop("index", None)
+        for call in message.get("tool_calls") or ():
+            call.pop("index", None)
         return {**choice, "message": message}

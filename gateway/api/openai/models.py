@@ -5,7 +5,6 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from gateway.context import current_request
 from gateway.core import Core
 
 
@@ -13,18 +12,21 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
     started = int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
-        owner = gateway.registry.added.get(name)
-        if not owner or name not in gateway.registry.names(current_request().key):
-            model = gateway.registry.find(name, current_request().key)
-            name, owner = model.name, model.backend
-        return {"id": name, "object": "model", "created": started, "owned_by": owner}
+        model = gateway.find_model(name)
+        return {
+            "id": model.name if model else name,
+            "object": "model",
+            "created": started,
+            "owned_by": model.backend if model else gateway.registry.added[name],
+            "max_model_len": model.context_length if model else None,
+        }
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        names = gateway.registry.names(current_request().key)
+        models = list(map(describe, gateway.model_names()))
         # A gateway in front of this one reads them, to know what it can pass on.
         fields = {name: list(each.owners) for name, each in gateway.fields.items()}
-        return {"object": "list", "data": list(map(describe, names)), "gateway_fields": fields}
+        return {"object": "list", "data": models, "gateway_fields": fields}
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:

@@ -8,10 +8,12 @@ from contextlib import aclosing
 from functools import partial
 
 from gateway.api.exchange import Endpoint, Exchange
+from gateway.api.openai import legacy_functions
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
-from gateway.api.openai.request import GenerationRequest, Json
-from gateway.events import Delta, Usage, merge
+from gateway.api.openai.request import GenerationRequest, Json, StreamOptions
+from gateway.api.openai.usage import UsageCounter
+from gateway.events import Delta, Prompt, merge
 from gateway.request.attempt import Reply
 from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
@@ -26,44 +28,56 @@ def endpoints(limits: Limits) -> list[Endpoint[GenerationRequest]]:
 
 
 async def _respond(limits: Limits, exchange: Exchange[GenerationRequest]) -> None:
-    body, usages = exchange.body, list[Usage]()
+    body, usage, once = exchange.body, UsageCounter(), Json()
     if (count := body.prompt_count()) > 1:
         require_within(limits, "batch_size", count * (body.best_of or body.n), "prompt")
+    generations = body.generations(exchange.fields)
+    if is_legacy := legacy_functions.is_in_use():
+        generations = list(map(legacy_functions.with_tool_calls, generations))
     async with (
-        exchange.generate(*body.generations(exchange.fields)) as replies,
-        aclosing(_choices(body, replies, usages)) as choices,
+        exchange.generate(*generations) as replies,
+        aclosing(_choices(body, replies, usage, once)) as modern,
     ):
+        choices = (
+            (legacy_functions.with_function_call(it) async for it in modern)
+            if is_legacy
+            else modern
+        )
         head = {
             "id": f"{body.id_prefix}-{replies[0].generation.request_id}",
             "object": body.chunk_object if body.stream else body.reply_object,
             "created": int(time.time()),
             "model": replies[0].model.name,
         }
-        if body.stream:
-            include_usage = body.stream_options and body.stream_options.include_usage
-            tail = {"usage": None} if include_usage else {}
-            async with exchange.stream() as send:
-                async for choice in choices:
-                    await send({**head, "choices": [choice], **tail})
-                if include_usage:
-                    await send({**head, "choices": [], "usage": _total(usages)})
-        else:
+        if not body.stream:
             joined: dict[int, Json] = defaultdict(dict)
             async for choice in choices:
                 merge(joined[choice["index"]], choice)
             whole = [body.whole_choice(joined[index]) for index in sorted(joined)]
-            await exchange.send({**head, "choices": whole, "usage": _total(usages)})
+            await exchange.send({**head, "choices": whole, "usage": usage.total(), **once})
+            return
+        options = body.stream_options or StreamOptions()
+        tail: Json = {"usage": None} if options.include_usage else {}
+        async with exchange.stream() as send:
+            async for choice in choices:
+                if options.continuous_usage_stats:
+                    tail = {"usage": usage.so_far()}
+                await send({**head, "choices": [choice], **tail, **once})
+                once.clear()
+            if tail:
+                await send({**head, "choices": [], "usage": usage.total()})
 
 
 async def _choices(
-    body: GenerationRequest, replies: Sequence[Reply], usages: list[Usage]
+    body: GenerationRequest, replies: Sequence[Reply], usage: UsageCounter, once: Json
 ) -> AsyncGenerator[Json, None]:
-    """The choice of each chunk. Each prompt's usage is added to `usages`."""
+    """The choice of each chunk. What belongs beside the choices is added to `once`."""
     opened = unbroken = 0
     async with aclosing(interleave([reply.events for reply in replies])) as events:
         async for position, event in events:
+            usage.add(position, event)
             if not isinstance(event, Delta):
-                usages += [event] if isinstance(event, Usage) else []
+                once |= event.extra if isinstance(event, Prompt) else {}
                 continue
             index = position * replies[position].generation.sampling.n + event.index
             blank = {"index": index, "logprobs": None, "finish_reason": None}
@@ -72,12 +86,13 @@ async def _choices(
                 if opening := body.choice_opening():
                     yield {**blank, "index": opened, **opening}
                 opened += 1
-            choice = blank | body.choice_content(event)
-            if event.extra:
-                merge(choice, event.extra)
-            choice["finish_reason"] = event.finish_reason
-            if event.text or event.extra or event.finish_reason:
-                yield choice
+            for delta in _with_a_bare_ending(event) if event.finish_reason else (event,):
+                choice = blank | body.choice_content(delta)
+                if delta.extra:
+                    merge(choice, delta.extra)
+                choice["finish_reason"] = delta.finish_reason
+                if delta.text or delta.extra or delta.finish_reason:
+                    yield choice
             # Events that are ready never wait, so a backlog would keep the loop to itself.
             unbroken += 1 + len(event.tokens)
             if unbroken > TOKENS_BETWEEN_BREAKS:
@@ -85,19 +100,15 @@ async def _choices(
                 await asyncio.sleep(0)
 
 
-def _total(usages: Sequence[Usage]) -> Json:
-    prompt = sum(usage.prompt_tokens for usage in usages)
-    accepted = sum(usage.accepted_prediction_tokens for usage in usages)
-    rejected = sum(usage.rejected_prediction_tokens for usage in usages)
-    predicted = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
-    completion = sum(usage.completion_tokens for usage in usages) + rejected  # As OpenAI counts.
-    cached = sum(usage.cached_tokens for usage in usages)
-    reasoning = sum(usage.reasoning_tokens for usage in usages)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-        "completion_tokens_details": {"reasoning_tokens": reasoning}
-        | (predicted if accepted or rejected else {}),
+def _with_a_bare_ending(last: Delta) -> Sequence[Delta]:
+    """Some clients skip the chunk with the finish reason, since OpenAI's has no text."""
+    if not last.text and "delta" not in last.extra:
+        return [last]
+    # A list has entries for the tokens. The rest, such as a beam's score, is about the choice.
+    said = {
+        key: value
+        for key, value in last.extra.items()
+        if key in ("delta", "logprobs") or isinstance(value, list)
     }
+    rest = {key: value for key, value in last.extra.items() if key not in said}
+    return [Delta(text=last.text, extra=said), Delta(finish_reason=last.finish_reason, extra=rest)]

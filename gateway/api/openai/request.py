@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from gateway.api.body import RequestObject
 from gateway.errors import RequestError
@@ -17,6 +17,7 @@ Json: TypeAlias = dict[str, Any]
 
 class StreamOptions(RequestObject):
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="Put the counts so far in each chunk.")
     include_obfuscation: bool = Field(False, description="Only false is supported.")
 
 
@@ -35,6 +36,11 @@ class GenerationRequest(Sampling):
     cache_salt: str = Field(
         "", max_length=4096, description="Shares cached prefixes only with the same salt."
     )
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _minus_one_is_no_limit(cls, limit: object) -> object:
+        return None if limit == -1 else limit
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:

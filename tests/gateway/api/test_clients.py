@@ -1,4 +1,4 @@
-"""The examples of docs/clients.md, with the real frameworks, each in a process of its own."""
+"""The examples of docs/clients.md, with the real frameworks."""
 
 import os
 import subprocess
@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from gateway.testing.scripted import ScriptedBackend
+from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, saying
 from tests.support.agents import HERMES, Speaker
 from tests.support.pages import examples
 from tests.support.server import running
 
-SHARED, AGENTS, LANGCHAIN = examples("docs/clients.md", "python")
+*PLAIN, SHARED, AGENTS, LANGCHAIN = examples("docs/clients.md", "python")
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 REPORT = '{"city": "Paris", "degrees": 18}'
 
@@ -23,6 +23,13 @@ class Forecaster(Speaker):
         has_result = b"18 degrees and sunny in Paris" in bytes(id for id in tokens if id < 256)
         self.say(REPORT if has_result else CALL)
         return super()._logits(tokens)
+
+
+@pytest.mark.parametrize("code", PLAIN, ids=["anthropic", "ollama"])
+def test_another_dialects_client_gets_an_answer(serve, capsys, code):
+    client = serve(ScriptedRunner(saying("Far away.")), model={"aliases": ["smol"]})
+    exec(code.replace("http://127.0.0.1:8000", client.url), {})
+    assert capsys.readouterr().out == "Far away.\n"
 
 
 @pytest.mark.parametrize(("code", "more"), [(AGENTS, 0), (LANGCHAIN, 1)], ids=["sdk", "langchain"])

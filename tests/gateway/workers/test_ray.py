@@ -12,6 +12,7 @@ import yaml
 from tests.support.plugins import SLOW_BACKEND
 from tests.support.process import on_local_ray
 from tests.support.replicas import SEEDED, the_api_is_the_same
+from tests.support.responses import whole
 from tests.support.server import COMPLETIONS, Client, text_of, wait_until, wait_until_still
 
 
@@ -73,10 +74,19 @@ def it_is_not_ready_while_it_has_no_replica(fleet):
         wait_until(lambda wanted=status: fleet.http.get("/ready").status_code == wanted, 60)
 
 
+def a_stored_response_goes_on_at_any_replica(fleet):
+    response = whole(fleet, max_output_tokens=2)
+    for _ in range(3):
+        total = response["usage"]["total_tokens"]
+        response = whole(fleet, max_output_tokens=2, previous_response_id=response["id"])
+        assert response["usage"]["input_tokens"] > total
+
+
 def test_two_replicas_behind_one_api(fleet, serve):
     """One test, so that one worker starts a cluster."""
     local = serve()
     the_api_is_the_same(fleet, local)
+    a_stored_response_goes_on_at_any_replica(fleet)
     a_disconnect_stops_the_replica(fleet)
     a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local)
     it_is_not_ready_while_it_has_no_replica(fleet)

@@ -4,37 +4,11 @@ from itertools import groupby
 
 import openai
 import pytest
-from openai.types import responses
 from pydantic import BaseModel
 
-from tests.support import replies
 from tests.support.agents import LAMP, THINKER
+from tests.support.responses import EVERYTHING, PATH, SEARCH, TOOL, events, whole
 from tests.support.server import error_in, user
-
-PATH = "/v1/responses"
-TOOL = {"type": "function", **LAMP["function"]}
-CALL = '<tool_call>\n{"name": "set_lamp", "arguments": {"state": "on"}}\n</tool_call>'
-EVERYTHING = f"<think>Hm.</think>Sure.\n{CALL}\n{CALL}"
-
-
-def whole(client, **body):
-    response = client.http.post(PATH, json={"input": "Go", "temperature": 0, **body})
-    assert response.status_code == 200, response.text
-    return replies.parse(response.text, responses.Response)
-
-
-def events(client, **body):
-    response = client.http.post(
-        PATH, json={"input": "Go", "temperature": 0, "stream": True, **body}
-    )
-    found = []
-    for frame in response.text.removesuffix("\n\n").split("\n\n"):
-        name, data = (line.partition(": ")[2] for line in frame.split("\n"))
-        words = name.removeprefix("response.").replace("output_text", "text").replace(".", "_")
-        kind = getattr(responses, f"Response{words.title().replace('_', '')}Event")
-        found.append(replies.parse(data, kind))
-        assert (found[-1]["type"], found[-1]["sequence_number"]) == (name, len(found) - 1)
-    return found
 
 
 def without_ids(items):
@@ -151,12 +125,16 @@ UNIQUE = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqu
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "Send the earlier items"),
-        ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type", "type 'function'"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "not stored"),
+        ({"tools": [TOOL, {"type": "functoin"}]}, "tools[1].type", "'function'"),
+        ({"tools": [SEARCH, {**TOOL, "name": ""}]}, "tools[1].name", "tools[1].name"),
+        ({"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice", "hosted tool"),
+        ({"tools": [SEARCH], "tool_choice": "required"}, "tool_choice", "hosted tool"),
+        ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"background": True}, "background", "Use `stream`"),
         ({"truncation": "auto"}, "truncation", "never cut"),
         ({"input": [IMAGE]}, "input[0].content[0]", "only text"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "item itself"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "not stored"),
         ({"input": [{"type": "function_call"}]}, "input[0].name", "string"),
         ({"input": []}, "input", "input"),
         ({"input": "a" * 9000}, "input", "no room"),
@@ -174,10 +152,3 @@ def test_what_is_not_offered_is_refused_with_what_to_do(fake, fields, param, wor
     error = error_in(fake.http.post(PATH, json={"input": "Go", **fields}), 400)
     assert error["param"] == param
     assert words in error["message"]
-
-
-def test_nothing_is_stored(fake):
-    idle = {"store": True, "background": False, "truncation": "disabled", "metadata": {"a": "b"}}
-    response = whole(fake, max_output_tokens=2, **idle)
-    assert (response["store"], response["metadata"]) == (False, {"a": "b"})
-    assert "stores no" in error_in(fake.http.get(f"{PATH}/{response['id']}"), 404)["message"]

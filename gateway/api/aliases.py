@@ -1,0 +1,52 @@
+"""Other spellings of fields: llama-server's, and OpenAI's older ones."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gateway.api.known_fields import FEATURES, asks_for_nothing
+from gateway.context import current_request
+from gateway.errors import GatewayError, RequestError
+
+ALIASES = {
+    "function_call": "tool_choice",
+    "functions": "tools",
+    "grammar": "guided_grammar",
+    "json_schema": "guided_json",
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
+
+
+def resolve_aliases(data: dict[str, Any], is_known: Callable[[str], bool]) -> dict[str, Any]:
+    """A name that the route or a plugin declares is no alias."""
+    data, spellings = dict(data), current_request().spellings
+    for alias, name in ALIASES.items():
+        if alias not in data or is_known(alias) or not is_known(name):
+            continue
+        value = data.pop(alias)
+        is_idle = alias in FEATURES and asks_for_nothing(alias, value)
+        if is_idle and (name in data or alias != "function_call"):
+            continue
+        if name in data:
+            raise RequestError(f"{alias}: it means {name}. Give only one.", param=alias)
+        if alias == "functions" and isinstance(value, list):
+            value = [{"type": "function", "function": each} for each in value]
+            data["parallel_tool_calls"] = False
+        elif alias == "function_call" and isinstance(value, dict):
+            value = {"type": "function", "function": value}
+        data[name] = value
+        spellings[rf"{name}(\[\d+\])?(\.function)?"] = rf"{alias}\1"
+    return data
+
+
+def respell(error: GatewayError, spellings: Mapping[str, str]) -> None:
+    """Makes an error name its field as the client does. The first pattern that fits applies."""
+    for pattern, spelling in spellings.items() if (param := error.param) else ():
+        if (own := re.sub(rf"^(?:{pattern})(?!\w)", spelling, str(param))) == param:
+            continue
+        if error.code == "unknown_parameter":
+            error.args = (f"Unknown field '{param}'. Use '{own}'.",)
+        else:
+            error.args, error.param = (str(error).replace(str(param), own, 1),), own
+        return

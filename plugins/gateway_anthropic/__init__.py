@@ -1,0 +1,65 @@
+"""Anthropic's `/v1/messages`. A request becomes a chat, so every feature works here."""
+
+from dataclasses import replace
+from typing import Any
+
+from gateway import Endpoint, Exchange, GatewayError, Generation, hookimpl
+from gateway_anthropic.reply import MessageWriter
+from gateway_anthropic.request import CountRequest, MessagesRequest
+
+ALLOWANCE = "reasoning.allowance"
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+@hookimpl
+def gateway_endpoints() -> list[Endpoint[Any]]:
+    return [
+        Endpoint("/v1/messages", MessagesRequest, _respond, error_body=_error_body),
+        Endpoint("/v1/messages/count_tokens", CountRequest, _count, error_body=_error_body),
+    ]
+
+
+async def _respond(exchange: Exchange[MessagesRequest]) -> None:
+    body = exchange.body
+    with exchange.naming(body.spellings()):
+        async with exchange.generate(_generation(exchange)) as [reply]:
+            thinks_elsewhere = body.allowance() and reply.model.generator.renders_chats
+            exchange.omit(*body.omitted(), *(["thinking"] if thinks_elsewhere else []))
+            writer = MessageWriter(body, reply)
+            if body.stream:
+                async with exchange.stream("typed") as send:
+                    async for event in writer.events():
+                        await send(event)
+            else:
+                await exchange.send(await writer.whole())
+
+
+async def _count(exchange: Exchange[CountRequest]) -> None:
+    with exchange.naming(exchange.body.spellings()):
+        count = await exchange.count_tokens(_generation(exchange))
+    exchange.omit(*exchange.body.omitted())
+    await exchange.send({"input_tokens": count})
+
+
+def _generation(exchange: Exchange[MessagesRequest] | Exchange[CountRequest]) -> Generation:
+    generation = exchange.read_translation(exchange.body.as_chat())
+    if allowance := exchange.body.allowance():
+        return replace(generation, fields={**generation.fields, ALLOWANCE: allowance})
+    return generation
+
+
+def _error_body(error: GatewayError) -> dict[str, Any]:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    # Anthropic's clients know this error by its words, and then shorten the conversation.
+    opening = "prompt is too long: " * (error.code == "context_length_exceeded")
+    details = {"type": ERROR_TYPES.get(error.status, usual), "message": f"{opening}{error}"}
+    return {"type": "error", "error": details}

@@ -1,0 +1,138 @@
+"""Anthropic's messages and their blocks, and the chat's messages that they mean."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from gateway import RequestObject
+
+Json: TypeAlias = dict[str, Any]
+
+# Claude Code begins its system prompt with this. It changes, so no prefix would ever be reused.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Cacheable(RequestObject):
+    cache_control: Json | None = Field(None, description="Every prefix is cached, marked or not.")
+
+
+class Text(Cacheable):
+    type: Literal["text"]
+    text: str
+    citations: list[Any] = []
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _tag(block: object) -> str:
+    """In brackets, since an error's path must not take it for the block's key of that name."""
+    return f"<{block.get('type') if isinstance(block, dict) else getattr(block, 'type', None)}>"
+
+
+def _by_type(listed: str) -> Discriminator:
+    message = f"only {listed} blocks are supported here"
+    return Discriminator(_tag, custom_error_type="block", custom_error_message=message)
+
+
+def _only_text(block: object) -> object:
+    if _tag(block) != "<text>":
+        raise ValueError("only text blocks are supported here")
+    return block
+
+
+Texts: TypeAlias = Annotated[
+    list[Annotated[Text, BeforeValidator(_only_text)]],
+    BeforeValidator(_as_blocks, json_schema_input_type=str | list[Text]),
+]
+
+
+class Thinking(RequestObject):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+    data: str = Field("", description="Redacted thinking, which only Anthropic's models can read.")
+
+
+class ToolUse(Cacheable):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+    caller: Json | None = None
+
+    def as_call(self) -> Json:
+        function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class ToolResult(Cacheable):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = []
+    is_error: bool = False
+
+    def as_message(self) -> Json:
+        text = "Error: " * self.is_error + _joined(self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+Block: TypeAlias = Annotated[
+    Annotated[Text, Tag("<text>")]
+    | Annotated[Thinking, Tag("<thinking>")]
+    | Annotated[Thinking, Tag("<redacted_thinking>")]
+    | Annotated[ToolUse, Tag("<tool_use>")]
+    | Annotated[ToolResult, Tag("<tool_result>")],
+    _by_type("text, thinking, tool_use and tool_result"),
+]
+
+
+class Message(RequestObject):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
+    ]
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        for block in self.content:
+            role = "user" if isinstance(block, ToolResult) else "assistant"
+            if not isinstance(block, Text) and self.role != role:
+                raise ValueError(f"a {block.type} block belongs in a message of the {role}")
+        return self
+
+
+def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterator[Json]:
+    if instructions := BILLING_LINE.sub("", _joined(system)):
+        yield {"role": "system", "content": instructions}
+    # As at Anthropic, consecutive messages of one role are one turn.
+    for role, turn in groupby(messages, lambda message: message.role):
+        blocks = [block for message in turn for block in message.content]
+        if role == "assistant":
+            yield _assistants(blocks)
+            continue
+        for is_text, run in groupby(blocks, lambda block: isinstance(block, Text)):
+            if is_text:
+                yield {"role": role, "content": _joined(list(run))}
+            else:
+                yield from (each.as_message() for each in run if isinstance(each, ToolResult))
+
+
+def _assistants(blocks: Sequence[Block]) -> Json:
+    message: Json = {"role": "assistant", "content": _joined(blocks)}
+    if thought := "\n".join(
+        it.thinking for it in blocks if isinstance(it, Thinking) and it.thinking
+    ):
+        message["reasoning_content"] = thought
+    if calls := [each.as_call() for each in blocks if isinstance(each, ToolUse)]:
+        message["tool_calls"] = calls
+    return message
+
+
+def _joined(blocks: Sequence[Block]) -> str:
+    return "\n".join(block.text for block in blocks if isinstance(block, Text))

@@ -1,0 +1,126 @@
+"""A chat's deltas as Anthropic's events. A whole message is the events, joined."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from gateway import Delta, GatewayError, Reply, Usage
+from gateway_anthropic.messages import Json
+from gateway_anthropic.request import MessagesRequest
+
+STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+# For each type of block: the type of its deltas, and their key.
+DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter:
+    def __init__(self, body: MessagesRequest, reply: Reply) -> None:
+        self._reply = reply
+        self._stops = body.stop_sequences or []
+        self._shows_thinking = not body.thinking or body.thinking.display != "omitted"
+        self._types: list[str] = []  # Of the blocks so far.
+        self._calls: dict[int, int] = {}  # From a call's index to its block's.
+
+    async def events(self) -> AsyncIterator[Json]:
+        last, usage = None, Usage()
+        async for event in self._reply.events:
+            if isinstance(event, Usage):
+                usage = event
+            elif isinstance(event, Delta):
+                if not last:
+                    yield self._start(event.prompt_tokens)
+                for each in self._grow(last := event):
+                    yield each
+        if not last:
+            raise GatewayError("The model gave no reply.")
+        for each in self._close():
+            yield each
+        stop = last.stop_string if last.stop_string in self._stops else None
+        reason = STOP_REASONS.get(last.finish_reason or "", "stop_sequence" if stop else "end_turn")
+        ending = {"stop_reason": reason, "stop_sequence": stop}
+        yield {"type": "message_delta", "delta": ending, "usage": _usage(usage)}
+        yield {"type": "message_stop"}
+
+    async def whole(self) -> Json:
+        message: Json = {}
+        pieces = defaultdict[int, list[str]](list)
+        async for event in self.events():
+            match event["type"]:
+                case "message_start":
+                    message = event["message"]
+                case "content_block_start":
+                    message["content"].append(event["content_block"])
+                case "content_block_delta":
+                    key = DELTAS[self._types[event["index"]]][1]
+                    pieces[event["index"]].append(event["delta"][key])
+                case "message_delta":
+                    message |= {**event["delta"], "usage": event["usage"]}
+        for at, block in enumerate(message["content"]):
+            if block["type"] != "tool_use":
+                block[block["type"]] = "".join(pieces[at])
+                continue
+            with suppress(ValueError):  # A call that was cut short has what is complete of it.
+                block["input"] = from_json("".join(pieces[at]), allow_partial=True)
+        return message
+
+    def _start(self, prompt_tokens: int) -> Json:
+        message: Json = {
+            "id": f"msg_{self._reply.generation.request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._reply.model.name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(Usage(prompt_tokens)),
+        }
+        return {"type": "message_start", "message": message}
+
+    def _grow(self, delta: Delta) -> Iterator[Json]:
+        more = delta.extra.get("delta", {})
+        if thought := more.get("reasoning_content"):
+            if self._types[-1:] != ["thinking"]:
+                yield from self._open("thinking", thinking="", signature="")
+            if self._shows_thinking:
+                yield self._more(len(self._types) - 1, thought)
+        if text := delta.text or more.get("refusal"):
+            if self._types[-1:] != ["text"]:
+                yield from self._open("text", text="")
+            yield self._more(len(self._types) - 1, text)
+        for call in more.get("tool_calls", ()):
+            function = call["function"]
+            if call["index"] not in self._calls:
+                self._calls[call["index"]] = len(self._types)
+                yield from self._open("tool_use", id=call["id"], name=function["name"], input={})
+            if function.get("arguments"):
+                yield self._more(self._calls[call["index"]], function["arguments"])
+
+    def _open(self, type: str, **empty: object) -> Iterator[Json]:
+        yield from self._close()
+        self._types.append(type)
+        block = {"type": type, **empty}
+        yield {"type": "content_block_start", "index": len(self._types) - 1, "content_block": block}
+
+    def _more(self, index: int, text: str) -> Json:
+        type, key = DELTAS[self._types[index]]
+        return {"type": "content_block_delta", "index": index, "delta": {"type": type, key: text}}
+
+    def _close(self) -> Iterator[Json]:
+        if self._types:
+            yield {"type": "content_block_stop", "index": len(self._types) - 1}
+
+
+def _usage(usage: Usage) -> Json:
+    """Anthropic's `input_tokens` leaves out those that were cached."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

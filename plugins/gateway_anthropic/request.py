@@ -1,0 +1,167 @@
+"""The body of `/v1/messages`, and the chat that it means."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from gateway import RequestError, RequestObject
+from gateway_anthropic.messages import Cacheable, Json, Message, Texts, read_messages
+
+MOST_TOOLS = 2048
+# The types of Anthropic's own tools have a date. Its models know them without a schema.
+BUILT_IN = re.compile(r"\w{1,64}_\d{8}|tool_search_\w{1,64}|mcp_toolset")
+# A chat's fields that have another name here, or whose results a message has no place for.
+REFUSED = (
+    *("prompt", "max_completion_tokens", "stream_options", "functions", "function_call", "echo"),
+    *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"),
+)
+SPELLINGS = {
+    r"messages\[.*": "messages",
+    r"stop": "stop_sequences",
+    r"tool_choice\.function": "tool_choice",
+    r"parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    r"response_format(\.json_schema)?": "output_config.format",
+    r"reasoning_effort": "thinking",
+}
+
+
+class Tool(Cacheable):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: Json
+    input_examples: list[Json] = []
+    strict: bool = False
+    defer_loading: bool = Field(False, description="Every tool is shown from the start.")
+    eager_input_streaming: bool = Field(False, description="Input always streams as it is made.")
+    allowed_callers: list[str] = []
+
+    def as_function(self) -> Json:
+        examples = (f"Example: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
+        function = {
+            "name": self.name,
+            "description": "\n".join([self.description, *examples]),
+            "parameters": self.input_schema,
+        }
+        return {"type": "function", "function": function | {"strict": self.strict or None}}
+
+
+class BuiltInTool(RequestObject):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    name: str = ""
+
+
+def _kind_of(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return "<built in>" if BUILT_IN.fullmatch(str(kind)) else "<custom>"
+
+
+AnyTool = Annotated[Tool, Tag("<custom>")] | Annotated[BuiltInTool, Tag("<built in>")]
+
+
+class ToolChoice(RequestObject):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "tool") != (self.name is not None):
+            raise ValueError("the type 'tool' and the key 'name' go together")
+        return self
+
+
+class Thinking(RequestObject):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=1)
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class Format(RequestObject):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(RequestObject):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: Format | None = None
+
+
+class CountRequest(BaseModel, strict=True, extra="allow"):
+    """Further fields, such as `temperature` and `seed`, mean what they do in a chat."""
+
+    model: str = "default"
+    messages: list[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
+    system: Texts = []
+    tools: list[Annotated[AnyTool, Discriminator(_kind_of)]] = Field([], max_length=MOST_TOOLS)
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    cache_control: Json | None = Field(None, description="Every prefix is cached, marked or not.")
+    context_management: Json | None = Field(None, description="A conversation is never edited.")
+
+    def as_chat(self) -> Json:
+        messages = list(read_messages(self.system, self.messages))
+        last: Json = messages[-1] if messages else {"role": None}
+        if continues := last["role"] == "assistant" and "tool_calls" not in last:
+            continues = bool(last["content"])
+            del messages[len(messages) - (not continues) :]
+        format, choice = self.output_config.format, self.tool_choice
+        return dict.fromkeys(REFUSED) | {
+            "model": self.model,
+            "messages": messages,
+            "continue_final_message": continues or None,
+            "tools": [it.as_function() for it in self.tools if isinstance(it, Tool)] or None,
+            "tool_choice": choice and self._choice(choice),
+            "parallel_tool_calls": False if choice and choice.disable_parallel_tool_use else None,
+            "response_format": format
+            and {"type": "json_schema", "json_schema": {"name": "reply", "schema": format.schema_}},
+            "reasoning_effort": "none" if self._forbids_thinking() else None,
+            "n": 1,
+        }
+
+    def allowance(self) -> tuple[str, int | None] | None:
+        """Agents ask for thinking whatever the model is, so it is allowed and not demanded."""
+        effort = self.output_config.effort
+        if self._forbids_thinking() or not (self.thinking or effort):
+            return None
+        return effort or "high", self.thinking.budget_tokens if self.thinking else None
+
+    def omitted(self) -> list[str]:
+        tools = [each.name or each.type for each in self.tools if isinstance(each, BuiltInTool)]
+        return [*tools, *(["context_management"] if self.context_management else [])]
+
+    def spellings(self) -> dict[str, str]:
+        places = (at for at, tool in enumerate(self.tools) if isinstance(tool, Tool))
+        return SPELLINGS | {
+            rf"tools\[{at}\]\.function{theirs}": f"tools[{place}]{ours}"
+            for at, place in enumerate(places)
+            for theirs, ours in ((r"\.parameters", ".input_schema"), ("", ""))
+        }
+
+    def _forbids_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.type == "disabled"
+
+    def _choice(self, choice: ToolChoice) -> str | Json:
+        built_in = [each.name for each in self.tools if isinstance(each, BuiltInTool)]
+        has_no_other = built_in and len(built_in) == len(self.tools)
+        if choice.name in built_in or (choice.type == "any" and has_no_other):
+            message = "tool_choice: it demands one of Anthropic's own tools, which are not here."
+            raise RequestError(message, param="tool_choice", code="unsupported_parameter")
+        if choice.name is not None:
+            return {"type": "function", "function": {"name": choice.name}}
+        return "required" if choice.type == "any" else choice.type
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int = Field(ge=0, examples=[64], description="Capped at the end of the context.")
+    stop_sequences: list[str] | None = None
+    stream: bool = False
+
+    def as_chat(self) -> Json:
+        own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences, "stream": self.stream}
+        return super().as_chat() | own

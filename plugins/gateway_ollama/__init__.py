@@ -1,0 +1,130 @@
+"""Ollama's routes under `/api`. A request becomes a chat, so every feature works here."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from pydantic import BaseModel
+
+from gateway import (
+    Endpoint,
+    Exchange,
+    Gateway,
+    GatewayError,
+    Generation,
+    RequestError,
+    Texts,
+    UnsupportedError,
+    Usage,
+    Vectors,
+    hookimpl,
+)
+from gateway_ollama.catalogue import Catalogue, ShowRequest
+from gateway_ollama.options import SPELLINGS
+from gateway_ollama.reply import ReplyWriter, nanoseconds_since
+from gateway_ollama.requests import ChatRequest, EmbedRequest, GenerateRequest, OneEmbeddingRequest
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+API_VERSION = "0.12.11"
+"""Clients choose their features by it. This release of Ollama's has the fields that are served."""
+NOT_MANAGED = "This server's models are set by its operator, in its configuration."
+
+
+class Anything(BaseModel, extra="allow"):
+    pass
+
+
+class Ollama:
+    @hookimpl
+    def gateway_routes(self, app: "FastAPI", gateway: Gateway) -> None:
+        from fastapi.responses import JSONResponse
+
+        self._catalogue = Catalogue(gateway)
+
+        # Not an endpoint, since its body is not JSON.
+        @app.api_route("/api/blobs/{digest}", methods=["POST", "HEAD"], include_in_schema=False)
+        async def blobs() -> JSONResponse:
+            return JSONResponse({"error": NOT_MANAGED}, 400)
+
+    @hookimpl
+    def gateway_endpoints(self) -> list[Endpoint[Any]]:
+        def route(
+            name: str,
+            body: type[BaseModel],
+            respond: Callable[[Exchange[Any]], Awaitable[None]],
+            method: Literal["POST", "GET", "DELETE"] = "POST",
+        ) -> Endpoint[Any]:
+            return Endpoint(f"/api/{name}", body, respond, method=method, error_body=_error_body)
+
+        return [
+            route("chat", ChatRequest, self._generate),
+            route("generate", GenerateRequest, self._generate),
+            route("embed", EmbedRequest, self._embed),
+            route("embeddings", OneEmbeddingRequest, self._embed),
+            route("show", ShowRequest, lambda it: self._catalogue.show(it)),
+            route("tags", Anything, lambda it: it.send(self._catalogue.all()), "GET"),
+            route("ps", Anything, lambda it: it.send(self._catalogue.loaded()), "GET"),
+            route("version", Anything, lambda it: it.send({"version": API_VERSION}), "GET"),
+            *(route(name, Anything, _refuse) for name in ("pull", "push", "create", "copy")),
+            route("delete", Anything, _refuse, "DELETE"),
+        ]
+
+    async def _generate(self, exchange: Exchange[ChatRequest | GenerateRequest]) -> None:
+        body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
+        writer = ReplyWriter(body, exchange.arrived_at)
+        if body.is_empty():
+            if body.keep_alive in (0, "0", "0s"):
+                raise RequestError(f"keep_alive: {NOT_MANAGED}", param="keep_alive")
+            with suppress(UnsupportedError):  # A remote model has nothing to load.
+                async with exchange.prepare(Generation("", model)):
+                    pass
+            return await exchange.send(writer.loaded())
+        with exchange.naming(SPELLINGS | body.spellings):
+            generation = exchange.read_translation(body.translated() | {"model": model})
+            generation = replace(
+                generation,
+                sampling=generation.sampling.extract(max_tokens=None),
+                logprobs=body.top_logprobs if body.logprobs else None,
+            )
+            async with exchange.generate(generation) as [reply]:
+                exchange.omit(*body.omitted())
+                if not body.stream:
+                    return await exchange.send(await writer.whole(reply.events))
+                async with exchange.stream("ndjson") as send:
+                    async for line in writer.lines(reply.events):
+                        await send(line)
+
+    async def _embed(self, exchange: Exchange[EmbedRequest | OneEmbeddingRequest]) -> None:
+        body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
+        # A backend that cuts no text refuses a long one, or its server does as it sees fit.
+        fields = {"truncate_prompt_tokens": -1} if body.truncate else {}
+        generation = Generation(Texts(body.texts()), model, dialect="ollama", fields=fields)
+        with exchange.naming(body.spellings):
+            async with exchange.generate(replace(generation, stream=False)) as [reply]:
+                events = [event async for event in reply.events]
+        exchange.omit(*body.omitted())
+        [vectors] = (each for each in events if isinstance(each, Vectors))
+        rows = vectors.normalized(body.dimensions).tolist()
+        if isinstance(body, OneEmbeddingRequest):
+            return await exchange.send({"embedding": rows[0]})
+        await exchange.send(
+            {
+                "model": body.model,
+                "embeddings": rows,
+                "total_duration": nanoseconds_since(exchange.arrived_at),
+                "prompt_eval_count": sum(
+                    it.prompt_tokens for it in events if isinstance(it, Usage)
+                ),
+            }
+        )
+
+
+async def _refuse(exchange: Exchange[Anything]) -> NoReturn:
+    raise RequestError(NOT_MANAGED, code="unsupported_route")
+
+
+def _error_body(error: GatewayError) -> dict[str, Any]:
+    return {"error": str(error)}

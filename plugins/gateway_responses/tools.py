@@ -1,0 +1,141 @@
+"""A request's tools as a chat's functions, and the way back from a call to its tool."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gateway_responses.grammars import GrammarError, lark_as_regex
+from gateway_responses.items import CUSTOM_KEY, Json, flat_name, refusal
+
+MOST_TOOLS = 2048
+MOST_PATTERN_BYTES = 2**18
+# OpenAI runs these, or its models know them without a schema.
+BUILT_IN = re.compile(
+    r"(web_search|computer)\w{0,32}|file_search|code_interpreter|image_generation|mcp|tool_search"
+    r"|(local_)?shell|apply_patch|programmatic_tool_calling"
+)
+# The result is the client's to make, and every tool is shown from the start.
+IDLE_KEYS = {"type", "output_schema", "defer_loading"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a function of the chat stands for."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolbox:
+    def __init__(self, tools: list[Json]) -> None:
+        self.functions: list[Json] = []
+        self.omitted: list[str] = []
+        self.spellings: dict[str, str] = {}
+        self._targets: dict[str, Target] = {}
+        self._room = MOST_PATTERN_BYTES
+        for at, tool in enumerate(tools):
+            if _is_built_in(tool):
+                self.omitted.append(tool["type"])
+            elif tool.get("type") == "namespace":
+                self._add_namespace(tool, f"tools[{at}]")
+            else:
+                self._add(tool, f"tools[{at}]")
+
+    def target(self, function: str) -> Target:
+        return self._targets.get(function, Target(function))
+
+    def choice(self, choice: str | Json) -> str | Json:
+        match choice:
+            case {"type": "allowed_tools", "tools": list(tools), **rest}:
+                allowed = [
+                    each
+                    for at, tool in enumerate(tools)
+                    if not _is_built_in(tool)
+                    for each in self._named(tool, f"tool_choice.tools[{at}]")
+                ]
+                if allowed or not tools:
+                    return {"type": "allowed_tools", "allowed_tools": {**rest, "tools": allowed}}
+                if rest.get("mode") == "auto":
+                    return "none"
+            case dict() if choice.get("type") == "namespace":
+                return self.choice({"type": "allowed_tools", "mode": "required", "tools": [choice]})
+            case dict() if not _is_built_in(choice):
+                return next(self._named(choice, "tool_choice"))
+            case str() if choice != "required" or self.functions or not self.omitted:
+                return choice
+        problem = "it demands a hosted tool, and this server runs no tools itself"
+        raise refusal("tool_choice", problem, "unsupported_parameter")
+
+    def _named(self, tool: Any, path: str) -> Iterator[Json]:
+        match tool:
+            case {"type": "namespace", "name": str(name)}:
+                names = [key for key, it in self._targets.items() if it.namespace == name] or [name]
+            case {"type": "function" | "custom", "name": str(name)}:
+                within = (key for key, it in self._targets.items() if it.name == name)
+                flat = flat_name(tool.get("namespace"), name)
+                names = [flat if flat != name or flat in self._targets else next(within, name)]
+            case _:
+                raise refusal(path, "should have the type 'function' or 'custom', and a name")
+        return ({"type": "function", "function": {"name": name}} for name in names)
+
+    def _add_namespace(self, namespace: Json, path: str) -> None:
+        name, tools = _string(namespace, "name", path), namespace.get("tools")
+        if not isinstance(tools, list):
+            raise refusal(f"{path}.tools", "should be a list")
+        about = _string(namespace, "description", path, "")
+        for at, tool in enumerate(tools):
+            # The model reads it once, with the first of them.
+            self._add(tool, f"{path}.tools[{at}]", name, "" if at else about)
+
+    def _add(self, tool: Any, path: str, namespace: str | None = None, preface: str = "") -> None:
+        if not isinstance(tool, dict) or tool.get("type") not in ("function", "custom"):
+            raise refusal(f"{path}.type", "should be 'function', 'custom' or 'namespace'")
+        if len(self.functions) == MOST_TOOLS:
+            raise refusal("tools", f"there are over {MOST_TOOLS}", "limit_exceeded")
+        target = Target(_string(tool, "name", path), namespace, tool["type"] == "custom")
+        function = {key: tool[key] for key in tool if key not in IDLE_KEYS}
+        texts, place = [preface, _string(tool, "description", path, "")], len(self.functions)
+        if target.is_custom:
+            parameters, rules = self._custom(function.pop("format", None), f"{path}.format")
+            function |= {"parameters": parameters, "strict": True}
+            texts.append(rules)
+            self.spellings[rf"tools\[{place}\]\.function\.parameters"] = f"{path}.format"
+        function["name"] = name = flat_name(namespace, target.name)
+        function["description"] = "\n".join(filter(None, texts)) or None
+        self.spellings[rf"tools\[{place}\]\.function"] = path
+        self.functions.append({"type": "function", "function": function})
+        self._targets[name] = target
+
+    def _custom(self, format: Any, path: str) -> tuple[Json, str]:
+        """A schema of one string, which every model's calls can carry, and words about it."""
+        match format:
+            case None | {"type": "text"}:
+                return _one_string({}), ""
+            case {"type": "grammar", "syntax": "regex" | "lark" as syntax, "definition": str(text)}:
+                try:
+                    regex = lark_as_regex(text, self._room) if syntax == "lark" else text
+                except GrammarError as error:
+                    raise refusal(f"{path}.definition", str(error)) from None
+                self._room -= len(text) + len(regex)
+                schema = _one_string({"pattern": f"^(?:{regex})$"})
+                rules = f"`{CUSTOM_KEY}` must follow this {syntax} grammar:\n{text}"
+                return schema | {"x-shown-as": _one_string({})}, rules
+        raise refusal(path, "should be text, or a grammar with a `syntax` and a `definition`")
+
+
+def _one_string(keywords: Json) -> Json:
+    properties = {CUSTOM_KEY: {"type": "string", **keywords}}
+    closed = {"required": [CUSTOM_KEY], "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def _is_built_in(tool: Any) -> bool:
+    return isinstance(tool, dict) and bool(BUILT_IN.fullmatch(str(tool.get("type"))))
+
+
+def _string(tool: Json, key: str, path: str, default: str | None = None) -> str:
+    if not isinstance(value := default if tool.get(key) is None else tool[key], str):
+        raise refusal(f"{path}.{key}", "should be a string")
+    return value
