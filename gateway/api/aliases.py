@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from gateway.api.known_fields import FEATURES, asks_for_nothing
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError
+
+Spellings: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
 ALIASES = {
     "function_call": "tool_choice",
@@ -18,7 +20,9 @@ ALIASES = {
 }
 
 
-def resolve_aliases(data: dict[str, Any], is_known: Callable[[str], bool]) -> dict[str, Any]:
+def resolve_aliases(
+    data: dict[str, Any], is_known: Callable[[str], bool], *, is_lenient: bool
+) -> dict[str, Any]:
     """A name that the route or a plugin declares is no alias."""
     data, spellings = dict(data), current_request().spellings
     for alias, name in ALIASES.items():
@@ -29,10 +33,14 @@ def resolve_aliases(data: dict[str, Any], is_known: Callable[[str], bool]) -> di
         if is_idle and (name in data or alias != "function_call"):
             continue
         if name in data:
+            if data[name] == value or (is_lenient and alias not in FEATURES):
+                continue
             raise RequestError(f"{alias}: it means {name}. Give only one.", param=alias)
         if alias == "functions" and isinstance(value, list):
             value = [{"type": "function", "function": each} for each in value]
-            data["parallel_tool_calls"] = False
+            if data.setdefault("parallel_tool_calls", False):
+                message = "parallel_tool_calls: with `functions`, a reply has one call."
+                raise RequestError(message, param="parallel_tool_calls")
         elif alias == "function_call" and isinstance(value, dict):
             value = {"type": "function", "function": value}
         data[name] = value
@@ -40,7 +48,7 @@ def resolve_aliases(data: dict[str, Any], is_known: Callable[[str], bool]) -> di
     return data
 
 
-def respell(error: GatewayError, spellings: Mapping[str, str]) -> None:
+def respell(error: GatewayError, spellings: Spellings) -> None:
     """Makes an error name its field as the client does. The first pattern that fits applies."""
     for pattern, spelling in spellings.items() if (param := error.param) else ():
         if (own := re.sub(rf"^(?:{pattern})(?!\w)", spelling, str(param))) == param:

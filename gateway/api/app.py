@@ -22,6 +22,12 @@ from gateway.plugins.manager import plugin_label
 
 logger = logging.getLogger("gateway")
 
+# The built-ins' routes of the first release. A user's plugin may predate any other, and keeps it.
+FIRST_ROUTES = {
+    *("/v1/responses", "/v1/embeddings", "/tokenize", "/detokenize"),
+    *("/generate", "/chat", "/abort_request"),
+}
+
 
 def create_app(gateway: Core) -> FastAPI:
     app = FastAPIOffline(
@@ -31,24 +37,25 @@ def create_app(gateway: Core) -> FastAPI:
         redoc_url=None,
         static_url="/docs/static",
     )
-    app.state.endpoints = []
+    app.state.error_bodies = []
     handle_errors(app)
     for endpoint in reply.endpoints(gateway.settings.limits):
         add_endpoint(app, gateway, endpoint, "The server")
     models.add_routes(app, gateway)
     operations.add_routes(app, gateway)
-    offered = dict(gateway.plugins.gather("gateway_endpoints"))
-    yielding = {it: offered.pop(it) for it in list(offered) if gateway.plugins.found[it].yields}
-    for plugin, endpoints in offered.items():
+    yielding = []
+    for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):
         for endpoint in endpoints:
-            add_endpoint(app, gateway, endpoint, plugin_label(plugin))
-    list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
-    for plugin, endpoints in yielding.items():
-        for endpoint in endpoints:
-            if is_taken(app, endpoint):
-                logger.warning("Another plugin has %s, so '%s' leaves it.", endpoint.path, plugin)
+            if gateway.plugins.found[plugin].is_built_in and endpoint.path not in FIRST_ROUTES:
+                yielding.append((plugin, endpoint))
             else:
                 add_endpoint(app, gateway, endpoint, plugin_label(plugin))
+    list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
+    for plugin, endpoint in yielding:
+        if is_taken(app, endpoint):
+            logger.warning("Another plugin has %s, so '%s' leaves it.", endpoint.path, plugin)
+        else:
+            add_endpoint(app, gateway, endpoint, plugin_label(plugin))
     return app
 
 

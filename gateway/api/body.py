@@ -51,7 +51,9 @@ class BodyReader(Generic[ModelT]):
 
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
-        data = resolve_aliases(without_nulls(data), self._known.__contains__)
+        data = without_nulls(data)
+        if self._fields:  # Other bodies are a plugin's own, with their own meanings.
+            data = resolve_aliases(data, self.takes, is_lenient=self._ignore_unknown)
         for name in data:
             if not self.takes(name):
                 self._check_unclaimed(name, data[name])

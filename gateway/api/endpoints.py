@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
+from starlette.routing import Match
 
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
@@ -26,15 +27,15 @@ JSON = "application/json"
 
 
 def is_taken(app: FastAPI, endpoint: Endpoint[Any]) -> bool:
-    return any(
-        getattr(route, "path", None) == endpoint.path
-        and endpoint.method in getattr(route, "methods", ())
-        for route in app.routes
-    )
+    """Whether an earlier route would get its requests."""
+    scope = {"type": "http", "path": endpoint.path, "method": endpoint.method, "headers": []}
+    return any(route.matches(scope)[0] is Match.FULL for route in app.routes)
 
 
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
-    if is_taken(app, endpoint):
+    if is_taken(app, endpoint) and any(
+        getattr(it, "path", None) == endpoint.path for it in app.routes
+    ):
         raise StartupError(f"{owner} adds a second route {endpoint.path}.")
     limits = gateway.settings.limits
     reader = BodyReader(
@@ -44,10 +45,12 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
     )
 
+    has_body = endpoint.method == "POST"
+
     async def create(request: Request) -> Response:
         arrived_at = time.monotonic()
         request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
-        if endpoint.method == "POST":
+        if has_body:
             async with _in_time(arrived_at, limits):
                 body, fields = await _read_body(request, reader, limits)
         else:
@@ -66,14 +69,15 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
 
     name = endpoint.path.strip("/").removeprefix("v1/")
     app.add_api_route(endpoint.path, create, methods=[endpoint.method], name=name)
-    app.state.endpoints.append(endpoint)
+    if endpoint.error_body:
+        app.state.error_bodies.append((app.routes[-1], endpoint.error_body))
     describe_others = app.openapi
 
     def describe() -> dict[str, Any]:
         """On demand, since it would take most of the time of start-up."""
         description = describe_others()
         operation = description["paths"][endpoint.path][endpoint.method.lower()]
-        if endpoint.method != "POST":
+        if not has_body:
             operation["parameters"] = _describe_url(endpoint)
         elif "requestBody" not in operation:
             operation["requestBody"] = _describe_body(reader.documented(), endpoint.path)

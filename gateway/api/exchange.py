@@ -1,7 +1,7 @@
 """One request and its response, as a dialect sees them. The core's dialects and plugins' alike."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -13,8 +13,9 @@ from hashlib import sha256
 from typing import Any, Generic, Literal
 from urllib.parse import quote
 
-from gateway.api.aliases import respell
+from gateway.api.aliases import Spellings, respell
 from gateway.api.body import BodyReader
+from gateway.api.known_fields import FEATURES, asks_for_nothing
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.request import GenerationRequest
@@ -96,15 +97,17 @@ class Exchange(Generic[ModelT]):
 
         Those that `body` has too, even as None, are refused. With a `prompt`, it is a completion.
         """
-        further = self.body.model_extra or {}
+        further = dict(self.body.model_extra or {})
         for name in further.keys() & body.keys():
+            if name in FEATURES and asks_for_nothing(name, further.pop(name)):
+                continue
             raise RequestError(f"Unknown field '{name}'.", param=name, code="unknown_parameter")
         is_chat = body.get("prompt") is None
         return self._read(ChatRequest if is_chat else CompletionRequest, body | further)
 
     @contextmanager
-    def naming(self, spellings: Mapping[str, str]) -> Iterator[None]:
-        """Renames the field in an error: from a regex for the start of its path, to a template."""
+    def naming(self, spellings: Spellings) -> Iterator[None]:
+        """Renames the field in an error: from a regex for the start of its path, as in `re.sub`."""
         try:
             yield
         except GatewayError as error:
@@ -155,4 +158,4 @@ class Endpoint(Generic[ModelT]):
     method: Literal["POST", "GET", "DELETE"] = "POST"
     """Except for a POST, `body` is read from the strings of the path and the query."""
     error_body: Callable[[GatewayError], dict[str, Any]] | None = None
-    """The JSON for any error on this path. By default it is OpenAI's."""
+    """The JSON for any error on this route. By default it is OpenAI's."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from gateway.errors import SettingError, StartupError, suggest
 
-# A user's plugin may predate these built-ins, so they give up a name, a field or a route to it.
+# A user's plugin may predate these built-ins, so they give up their name and their fields to it.
 YIELDING = {
     *("bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"),
     *("anthropic", "ollama", "token_details"),
@@ -27,6 +27,10 @@ class Found:
     section: Mapping[str, Any] | None = field(default_factory=dict)
     """None if the plugin is off."""
     yields: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin.startswith("pluggable-gateway ")
 
 
 def discover(

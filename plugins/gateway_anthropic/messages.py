@@ -76,9 +76,10 @@ class ToolResult(Cacheable):
     tool_use_id: str
     content: Texts = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def as_message(self) -> Json:
-        text = "Error: " * self.is_error + _joined(self.content)
+        text = "Error: " * (self.is_error or self.status == "failed") + _joined(self.content)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 

@@ -43,6 +43,8 @@ class MessageWriter:
             yield each
         stop = last.stop_string if last.stop_string in self._stops else None
         reason = STOP_REASONS.get(last.finish_reason or "", "stop_sequence" if stop else "end_turn")
+        if self._calls and reason == "end_turn":  # OpenAI says `stop` after a call that was forced.
+            reason = "tool_use"
         ending = {"stop_reason": reason, "stop_sequence": stop}
         yield {"type": "message_delta", "delta": ending, "usage": _usage(usage)}
         yield {"type": "message_stop"}
@@ -66,7 +68,8 @@ class MessageWriter:
                 block[block["type"]] = "".join(pieces[at])
                 continue
             with suppress(ValueError):  # A call that was cut short has what is complete of it.
-                block["input"] = from_json("".join(pieces[at]), allow_partial=True)
+                if isinstance(input := from_json("".join(pieces[at]), allow_partial=True), dict):
+                    block["input"] = input
         return message
 
     def _start(self, prompt_tokens: int) -> Json:

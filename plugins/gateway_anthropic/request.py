@@ -4,7 +4,15 @@ import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from gateway import RequestError, RequestObject
 from gateway_anthropic.messages import Cacheable, Json, Message, Texts, read_messages
@@ -15,10 +23,11 @@ BUILT_IN = re.compile(r"\w{1,64}_\d{8}|tool_search_\w{1,64}|mcp_toolset")
 # A chat's fields that have another name here, or whose results a message has no place for.
 REFUSED = (
     *("prompt", "max_completion_tokens", "stream_options", "functions", "function_call", "echo"),
-    *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"),
+    *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids", "token_events"),
 )
 SPELLINGS = {
     r"messages\[.*": "messages",
+    r"continue_final_message": "messages",
     r"stop": "stop_sequences",
     r"tool_choice\.function": "tool_choice",
     r"parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
@@ -36,7 +45,14 @@ class Tool(Cacheable):
     strict: bool = False
     defer_loading: bool = Field(False, description="Every tool is shown from the start.")
     eager_input_streaming: bool = Field(False, description="Input always streams as it is made.")
-    allowed_callers: list[str] = []
+    allowed_callers: list[str] = ["direct"]
+
+    @field_validator("allowed_callers")
+    @classmethod
+    def _is_direct(cls, callers: list[str]) -> list[str]:
+        if "direct" not in callers:
+            raise ValueError("no code runs here, so the model must call it 'direct'")
+        return callers
 
     def as_function(self) -> Json:
         examples = (f"Example: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
@@ -108,7 +124,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
         messages = list(read_messages(self.system, self.messages))
         last: Json = messages[-1] if messages else {"role": None}
         if continues := last["role"] == "assistant" and "tool_calls" not in last:
-            continues = bool(last["content"])
+            continues = bool(last["content"] or "reasoning_content" in last)
             del messages[len(messages) - (not continues) :]
         format, choice = self.output_config.format, self.tool_choice
         return dict.fromkeys(REFUSED) | {
@@ -135,13 +151,12 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
         tools = [each.name or each.type for each in self.tools if isinstance(each, BuiltInTool)]
         return [*tools, *(["context_management"] if self.context_management else [])]
 
-    def spellings(self) -> dict[str, str]:
-        places = (at for at, tool in enumerate(self.tools) if isinstance(tool, Tool))
-        return SPELLINGS | {
-            rf"tools\[{at}\]\.function{theirs}": f"tools[{place}]{ours}"
-            for at, place in enumerate(places)
-            for theirs, ours in ((r"\.parameters", ".input_schema"), ("", ""))
-        }
+    def spellings(self) -> dict[str, Any]:
+        def path_of(found: re.Match[str]) -> str:
+            places = [at for at, tool in enumerate(self.tools) if isinstance(tool, Tool)]
+            return f"tools[{places[int(found[1])]}]" + ".input_schema" * bool(found[2])
+
+        return {r"tools\[(\d+)\]\.function(\.parameters)?": path_of, **SPELLINGS}
 
     def _forbids_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.type == "disabled"

@@ -1,5 +1,6 @@
 """Ollama's routes under `/api`. A request becomes a chat, so every feature works here."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -38,7 +39,7 @@ class Anything(BaseModel, extra="allow"):
 
 
 class Ollama:
-    @hookimpl
+    @hookimpl(trylast=True)
     def gateway_routes(self, app: "FastAPI", gateway: Gateway) -> None:
         from fastapi.responses import JSONResponse
 
@@ -76,11 +77,14 @@ class Ollama:
         body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
         writer = ReplyWriter(body, exchange.arrived_at)
         if body.is_empty():
-            if body.keep_alive in (0, "0", "0s"):
+            for name in body.model_extra or ():
+                raise RequestError(f"{name}: there is no prompt for it to apply to.", param=name)
+            if re.fullmatch(r"0+(\.0*)?[a-z]*", str(body.keep_alive)):
                 raise RequestError(f"keep_alive: {NOT_MANAGED}", param="keep_alive")
             with suppress(UnsupportedError):  # A remote model has nothing to load.
                 async with exchange.prepare(Generation("", model)):
                     pass
+            exchange.omit(*body.omitted())
             return await exchange.send(writer.loaded())
         with exchange.naming(SPELLINGS | body.spellings):
             generation = exchange.read_translation(body.translated() | {"model": model})

@@ -47,7 +47,8 @@ class ReplyWriter:
             elif isinstance(event, Delta):
                 if self._began_at == self._arrived_at:
                     self._began_at = time.monotonic()
-                yield event
+                refusal = event.extra.get("delta", {}).get("refusal")
+                yield replace(event, text=event.text + refusal) if refusal else event
 
     def _line(self, delta: Delta, calls: list[Json] | None = None) -> Json:
         body, thought = self._body, delta.extra.get("delta", {}).get("reasoning_content")
@@ -82,10 +83,11 @@ def nanoseconds_since(moment: float) -> int:
 
 
 def _calls(whole: Delta) -> Iterator[Json]:
+    is_cut = whole.finish_reason == "length"
     for call in whole.extra.get("delta", {}).get("tool_calls", ()):
         function = call["function"]
         with suppress(ValueError):  # It was cut short, as `done_reason` says.
-            arguments = from_json(function["arguments"])
+            arguments = from_json(function["arguments"] or ("" if is_cut else "{}"))
             own = {"index": call["index"], "name": function["name"], "arguments": arguments}
             yield {"id": call["id"], "function": own}
 

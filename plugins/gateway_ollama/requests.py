@@ -15,7 +15,7 @@ MOST_CALLS = 1024
 # A chat's fields that have another name here, or whose results a reply has no place for.
 REFUSED = (
     *("prompt", "prompt_embeds", "messages", "max_completion_tokens", "stream_options", "echo"),
-    *("functions", "function_call", "prompt_logprobs", "return_token_ids"),
+    *("functions", "function_call", "prompt_logprobs", "return_token_ids", "token_events"),
 )
 SPELLINGS = {r"response_format.*": "format", r"reasoning_effort": "think"}
 
@@ -88,7 +88,7 @@ class Message(RequestObject):
 
 
 class ChatRequest(TextRequest):
-    spellings: ClassVar = SPELLINGS
+    spellings: ClassVar = SPELLINGS | {"continue_final_message": "messages"}
 
     messages: list[Message] = Field([], examples=[[{"role": "user", "content": "Hello!"}]])
     tools: list[Json] = []
@@ -122,8 +122,9 @@ class GenerateRequest(TextRequest):
 
     def translated(self) -> Json:
         shared = super().translated() | {"tools": None}
-        if self.raw and self.system:
-            raise RequestError("system: a raw prompt has no place for it.", param="system")
+        for name in ("system", "think") if self.raw else ():
+            if getattr(self, name):
+                raise RequestError(f"{name}: a raw prompt has no place for it.", param=name)
         if self.raw:
             return shared | {"prompt": self.prompt}
         turns = {"system": self.system, "user": self.prompt}.items()

@@ -15,7 +15,7 @@ from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
 from gateway_responses.response import ResponseWriter
 from gateway_responses.store import Store
 from gateway_responses.stored_routes import stored_routes
-from gateway_responses.tools import Toolbox
+from gateway_responses.tools import FUNCTION_PATH, Toolbox
 
 
 class Responses:
@@ -48,7 +48,7 @@ class Responses:
         body = exchange.body
         items, tools, chat = await self._translate(exchange)
         keep = partial(self._store.add, exchange.key_digest, items) if body.store else None
-        naming = partial(exchange.naming, tools.spellings | SPELLINGS)
+        naming = partial(exchange.naming, _spellings(tools))
         with naming():
             async with exchange.generate(exchange.read_translation(chat)) as [reply]:
                 writer = ResponseWriter(body, tools, reply, keep)
@@ -67,7 +67,7 @@ class Responses:
 
     async def _count(self, exchange: Exchange[ResponseRequest]) -> None:
         _, tools, chat = await self._translate(exchange)
-        with exchange.naming(tools.spellings | SPELLINGS):
+        with exchange.naming(_spellings(tools)):
             count = await exchange.count_tokens(exchange.read_translation(chat))
         await exchange.send({"object": "response.input_tokens", "input_tokens": count})
 
@@ -76,6 +76,14 @@ class Responses:
     ) -> tuple[list[Json], Toolbox, Json]:
         body = exchange.body
         earlier, own = await whole_input(body, self._store, exchange.key_digest)
-        tools = await asyncio.to_thread(Toolbox, body.tools) if body.tools else Toolbox([])
+
+        def translate() -> tuple[Toolbox, Json]:
+            return (tools := Toolbox(body.tools)), as_chat(body, earlier, own, tools)
+
+        tools, chat = await asyncio.to_thread(translate)
         exchange.omit(*tools.omitted)
-        return [*earlier, *own], tools, as_chat(body, earlier, own, tools)
+        return [*earlier, *own], tools, chat
+
+
+def _spellings(tools: Toolbox) -> dict[str, Any]:
+    return {FUNCTION_PATH: tools.path_of, **SPELLINGS}

@@ -5,8 +5,8 @@ regex can be held to through all of those, and a grammar's lexer cannot. Recursi
 every text that matches is in the grammar, and only deep nesting is lost.
 """
 
-import json
 import re
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,31 +14,47 @@ if TYPE_CHECKING:
 
 MOST_DEFINITION_BYTES = 2**15
 MOST_REGEX_BYTES = 2**15
-MOST_STEPS = 2**16
+MOST_STEPS = 2**15
+BYTES_IN_A_STEP = 256
 DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+ESCAPE = re.compile(r"\\(x\w\w|u\w{4}|U000\w{5}|.)")
+ESCAPED = dict(zip('nrtfb"/\\', '\n\r\t\f\b"/\\', strict=True))
 OTHER_IMPORT = re.compile(r"%import(?![ \t]*common[ \t]*[.(])")  # It would read a file.
-# Lark's own looks behind, which no token mask can do.
-ESCAPED_STRING = r'"(?:[^"\\\n]|\\.)*"'
+# The two halves of `common.ESCAPED_STRING` are lazy and look behind, which no token mask can do.
+STRING_HALVES = r"(?:.*?)(?:(?<!\\)(\\\\)*?)"
+STRING_INSIDE = r'(?:[^"\\\n]|\\.)*'
 
 
 class GrammarError(Exception):
     pass
 
 
-def lark_as_regex(definition: str, room: int) -> str:
-    """`room` is how many bytes the request's earlier grammars have left."""
+@dataclass
+class Budget:
+    """What is left for the grammars of one request."""
+
+    grammars: int = 64
+    bytes: int = 2**17
+    steps: int = 4 * MOST_STEPS
+
+
+def lark_as_regex(definition: str, budget: Budget) -> str:
     from lark.exceptions import LarkError
     from lark.load_grammar import load_grammar
 
-    if len(definition) > min(MOST_DEFINITION_BYTES, room):
-        raise GrammarError(f"it is over {MOST_DEFINITION_BYTES} bytes, or the tools have too many")
+    budget.grammars, budget.bytes = budget.grammars - 1, budget.bytes - len(definition)
+    if len(definition) > MOST_DEFINITION_BYTES:
+        raise GrammarError(f"it is over {MOST_DEFINITION_BYTES} bytes")
+    if min(budget.grammars, budget.bytes, budget.steps) < 0:
+        raise GrammarError("the request's grammars are too many, or too large together")
     if OTHER_IMPORT.search(definition):
         raise GrammarError("it can import only from `common`")
     try:
         grammar, _ = load_grammar(definition, "<definition>", [], False)  # type: ignore[no-untyped-call]
-    except (LarkError, OSError, RecursionError, AssertionError) as error:
-        raise GrammarError(str(error).strip().partition("\n")[0][:300]) from None
-    unroller, regex = Unroller(grammar, min(MOST_REGEX_BYTES, room)), None
+    except (LarkError, OSError, RecursionError, AssertionError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise GrammarError(reason or "it is not a grammar that Lark takes") from None
+    unroller, regex = Unroller(grammar), None
     for depth in DEPTHS:
         try:
             regex = unroller.start(depth)
@@ -46,22 +62,23 @@ def lark_as_regex(definition: str, room: int) -> str:
             break
         if not unroller.has_cut:
             break
+    budget.steps -= unroller.steps
     if regex is None:
         raise GrammarError("it is too large, or it has no text that ends")
-    return regex
+    return regex.replace(STRING_HALVES, STRING_INSIDE)
 
 
 class Unroller:
     """Its methods give None for a part that has no text within the depth."""
 
-    def __init__(self, grammar: "Grammar", most_bytes: int) -> None:
+    def __init__(self, grammar: "Grammar") -> None:
         self.has_cut = False
-        self._most_bytes = most_bytes
+        self.steps = 0
         self._rules = {str(name): tree for name, _, tree, _ in grammar.rule_defs}
         self._terminals = {str(name): tree for name, (tree, _) in grammar.term_defs}
         self._ignored = list(grammar.ignore)
         self._open: list[str] = []
-        self._depth = self._steps = 0
+        self._depth = 0
         self._gap = ""
 
     def start(self, depth: int) -> str | None:
@@ -84,13 +101,13 @@ class Unroller:
         return regex
 
     def _terminal(self, name: str) -> str | None:
-        return ESCAPED_STRING if name == "ESCAPED_STRING" else self._node(self._terminals[name], "")
+        return self._node(self._terminals[name], "")
 
     def _node(self, node: Any, gap: str) -> str | None:
         """`gap` is what may follow a terminal."""
-        self._steps += 1
         regex = self._convert(node, gap)
-        if self._steps > MOST_STEPS or len(regex or "") > self._most_bytes:
+        self.steps += 1 + len(regex or "") // BYTES_IN_A_STEP
+        if self.steps > MOST_STEPS or len(regex or "") > MOST_REGEX_BYTES:
             raise OverflowError
         return regex
 
@@ -130,13 +147,13 @@ def _repeated(regex: str | None, count: str) -> str | None:
 
 def _text(literal: str) -> str:
     try:
-        return str(json.loads(re.sub(r"\\(x|\\)", _json_escape, literal), strict=False))
-    except ValueError:
-        raise GrammarError(f"the string {literal[:100]} has an unknown escape") from None
+        return ESCAPE.sub(_unescaped, literal[1:-1]).encode().decode()
+    except (KeyError, ValueError):
+        raise GrammarError(f"the string {literal[:100]} has a bad escape") from None
 
 
-def _json_escape(found: re.Match[str]) -> str:
-    return r"\u00" if found[1] == "x" else found[0]
+def _unescaped(found: re.Match[str]) -> str:
+    return chr(int(found[1][1:], 16)) if found[1][1:] else ESCAPED[found[1]]
 
 
 def _escaped(text: str) -> str:

@@ -1,5 +1,8 @@
 """Fills in what a request leaves to the store: an earlier response's items, and references."""
 
+import asyncio
+import json
+
 from gateway_responses.items import Json, refusal
 from gateway_responses.request import MOST_ITEMS, ResponseRequest
 from gateway_responses.store import MOST_RECALLED_BYTES, Store
@@ -16,7 +19,7 @@ async def whole_input(
     """The items of the conversation so far, and the request's own."""
     own = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     references = {at: _id(item, at) for at, item in enumerate(own) if _is_reference(item)}
-    earlier: list[Json] | None = []
+    earlier: list[tuple[str, bytes]] | None = []
     try:
         if (previous := body.previous_response_id) is not None:
             earlier = await store.items_of(owner, previous, with_output=True)
@@ -31,7 +34,12 @@ async def whole_input(
     for at, id in references.items():
         if id not in found:
             raise refusal(f"input[{at}].id", f"the item '{id[:100]}' {GONE}")
-    return earlier, [found[references[at]] if at in references else it for at, it in enumerate(own)]
+    recalled = (
+        await asyncio.to_thread(lambda: [json.loads(it) for _, it in earlier]) if earlier else []
+    )
+    return recalled, [
+        found[references[at]] if at in references else it for at, it in enumerate(own)
+    ]
 
 
 def _is_reference(item: Json) -> bool:

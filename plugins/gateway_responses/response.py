@@ -185,7 +185,9 @@ class CustomInput:
                     case dict(read) if isinstance(text := read.get(CUSTOM_KEY), str):
                         start, self._given = self._given, max(self._given, len(text))
                         return text[start:]
-        return ""
+        # A remote model may not keep to the schema, and its words must not be lost.
+        is_lost = is_last and CUSTOM_KEY not in self._arguments and self._arguments.endswith("}")
+        return self._arguments if is_lost else ""
 
 
 def _echoed(tool: Json) -> Json:

@@ -82,21 +82,23 @@ class Store:
                 self._thread.submit(self._db.close)
 
     async def add(self, owner: str, inputs: list[Json], response: Json) -> bool:
-        """On disk when it returns. False if it is larger than the whole store."""
+        """On disk when it returns. False if it is larger than its share of the store."""
 
         def add() -> bool:
             groups = (as_listed(inputs), response["output"])
             rows = [(it["id"], at, to_json(it)) for at, items in enumerate(groups) for it in items]
             whole = to_json(response)
             size = len(whole) + ROW_BYTES + sum(len(row[2]) + ROW_BYTES for row in rows)
-            if size > self._max_bytes:
-                return False
-            self._purge(room=size)
+            self._expire()
             values = response["id"], owner, time.time(), size, whole
             insert = "INSERT INTO responses VALUES (NULL, ?, ?, ?, ?, ?)"
             number = self._db.execute(insert, values).lastrowid
             insert = "INSERT INTO items VALUES (?, ?, ?, ?, ?)"
             self._db.executemany(insert, ((number, owner, *row) for row in rows))
+            self._evict()
+            if not self._db.execute(f"SELECT 1 {ONE}", (owner, response["id"], 0)).fetchone():
+                self._db.rollback()  # So that it costs nothing of what was there.
+                return False
             return True
 
         return await self._transaction(add)
@@ -114,16 +116,22 @@ class Store:
             lambda: self._db.execute(f"DELETE {ONE}", values).rowcount > 0
         )
 
-    async def items_of(self, owner: str, id: str, *, with_output: bool) -> list[Json] | None:
-        def read() -> list[Json] | None:
+    async def items_of(
+        self, owner: str, id: str, *, with_output: bool
+    ) -> list[tuple[str, bytes]] | None:
+        """The id and the JSON of each."""
+
+        def read() -> list[tuple[str, bytes]] | None:
             row = self._db.execute(f"SELECT number {ONE}", (owner, id, self._oldest)).fetchone()
             if not row:
                 return None
-            query = "SELECT json FROM items WHERE response = ? AND is_output <= ? ORDER BY rowid"
-            texts = [text for (text,) in self._db.execute(query, (row[0], with_output))]
-            if with_output and sum(map(len, texts)) > MOST_RECALLED_BYTES:
+            query = (
+                "SELECT id, json FROM items WHERE response = ? AND is_output <= ? ORDER BY rowid"
+            )
+            items = self._db.execute(query, (row[0], with_output)).fetchall()
+            if with_output and sum(len(text) for _, text in items) > MOST_RECALLED_BYTES:
                 raise OverflowError
-            return list(map(json.loads, texts))
+            return items
 
         return await self._transaction(read)
 
@@ -143,16 +151,18 @@ class Store:
     def _oldest(self) -> float:
         return time.time() - self._max_age_seconds
 
-    def _purge(self, room: int = 0) -> None:
+    def _expire(self) -> None:
         self._db.execute("DELETE FROM responses WHERE created <= ?", (self._oldest,))
+
+    def _evict(self) -> None:
         total = "SELECT total(size) FROM owners"
-        while self._db.execute(total).fetchone()[0] + room > self._max_bytes:
+        while self._db.execute(total).fetchone()[0] > self._max_bytes:
             self._db.execute(EVICT)
 
     async def _keep_purging(self) -> None:
         while True:
             with suppress(GatewayError):
-                await self._transaction(self._purge)
+                await self._transaction(self._expire)
             await asyncio.sleep(PURGE_SECONDS)
 
     async def _transaction(self, work: Callable[[], T]) -> T:

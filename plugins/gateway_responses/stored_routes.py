@@ -1,5 +1,6 @@
 """The routes that read and delete stored responses."""
 
+import json
 from functools import partial
 from typing import Any, Literal
 
@@ -54,15 +55,15 @@ async def _list_input(store: Store, exchange: Exchange[Page]) -> None:
     if (items := await store.items_of(exchange.key_digest, page.id, with_output=False)) is None:
         raise _not_found(page)
     items = items if page.order == "asc" else items[::-1]
-    ids = [item["id"] for item in items]
+    ids = [id for id, _ in items]
     if page.after is not None and page.after not in ids:
         raise refusal("after", "the response has no such input item")
     start = 0 if page.after is None else ids.index(page.after) + 1
-    shown = ids[start : (end := start + page.limit)] or [None]
+    shown = ids[start : (end := start + page.limit)] or [""]
     await exchange.send(
         {
             "object": "list",
-            "data": items[start:end],
+            "data": [json.loads(text) for _, text in items[start:end]],
             "first_id": shown[0],
             "last_id": shown[-1],
             "has_more": end < len(items),

@@ -1,15 +1,15 @@
 """A request's tools as a chat's functions, and the way back from a call to its tool."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from gateway_responses.grammars import GrammarError, lark_as_regex
+from gateway_responses.grammars import Budget, GrammarError, lark_as_regex
 from gateway_responses.items import CUSTOM_KEY, Json, flat_name, refusal
 
 MOST_TOOLS = 2048
-MOST_PATTERN_BYTES = 2**18
+MOST_NAME_LENGTH = 128
 # OpenAI runs these, or its models know them without a schema.
 BUILT_IN = re.compile(
     r"(web_search|computer)\w{0,32}|file_search|code_interpreter|image_generation|mcp|tool_search"
@@ -17,6 +17,7 @@ BUILT_IN = re.compile(
 )
 # The result is the client's to make, and every tool is shown from the start.
 IDLE_KEYS = {"type", "output_schema", "defer_loading"}
+FUNCTION_PATH = r"tools\[(\d+)\]\.function(\.parameters)?"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Toolbox:
     def __init__(self, tools: list[Json]) -> None:
         self.functions: list[Json] = []
         self.omitted: list[str] = []
-        self.spellings: dict[str, str] = {}
         self._targets: dict[str, Target] = {}
-        self._room = MOST_PATTERN_BYTES
+        self._by_namespace = defaultdict[str | None, list[str]](list)
+        self._by_name: dict[str, str] = {}
+        self._paths: list[str] = []
+        self._budget = Budget()
         for at, tool in enumerate(tools):
             if _is_built_in(tool):
                 self.omitted.append(tool["type"])
@@ -43,47 +46,55 @@ class Toolbox:
             else:
                 self._add(tool, f"tools[{at}]")
 
+    def path_of(self, found: re.Match[str]) -> str:
+        """For a match of `FUNCTION_PATH`, the tool's path in the request."""
+        place = int(found[1])
+        if found[2] and self.target(self.functions[place]["function"]["name"]).is_custom:
+            return f"{self._paths[place]}.format"
+        return self._paths[place] + (found[2] or "")
+
     def target(self, function: str) -> Target:
         return self._targets.get(function, Target(function))
 
     def choice(self, choice: str | Json) -> str | Json:
         match choice:
             case {"type": "allowed_tools", "tools": list(tools), **rest}:
-                allowed = [
-                    each
-                    for at, tool in enumerate(tools)
-                    if not _is_built_in(tool)
-                    for each in self._named(tool, f"tool_choice.tools[{at}]")
-                ]
-                if allowed or not tools:
+                if len(tools) > MOST_TOOLS:
+                    raise refusal(
+                        "tool_choice.tools", f"there are over {MOST_TOOLS}", "limit_exceeded"
+                    )
+                names: set[str] = set()
+                for at, tool in enumerate(tools):
+                    if not _is_built_in(tool):
+                        names.update(self._named(tool, f"tool_choice.tools[{at}]"))
+                if (allowed := list(map(_function, sorted(names)))) or not tools:
                     return {"type": "allowed_tools", "allowed_tools": {**rest, "tools": allowed}}
                 if rest.get("mode") == "auto":
                     return "none"
             case dict() if choice.get("type") == "namespace":
                 return self.choice({"type": "allowed_tools", "mode": "required", "tools": [choice]})
             case dict() if not _is_built_in(choice):
-                return next(self._named(choice, "tool_choice"))
+                return _function(self._named(choice, "tool_choice")[0])
             case str() if choice != "required" or self.functions or not self.omitted:
                 return choice
         problem = "it demands a hosted tool, and this server runs no tools itself"
         raise refusal("tool_choice", problem, "unsupported_parameter")
 
-    def _named(self, tool: Any, path: str) -> Iterator[Json]:
+    def _named(self, tool: Any, path: str) -> list[str]:
         match tool:
             case {"type": "namespace", "name": str(name)}:
-                names = [key for key, it in self._targets.items() if it.namespace == name] or [name]
+                return self._by_namespace.get(name, [name])
             case {"type": "function" | "custom", "name": str(name)}:
-                within = (key for key, it in self._targets.items() if it.name == name)
                 flat = flat_name(tool.get("namespace"), name)
-                names = [flat if flat != name or flat in self._targets else next(within, name)]
-            case _:
-                raise refusal(path, "should have the type 'function' or 'custom', and a name")
-        return ({"type": "function", "function": {"name": name}} for name in names)
+                return [flat if flat in self._targets else self._by_name.get(flat, flat)]
+        raise refusal(path, "should have the type 'function' or 'custom', and a name")
 
     def _add_namespace(self, namespace: Json, path: str) -> None:
         name, tools = _string(namespace, "name", path), namespace.get("tools")
         if not isinstance(tools, list):
             raise refusal(f"{path}.tools", "should be a list")
+        if len(name) > MOST_NAME_LENGTH:
+            raise refusal(f"{path}.name", f"it has over {MOST_NAME_LENGTH} characters")
         about = _string(namespace, "description", path, "")
         for at, tool in enumerate(tools):
             # The model reads it once, with the first of them.
@@ -96,15 +107,16 @@ class Toolbox:
             raise refusal("tools", f"there are over {MOST_TOOLS}", "limit_exceeded")
         target = Target(_string(tool, "name", path), namespace, tool["type"] == "custom")
         function = {key: tool[key] for key in tool if key not in IDLE_KEYS}
-        texts, place = [preface, _string(tool, "description", path, "")], len(self.functions)
+        texts = [preface, _string(tool, "description", path, "")]
         if target.is_custom:
             parameters, rules = self._custom(function.pop("format", None), f"{path}.format")
             function |= {"parameters": parameters, "strict": True}
             texts.append(rules)
-            self.spellings[rf"tools\[{place}\]\.function\.parameters"] = f"{path}.format"
         function["name"] = name = flat_name(namespace, target.name)
         function["description"] = "\n".join(filter(None, texts)) or None
-        self.spellings[rf"tools\[{place}\]\.function"] = path
+        self._paths.append(path)
+        self._by_namespace[namespace].append(name)
+        self._by_name.setdefault(target.name, name)
         self.functions.append({"type": "function", "function": function})
         self._targets[name] = target
 
@@ -115,14 +127,17 @@ class Toolbox:
                 return _one_string({}), ""
             case {"type": "grammar", "syntax": "regex" | "lark" as syntax, "definition": str(text)}:
                 try:
-                    regex = lark_as_regex(text, self._room) if syntax == "lark" else text
+                    regex = lark_as_regex(text, self._budget) if syntax == "lark" else text
                 except GrammarError as error:
                     raise refusal(f"{path}.definition", str(error)) from None
-                self._room -= len(text) + len(regex)
                 schema = _one_string({"pattern": f"^(?:{regex})$"})
                 rules = f"`{CUSTOM_KEY}` must follow this {syntax} grammar:\n{text}"
                 return schema | {"x-shown-as": _one_string({})}, rules
         raise refusal(path, "should be text, or a grammar with a `syntax` and a `definition`")
+
+
+def _function(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
 
 
 def _one_string(keywords: Json) -> Json:

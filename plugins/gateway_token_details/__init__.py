@@ -1,5 +1,6 @@
 """vLLM's fields for what a reply's text leaves out: ids, the prompt's scores, and hidden tokens."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ from gateway import (
     hookimpl,
 )
 from gateway_token_details.hidden_text import HiddenText
+
+MOST_SCORES = 2**18
 
 
 class Fields(BaseModel, strict=True):
@@ -66,18 +69,19 @@ def gateway_transform(generation: Generation, model: Model) -> Transform | None:
             shows_control=not fields.skip_special_tokens,
             shows_stop=fields.include_stop_str_in_output,
         )
-    return partial(_report, fields, hidden, generation.dialect == "chat")
+    return partial(_report, fields, hidden, generation)
 
 
 async def _report(
-    fields: Fields, hidden: HiddenText | None, is_chat: bool, events: AsyncIterator[Event]
+    fields: Fields, hidden: HiddenText | None, generation: Generation, events: AsyncIterator[Event]
 ) -> AsyncGenerator[Event, None]:
     """As in vLLM, a chat has the prompt's part once, and a completion has it in each choice."""
-    about_prompt: dict[str, Any] = {}
+    is_chat, about_prompt = generation.dialect == "chat", dict[str, Any]()
     begun: set[int] = set()
     async for event in events:
         if isinstance(event, Prompt):
-            about_prompt = _about_prompt(fields, event.tokens)
+            _require_few(fields, len(event.tokens) * (1 if is_chat else generation.sampling.n))
+            about_prompt = await asyncio.to_thread(_about_prompt, fields, event.tokens)
             if is_chat:
                 event, about_prompt = replace(event, extra={**event.extra, **about_prompt}), {}
         elif isinstance(event, Delta):
@@ -88,6 +92,12 @@ async def _report(
                 extra["token_ids"] = [token.id for token in event.tokens]
             event = replace(event, extra=extra)
         yield event
+
+
+def _require_few(fields: Fields, tokens: int) -> None:
+    if fields.prompt_logprobs is not None and tokens * (fields.prompt_logprobs + 1) > MOST_SCORES:
+        message = f"prompt_logprobs: a prompt's choices may have {MOST_SCORES} scores together."
+        raise RequestError(message, param="prompt_logprobs", code="limit_exceeded")
 
 
 def _about_prompt(fields: Fields, tokens: tuple[Token, ...]) -> dict[str, Any]:

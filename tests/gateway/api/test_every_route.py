@@ -125,9 +125,11 @@ def test_a_users_plugin_keeps_a_route_that_a_newer_built_in_has(serve):
 
     def routes(app):
         app.get("/api/tags")(lambda: "mine")
+        app.post("/v1/responses/input_tokens")(lambda: "mine")
 
     own = [Endpoint("/v1/messages", Body, lambda exchange: exchange.send("mine"))]
     client = serve(extra={"mine": plugin(gateway_endpoints=lambda: own, gateway_routes=routes)})
     assert client.http.post("/v1/messages", json={}).json() == "mine"
     assert client.http.get("/api/tags").json() == "mine"
+    assert client.http.post("/v1/responses/input_tokens").json() == "mine"
     assert client.http.get("/api/ps").json()["models"]

@@ -146,7 +146,7 @@ BAD = [
     ("generate", {"suffix": "a"}, "suffix: "),
     ("generate", {"context": [1]}, "context: "),
     ("generate", {"raw": True, "system": "a"}, "system: "),
-    ("generate", {"raw": True, "think": True}, "think "),
+    ("generate", {"raw": True, "think": True}, "think: a raw"),
     ("generate", {"top_logprobs": 1}, "top_logprobs needs"),
     ("embed", {"input": []}, "input: "),
 ]

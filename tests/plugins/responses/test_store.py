@@ -105,8 +105,9 @@ def test_the_key_with_the_most_loses_its_oldest(serve):
     kept = [is_stored(client, each) for each in many]
     assert kept == sorted(kept)
     assert 1 < sum(kept) < 5
-    huge = whole(client, max_output_tokens=1, metadata={"a": "b" * 7000})
-    assert (huge["store"], is_stored(client, huge)) == (False, False)
+    for size in 5200, 7000:  # The first would fit if the other key's went.
+        huge = whole(client, max_output_tokens=1, metadata={"a": "b" * size})
+        assert (huge["store"], is_stored(client, huge)) == (False, False)
     assert is_stored(client, many[-1])
     assert is_stored(client.with_key("two"), few)
 

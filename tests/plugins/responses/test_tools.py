@@ -8,7 +8,8 @@ from itertools import product
 import lark
 import pytest
 
-from gateway_responses.grammars import lark_as_regex
+from gateway_responses.grammars import Budget, lark_as_regex
+from gateway_responses.tools import Toolbox
 from tests.support.agents import HERMES, template
 from tests.support.responses import PATH, SEARCH, TOOL, events, whole
 from tests.support.server import error_in, user, wait_until
@@ -104,7 +105,7 @@ def test_a_custom_tool_takes_free_text_or_is_held_to_its_grammar(agent, source, 
         ('start: start "-" A | A\nA: "a".."b"', "ab-"),
         ('start: ["x"i] "."~2..3 B?\nB: ("]" | "\\\\")+', "X.]\\"),
         ('start: "a" INT+ |\n%import common (INT, WS)\n%ignore WS', "a1 \n"),
-        ('start: ESCAPED_STRING "\\x41"\n%import common.ESCAPED_STRING', '"\\A'),
+        ('start: T "\\x41"\n%import common.ESCAPED_STRING -> T', '"\\A'),
     ],
 )
 def test_a_grammars_regex_takes_the_texts_that_lark_does(definition, letters):
@@ -114,7 +115,7 @@ def test_a_grammars_regex_takes_the_texts_that_lark_does(definition, letters):
         except lark.UnexpectedInput:
             return False
 
-    parser, regex = lark.Lark(definition), re.compile(lark_as_regex(definition, 2**20))
+    parser, regex = lark.Lark(definition), re.compile(lark_as_regex(definition, Budget()))
     texts = ["".join(each) for size in range(6) for each in product(letters, repeat=size)]
     taken = list(filter(parses, texts))
     assert list(filter(regex.fullmatch, texts)) == taken
@@ -134,6 +135,9 @@ DOUBLING = "start: a0\n" + "".join(f"a{n}: a{n + 1} a{n + 1}\n" for n in range(6
         (custom("start: A\n%import .secret.A"), "tools[1].format.definition", "only from `common`"),
         (custom(DOUBLING), "tools[1].format.definition", "too large"),
         (custom("(?<=a)b", "regex"), "tools[1].format", "look"),
+        (custom(r'start: "\ud800"'), "tools[1].format.definition", "bad escape"),
+        (custom(f'start.{"9" * 5000}: "a"'), "tools[1].format.definition", "digits"),
+        ({"type": "namespace", "name": "a" * 999, "tools": [TOOL]}, "tools[1].name", "128"),
         (custom("a", "ebnf"), "tools[1].format", "syntax"),
         (
             {"type": "namespace", "name": "a", "tools": [{**TOOL, "strict": 1}]},
@@ -147,3 +151,17 @@ def test_a_bad_tool_is_named(agent, tool, param, words):
     error = error_in(response, 400)
     assert error["param"] == param
     assert words in error["message"]
+
+
+def test_the_work_for_a_requests_tools_is_bounded(agent):
+    client = agent(HERMES)
+    costly = "start: a0\n" + "".join(f"a{n}: a{n + 1} a{n + 1}\n" for n in range(11)) + "a11:"
+    tools = [custom(costly) | {"name": f"t{n}"} for n in range(60)]
+    error = error_in(client.http.post(PATH, json={"input": "Go", "tools": tools}), 400)
+    assert "too large together" in error["message"]
+    assert int(re.search(r"\d+", error["param"])[0]) < 12
+
+    namespace = {"type": "namespace", "name": "n"}
+    box = Toolbox([namespace | {"tools": [TOOL | {"name": f"t{n}"} for n in range(100)]}])
+    choice = box.choice({"type": "allowed_tools", "mode": "auto", "tools": [namespace] * 2000})
+    assert len(choice["allowed_tools"]["tools"]) == 100

@@ -58,9 +58,10 @@ def test_an_alias_means_its_field_and_is_named_in_errors(serve):
     damped = client.text(**body, repetition_penalty=3)
     assert client.text(**body, repeat_penalty=3) == damped != client.text(**body)
     assert len(damped) == len(client.text(prompt="Go", n_predict=-1)) == 38
-    for fields in {"repeat_penalty": 0}, {"grammar": "("}, {"n_predict": 1, "max_tokens": 1}:
+    for fields in {"repeat_penalty": 0}, {"grammar": "("}, {"n_predict": 1, "max_tokens": 2}:
         error = client.error(prompt="Go", **fields)
         assert error["param"] == next(iter(fields)) == error["message"].partition(":")[0]
+    assert len(client.text(prompt="Go", n_predict=2, max_tokens=2)) == 2
     assert "fill in the middle" in client.error(prompt="Go", suffix="a")["message"]
 
 
@@ -151,6 +152,11 @@ def test_token_ids_come_where_vllm_has_them_even_through_another_gateway(serve):
     behind = serve(ScriptedRunner(context_length=40))
     with running({"models": {"m": {"source": f"{behind.url}/v1"}}}) as front:
         assert len(front.text(prompt="Go", max_tokens=-1)) == 38
+
+
+def test_a_reply_has_a_bounded_number_of_prompt_scores(serve):
+    error = serve().error(prompt="a" * 100, max_tokens=1, n=128, prompt_logprobs=20)
+    assert (error["param"], error["code"]) == ("prompt_logprobs", "limit_exceeded")
 
 
 def test_prompt_logprobs_are_those_of_transformers(mini):
