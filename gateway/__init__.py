@@ -25,6 +25,7 @@ from gateway.errors import GatewayError, RequestError, SettingError, StartupErro
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
 from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.hookspecs import hookimpl
+from gateway.images import Image, SplitImage, Tile, Vision
 from gateway.models.model import Model
 from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
@@ -65,6 +66,7 @@ __all__ = [
     "Generation",
     "GenerationConfig",
     "Generator",
+    "Image",
     "InlineChoice",
     "Logits",
     "LogitsProcessor",
@@ -87,9 +89,11 @@ __all__ = [
     "Sampling",
     "Search",
     "SettingError",
+    "SplitImage",
     "StartupError",
     "Stepper",
     "Texts",
+    "Tile",
     "Token",
     "Tokenizer",
     "TopLogits",
@@ -97,6 +101,7 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "Vectors",
+    "Vision",
     "hookimpl",
     "interleave",
     "read_embeddings",

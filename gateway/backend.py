@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
 from gateway.events import Event
 from gateway.generation import Generation
+from gateway.images import Tile, Vision
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 
@@ -51,6 +52,12 @@ class Feed:
     """Return the logits that follow this many of the last tokens. May be 0."""
     embeddings: Floats | None = None
     """A row to read in place of each token, whose ids are then 0: transformers' `inputs_embeds`."""
+    _: KW_ONLY
+    tile: Tile | None = None
+    """Set if the embeddings are rows of this tile of an image, from `tile_offset` on."""
+    tile_offset: int = 0
+    adapter: str | None = None
+    """One of the runner's `adapters`. A batch may have several, and a sequence keeps to one."""
 
 
 class Runner(ABC):
@@ -64,6 +71,10 @@ class Runner(ABC):
     """Those sizes of the model that it knows, under transformers' names, such as `hidden_size`."""
     sampling_defaults: Mapping[str, float] = {}
     """What the model's publisher recommends, as fields of `Sampling`. For `model_defaults`."""
+    vision: Vision | None = None
+    """Set if it reads images."""
+    adapters: Set[str] = frozenset()
+    """The names of those of the model's `adapters` that it has loaded."""
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -118,6 +129,11 @@ class Generator(ABC):
     """As for a runner, and the context as `max_length`."""
     sampling_defaults: Mapping[str, float] = {}
     """As for a runner."""
+    adapters: Set[str] = frozenset()
+    """As for a runner."""
+    sees_images: bool = False
+    reranks: bool = False
+    """Whether it takes `Texts` that have a `query`."""
     generates: bool = True
     embeds: bool = False
     """Whether it takes `Texts`, and answers them with `Vectors`."""

@@ -29,6 +29,7 @@ from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
 from gateway.request.attempt import Attempt, Reply
 from gateway.request.hooks import HookCaller
+from gateway.request.images import with_image_data
 from gateway.settings.schema import Settings
 
 SECONDS_BETWEEN_TRIES = 30
@@ -147,8 +148,12 @@ class Core(Gateway):
             prompt = getattr(generation.prompt, "messages", generation.prompt)
             context.log_fields.setdefault("prompts", []).append(str(prompt))
         scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
-        generation = replace(generation, cache_scope=scope)
+        adapter = self.registry.adapter(generation.model, context.key)
+        scope = f"{scope}/{adapter}" if adapter else scope
+        generation = replace(generation, cache_scope=scope, adapter=adapter)
         models = await self._choose(generation)
+        if generation.images:
+            generation = await with_image_data(generation, self.settings)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in self._in_turn(models, generation.request_id):
@@ -166,7 +171,10 @@ class Core(Gateway):
     @asynccontextmanager
     async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
         """The first model that would be tried, and what the plugins would give it."""
-        model, *_ = await self._choose(generation)
+        for image in generation.images.values():
+            raise image.refusal("an image's tokens are counted only in a reply's usage")
+        adapter = self.registry.adapter(generation.model, current_request().key)
+        model, *_ = await self._choose(generation := replace(generation, adapter=adapter))
         async with self.attempt(generation, model).prepare() as prepared:
             yield prepared, model
 

@@ -1,7 +1,7 @@
 """A request, normalised: plain data that is the same for every dialect and every backend."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Self, TypeAlias
 from uuid import uuid4
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gateway.images import Image
 from gateway.outline import Outline
 
 Message: TypeAlias = Mapping[str, Any]
@@ -95,6 +96,8 @@ class Texts:
     """Asks for a vector of each text, or of each list of ids, in place of a continuation."""
 
     inputs: tuple[str | tuple[int, ...], ...]
+    query: str | None = field(default=None, kw_only=True)
+    """With this, each text's vector is one value: its relevance to the query."""
 
 
 AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Texts
@@ -127,4 +130,12 @@ class Generation:
     """False if the backend applies a chat template of its own, and parses the reply."""
     outline: Outline = field(default_factory=Outline)
     cache_scope: str = ""
-    """A backend must share cached prefixes only between generations that have the same."""
+    """A backend must share cached prefixes only between generations that have the same.
+
+    With an adapter, it ends with a slash and the adapter's name.
+    """
+    _: KW_ONLY
+    adapter: str | None = None
+    """The name of one of the model's `adapters`."""
+    images: Mapping[str, Image] = field(default_factory=dict)
+    """By the mark that stands for each in the text of a chat's messages."""

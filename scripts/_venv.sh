@@ -28,11 +28,15 @@ ensure_venv() {
         "$python" -m venv "$venv"
     fi
     echo "Installing into $venv." >&2
-    if [[ $extras == *llama-cpp* ]] && ! "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then
+    if [[ $extras == *llama-cpp* ]] && ! "$venv/bin/python" -c 'import llama_cpp.mtmd_cpp' 2>/dev/null; then
         echo "The first install compiles llama.cpp. It needs a C++ compiler and takes minutes." >&2
+        if "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then # A build that cannot read images.
+            "$venv/bin/pip" uninstall --quiet --yes llama-cpp-python
+            "$venv/bin/pip" cache remove llama_cpp_python >/dev/null 2>&1 || true
+        fi
     fi
     # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=on.
-    SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
+    SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
         "$venv/bin/pip" install --quiet --constraint "$constraints" \
         --editable "$root${extras:+[$extras]}" >&2
     for extra in core ${extras//,/ }; do

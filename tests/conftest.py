@@ -27,10 +27,12 @@ MODEL_PATHS = [
     "backends/llama_cpp",
     "backends/tensorrt",
     "backends/torch",
+    "backends/test_adapters.py",
     "backends/test_auto.py",
     "backends/test_conformance.py",
     "backends/test_damage.py",
     "backends/test_folders.py",
+    "backends/test_images.py",
     "backends/test_interchange.py",
     "gateway/api/test_clients.py",
     "gateway/api/test_prompt_embeds.py",
@@ -40,6 +42,7 @@ MODEL_PATHS = [
     "plugins/test_embeddings.py",
     "plugins/test_matrix.py",
     "plugins/test_playground.py",
+    "plugins/test_rerank.py",
 ]
 
 

@@ -1,4 +1,4 @@
-"""What the local embedding models share: a thread, and the way from texts to batches."""
+"""What the local embedding models and rerankers share: a thread, and batches of texts."""
 
 import asyncio
 from abc import abstractmethod
@@ -24,21 +24,28 @@ from gateway import (
     Vectors,
 )
 from gateway_common.recipe import Recipe
+from gateway_common.reranker import (
+    CHARACTERS_FOR_A_TOKEN,
+    PER_DOCUMENT,
+    TRUNCATE,
+    Pair,
+    PairEncoder,
+)
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import Sizes
 
 BATCH_TOKENS = 2048
 # Attention's memory grows with the square of this, so more is left for the asking.
 DEFAULT_CONTEXT_LIMIT = 8192
-TRUNCATE = "truncate_prompt_tokens"
-CHARACTERS_FOR_A_TOKEN = 32  # Far more than real text has.
 
 
 class Embedder(Generator):
     """Requests take turns, a batch each. None shares a batch, so other traffic changes no bit."""
 
-    generates, embeds = False, True
+    generates = False
     tokenizer: Tokenizer
+    separator: tuple[int, ...] = ()
+    """What goes between a reranker's query and a document."""
 
     def __init__(self, settings: ModelSettings, sizes: Sizes, recipe: Recipe, trained: int) -> None:
         if sizes.cache_tokens:
@@ -49,31 +56,36 @@ class Embedder(Generator):
         self._context_length = settings.context_length or usual
         self._batch_tokens = sizes.batch_tokens or BATCH_TOKENS
         self._batch_texts = sizes.max_sequences
+        self.embeds, self.reranks = not recipe.reranks, recipe.reranks
         self._lowercases = recipe.lowercases
         self.architecture = {"max_length": self._context_length}
         self._thread = ModelThread(settings)
 
     @abstractmethod
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        """A row for each. The first is the longest."""
+        """A row for each. The first is the longest. A reranker gets `Pair`s, and gives logits."""
 
     def check_weights(self) -> None:
         try:
-            require_numbers(self._thread.submit(self.embed, [[0]]).result())
+            require_numbers(self._thread.submit(self.embed, [Pair([0])]).result())
         except BaseException:
             self._thread.shutdown()
             raise
 
     async def claims(self, generation: Generation) -> Set[str]:
-        return generation.fields.keys() & {TRUNCATE}
+        return generation.fields.keys() & {TRUNCATE, PER_DOCUMENT}
 
     @asynccontextmanager
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         assert isinstance(generation.prompt, Texts)
-        most = generation.native.get(TRUNCATE)
-        inputs = await asyncio.to_thread(self._encode, generation.prompt, most)
+        texts, cuts = generation.prompt, generation.native
+        if self.reranks:
+            pairs = PairEncoder(self.tokenizer, self.separator, self._context_length)
+            inputs = await asyncio.to_thread(pairs.encode, texts, cuts)
+        else:
+            inputs = await asyncio.to_thread(self._encode, texts, cuts.get(TRUNCATE))
         async with aclosing(self._events(inputs)) as events:
             yield events
 
@@ -87,7 +99,8 @@ class Embedder(Generator):
             if not np.isfinite(rows).all():
                 raise GatewayError("The model's vectors are not numbers. Try a wider precision.")
             found.update(zip(places, rows, strict=True))
-        yield Vectors(np.stack([found[at] for at in range(len(inputs))]))
+        rows = np.stack([found[at] for at in range(len(inputs))])
+        yield Vectors(np.exp(-np.logaddexp(0, -rows)) if self.reranks else rows)  # The sigmoid.
         yield Usage(sum(map(len, inputs)))
 
     def _batches(self, inputs: list[Sequence[int]]) -> Iterator[list[int]]:

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is an embedding model, and how sentence-transformers would run it."""
+"""Whether a checkpoint embeds or reranks, and how sentence-transformers would run it."""
 
 import json
 from dataclasses import dataclass
@@ -27,11 +27,14 @@ class Recipe:
     """None leaves it to a GGUF file."""
     longest: int | None = None
     lowercases: bool = False
+    reranks: bool = False
 
 
 def find_recipe(settings: ModelSettings, pooling: Pooling | None) -> Recipe | None:
     """None for a model that generates text."""
     folder = checkpoint_folder(settings)
+    if not pooling and is_cross_encoder(_read(folder / CONFIG) or {}):
+        return Recipe(reranks=True)
     if not (pooling or (folder / MODULES).exists() or _is_encoder(_read(folder / CONFIG) or {})):
         return None
     if not local_path(settings).is_dir():
@@ -53,6 +56,11 @@ def read_recipe(folder: Path, pooling: Pooling | None = None) -> Recipe:
     own = _read(folder / SETTINGS) or {}
     pooling = pooling or POOLINGS[modes[0] if modes else "mean"]
     return Recipe(pooling, own.get("max_seq_length"), bool(own.get("do_lower_case")))
+
+
+def is_cross_encoder(config: dict[str, Any]) -> bool:
+    [name, *_] = config.get("architectures") or [""]
+    return bool(name.endswith("ForSequenceClassification")) and len(config.get("id2label", ())) == 1
 
 
 def _is_encoder(config: dict[str, Any]) -> bool:

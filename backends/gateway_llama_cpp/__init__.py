@@ -3,7 +3,7 @@
 from fnmatch import fnmatch
 from functools import partial
 
-from gateway import Backend, Fit, Generator, ModelSettings, Runner, hookimpl
+from gateway import Backend, Fit, Generator, ModelSettings, Runner, StartupError, hookimpl
 from gateway_common.extras import missing_extra
 from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
@@ -43,17 +43,30 @@ def _devices() -> str:
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.architecture import read_sampling
-    from gateway_llama_cpp.embedder import LlamaEmbedder, is_for_embedding
+    from gateway_llama_cpp.embedder import LlamaEmbedder, is_a_reranker, is_for_embedding
+    from gateway_llama_cpp.mmproj import find_mmproj
+    from gateway_llama_cpp.native import logger
     from gateway_llama_cpp.runner import LlamaRunner
     from gateway_llama_cpp.source import open_model
+    from gateway_llama_cpp.vision import MtmdVision
 
     is_ready = is_gguf(settings)
     recipe = None if is_ready else find_recipe(settings, options.pooling)
     model = open_model(settings, options)
     try:
+        if is_ready and not options.pooling and is_a_reranker(model):
+            recipe = Recipe(reranks=True)
         if recipe or options.pooling or is_for_embedding(model):
             return LlamaEmbedder(model, settings, options, recipe or Recipe(options.pooling))
-        runner = LlamaRunner(model, settings.context_length, options)
+        vision = None
+        if mmproj := find_mmproj(settings, model.path, options.mmproj):
+            try:
+                vision = MtmdVision(model, mmproj)
+            except StartupError as error:
+                if options.mmproj or not is_ready:
+                    raise
+                logger.warning("The model takes only text: %s", error)  # Nobody asked for the file.
+        runner = LlamaRunner(model, settings, options, vision)
         runner.sampling_defaults = (
             read_sampling(model.handle)
             if is_ready

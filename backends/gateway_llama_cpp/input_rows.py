@@ -6,7 +6,8 @@ and leaves given rows alone. llama.cpp, for some of those, scales given rows as 
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import llama_cpp as llama
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 
 from gateway_llama_cpp.native import metadata
 from gateway_llama_cpp.ready_made import parts_of
+
+Table = Callable[[Sequence[int]], NDArray[np.float32]]
 
 # These look at the ids in later layers too, or take no batch that mixes rows with tokens.
 NEED_TOKENS = {
@@ -38,15 +41,26 @@ class InputRows:
 
     def for_batch(self, rows: NDArray[np.float32]) -> Iterator[llama.llama_embd]:
         """Each is valid until the next is asked for."""
-        for row in np.pad(rows / self._undo, ((0, 0), (0, self._padding))):
-            yield llama.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
+        return as_entries(np.pad(rows / self._undo, ((0, 0), (0, self._padding))))
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Slow: the C API does not give the table out, so it is read from the file."""
-        import gguf  # Serving has no use for it.
+        return read_tables(self._path)["token_embd.weight"](tokens) * self._lookup
 
-        files = (gguf.GGUFReader(self._path.with_name(name)) for name in parts_of(self._path.name))
-        tensors = (tensor for file in files for tensor in file.tensors)
-        table = next(tensor for tensor in tensors if tensor.name == "token_embd.weight")
-        rows: NDArray[np.float32] = gguf.dequantize(table.data[list(tokens)], table.tensor_type)
-        return rows * self._lookup
+
+def as_entries(rows: NDArray[np.float32]) -> Iterator[llama.llama_embd]:
+    rows = np.ascontiguousarray(rows, np.float32)
+    start, pointer = rows.ctypes.data, ctypes.POINTER(ctypes.c_float)
+    for address in range(start, start + rows.nbytes, rows.strides[0]):
+        yield llama.llama_embd(ctypes.cast(address, pointer), 1, rows.shape[1])
+
+
+def read_tables(path: Path) -> dict[str, Table]:
+    """For each of a file's tensors, a function that gives some of its rows."""
+    import gguf  # Few models have a use for it while serving.
+
+    def rows(tensor: gguf.ReaderTensor, indexes: Sequence[int]) -> NDArray[np.float32]:
+        return gguf.dequantize(tensor.data[list(indexes)], tensor.tensor_type)
+
+    files = (gguf.GGUFReader(path.with_name(name)) for name in parts_of(path.name))
+    return {tensor.name: partial(rows, tensor) for file in files for tensor in file.tensors}

@@ -21,6 +21,6 @@ def _state_bytes(model: LoadedModel) -> int:
     settings = model.context_settings()
     settings.n_ctx = settings.n_batch = settings.n_ubatch = 32
     with model.context(settings) as (context, batch):
-        place(batch, [llama.llama_batch_ext_add_token(batch, 0, 0)], 0)
+        place(batch, [llama.llama_batch_ext_add_token(batch, 0, 0)], [(0, 0, 0, 0)])
         llama.llama_process(context, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
         return max(int(llama.llama_state_seq_get_size(context, 0)), 1)

@@ -1,8 +1,8 @@
 """A GGUF file in memory, with all that must be freed along with it."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,10 @@ class LoadedModel:
             settings.flash_attn_type = on if flash else off
         return settings
 
+    def keep(self, resource: AbstractContextManager[Any]) -> Any:
+        """Enters it for as long as the model lasts."""
+        return self._resources.enter_context(resource)
+
     def open_context(self, settings: llama.llama_context_params) -> tuple[Any, Any]:
         """One that lasts as long as the model."""
         return self._resources.enter_context(self.context(settings))
@@ -79,11 +83,11 @@ class LoadedModel:
         self._resources.close()
 
 
-def place(batch: Any, indexes: Iterable[int], start: int) -> list[int]:
-    """Gives consecutive positions to entries that have just been added, and returns them."""
+def place(batch: Any, indexes: Iterable[int], positions: Iterable[Sequence[int]]) -> list[int]:
+    """Gives positions to entries that have just been added, and returns them."""
     placed = list(indexes)
-    for position, index in enumerate(placed, start):
+    for index, position in zip(placed, positions, strict=False):
         if index < 0:
-            raise RuntimeError(f"llama.cpp refused position {position} with code {index}")
-        llama.llama_batch_ext_set_pos(batch, index, Position(position, position, position))
+            raise RuntimeError(f"llama.cpp refused position {position[0]} with code {index}")
+        llama.llama_batch_ext_set_pos(batch, index, Position(*position))
     return placed

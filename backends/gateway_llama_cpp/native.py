@@ -26,8 +26,8 @@ def _log(level: int, text: bytes, _: object) -> None:
     logger.debug("%s", line)
 
 
-_log_callback = llama.llama_log_callback(_log)
-llama.llama_log_set(_log_callback, ctypes.c_void_p())
+log_callback = llama.llama_log_callback(_log)
+llama.llama_log_set(log_callback, ctypes.c_void_p())
 llama.llama_backend_init()
 
 

@@ -9,6 +9,10 @@ from gateway_common.sources import files_in, local_path
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 USUAL_TAG = "Q4_K_M"  # As for llama.cpp and Ollama.
+MMPROJ = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
+NOT_IN_A_STEM = re.compile(
+    r"mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
+)
 COMPANIONS = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
@@ -23,6 +27,8 @@ def find_ready_made(settings: ModelSettings) -> Path:
     else:
         is_file = wanted.lower().endswith(".gguf")
         name = wanted if is_file else _choose_on_the_hub(repository, wanted, settings.revision)
+        if not hub.is_cached(repository, name, settings.revision):
+            _fetch_mmproj(repository, name, settings.revision)
         parts = [hub.fetch_file(repository, part, settings.revision) for part in parts_of(name)]
     for part in parts:
         if not part.is_file():
@@ -35,6 +41,29 @@ def parts_of(name: str) -> list[str]:
         return [name]
     stem, count = name[: split.start()], max(int(split[1]), 1)
     return [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)]
+
+
+def choose_mmproj(model: str, names: list[str]) -> str | None:
+    """One that is named after the model, or after no model where the files are all of one."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"[\W_]|model", "", NOT_IN_A_STEM.sub("", Path(name).name)).lower()
+
+    stems = {stem(model), *[""] * (len(set(map(stem, _models_among(names)))) == 1)}
+    found = [it for it in names if MMPROJ.search(Path(it).name) and stem(it) in stems]
+    if exact := [it for it in found if it == f"mmproj-{model}"]:
+        return exact[0]
+    return next(iter(_tagged(found, "F16") or sorted(found)), None)
+
+
+def _fetch_mmproj(repository: str, model: str, revision: str | None) -> None:
+    """Before the model, so that a cached model needs no further look at the hub."""
+    try:
+        names = hub.list_files(repository, revision)
+    except StartupError:  # Fetching the model will say why.
+        return
+    if model in names and (found := choose_mmproj(model, names)):
+        hub.fetch_file(repository, found, revision)
 
 
 def _choose_on_the_hub(repository: str, tag: str, revision: str | None) -> str:

@@ -8,25 +8,30 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import Capacity, Feed, Logits, Runner, StartupError
+from gateway import Capacity, Feed, Logits, ModelSettings, Runner, StartupError, Vision
+from gateway_common.passes import in_passes
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import plan_capacity
 from gateway_common.threads import on_a_passing_thread
+from gateway_llama_cpp.adapters import Adapters
 from gateway_llama_cpp.architecture import read_architecture
-from gateway_llama_cpp.input_rows import InputRows
+from gateway_llama_cpp.input_rows import InputRows, as_entries
 from gateway_llama_cpp.memory import sequences_that_fit
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.positions import Positions
 from gateway_llama_cpp.vocabulary import suppressed_tokens
 
 
 class LlamaRunner(Runner):
-    def __init__(self, model: LoadedModel, context_length: int | None, options: Options) -> None:
-        handle = model.handle
+    def __init__(
+        self, model: LoadedModel, settings: ModelSettings, options: Options, vision: Vision | None
+    ) -> None:
+        handle, context_length = model.handle, settings.context_length
         if llama.llama_model_has_encoder(handle) or llama.llama_model_is_diffusion(handle):
             raise StartupError("it is not a causal language model.")
-        self._model = model
+        self._model, self.vision = model, vision
         self.tokenizer, self.tolerance = model.tokenizer, model.tolerance
         self.architecture = read_architecture(handle)
         self._input_rows = InputRows(handle, model.path)
@@ -42,7 +47,11 @@ class LlamaRunner(Runner):
             can_trim=not has_state,
             embedding_width=self._input_rows.width,
         )
-        self._context, self._batch = model.open_context(_settings(model, self.capacity))
+        self._lora, self.adapters = Adapters(model, settings), set(settings.adapters)
+        self._positions = Positions()
+        self._context, self._batch = model.open_context(
+            _settings(model, self.capacity, has_vision=bool(vision))
+        )
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
         if not self._memory:
             raise StartupError("it does not generate text. To embed with it, set `pooling`.")
@@ -59,11 +68,18 @@ class LlamaRunner(Runner):
         )
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        batch = self._batch
+        # A context has one adapter and one kind of mask at a time, and some take no mixed batch.
+        return in_passes(feeds, lambda it: (it.adapter, it.tile and it.sequence), self._one_pass)
+
+    def _one_pass(self, feeds: Sequence[Feed]) -> list[Logits]:
+        batch, tile = self._batch, feeds[0].tile
+        self._lora.activate(self._context, feeds[0].adapter)
+        if self.vision:
+            llama.llama_set_causal_attn(self._context, not (tile and tile.is_bidirectional))
         llama.llama_batch_ext_clear(batch)
         wanted: list[int] = []
         for feed in feeds:
-            indexes = place(batch, self._add(feed), feed.position)
+            indexes = place(batch, self._add(feed), self._positions.of_feed(feed))
             wanted += indexes[len(indexes) - feed.logits :]
         for index in wanted:
             llama.llama_batch_ext_set_output_logits(batch, index, True)
@@ -73,20 +89,26 @@ class LlamaRunner(Runner):
 
     def fork(self, source: int, target: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._positions.fork(source, target)
 
     def trim(self, sequence: int, length: int) -> None:
-        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+        position = self._positions.of_token(sequence, length)
+        if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
             raise RuntimeError(f"llama.cpp cannot trim a sequence to {length} tokens")
+        self._positions.trim(sequence, length)
 
     def can_trim_to(self, sequence: int, length: int) -> bool:
         """llama.cpp may reuse the cells that have left a sequence's window."""
+        if self._positions.is_within_an_image(sequence, length):
+            return False
         if not (self.capacity.can_trim and self._window):
             return self.capacity.can_trim
         oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return 0 <= oldest <= max(length - self._window + 1, 0)
+        return 0 <= oldest <= max(self._positions.of_token(sequence, length) - self._window + 1, 0)
 
     def release(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        self._positions.trim(sequence, 0)
 
     def close(self) -> None:
         self._model.close()
@@ -99,7 +121,8 @@ class LlamaRunner(Runner):
         batch, sequence = self._batch, feed.sequence
         if feed.embeddings is None:
             return [llama.llama_batch_ext_add_token(batch, sequence, each) for each in feed.tokens]
-        rows = self._input_rows.for_batch(feed.embeddings)
+        # libmtmd's rows are as llama.cpp wants them already.
+        rows = (as_entries if feed.tile else self._input_rows.for_batch)(feed.embeddings)
         return [llama.llama_batch_ext_add_embd(batch, sequence, row) for row in rows]
 
     def _row(self, index: int) -> Logits:
@@ -113,7 +136,9 @@ class LlamaRunner(Runner):
         return Logits(row)
 
 
-def _settings(model: LoadedModel, capacity: Capacity) -> llama.llama_context_params:
+def _settings(
+    model: LoadedModel, capacity: Capacity, *, has_vision: bool
+) -> llama.llama_context_params:
     settings = model.context_settings()
     settings.swa_full = True  # Or a window's cache would have no room to keep prefixes.
     settings.n_ctx = capacity.tokens
@@ -121,5 +146,6 @@ def _settings(model: LoadedModel, capacity: Capacity) -> llama.llama_context_par
     # llama.cpp asserts that a batch could hold a token, and a row, for every sequence.
     settings.n_batch = max(capacity.batch_tokens, capacity.sequences)
     settings.n_outputs_max = max(capacity.batch_logits, capacity.sequences)
-    settings.n_ubatch = min(settings.n_batch, 512)
+    # Rows that attend to each other cannot be cut across the parts of a pass.
+    settings.n_ubatch = settings.n_batch if has_vision else min(settings.n_batch, 512)
     return settings

@@ -6,9 +6,9 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
 from gateway_common.sources import checkpoint_folder, is_gguf, local_path
 from gateway_llama_cpp.convert import store
-from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, WEIGHTS, Architecture
+from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, VISION_FILES, WEIGHTS, Architecture
 from gateway_llama_cpp.model import LoadedModel
-from gateway_llama_cpp.options import Options, Quantization
+from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.ready_made import find_ready_made
 
 
@@ -34,21 +34,24 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
     folder = checkpoint_folder(settings)
     architecture = Architecture.read(folder)
     quantization = options.quantization or store.default_quantization(architecture)
+    small = (*SMALL_FILES, *(VISION_FILES if architecture.has_vision else ()))
+    # The first release wrote cross-encoders in a form that does not load, under the plain name.
+    name = (
+        folder.name if local.is_dir() else source.rpartition("/")[2]
+    ) + "-rank" * architecture.reranks
+
+    def snapshot_path() -> Path:
+        # A snapshot converted offline, with a file missing, is converted again once it is whole.
+        present = [each for each in small if (folder / each).exists()]
+        return store.path_for(name, (source, folder.name, present), quantization)
 
     if local.is_dir():
-        files = sorted(file for pattern in (*SMALL_FILES, WEIGHTS) for file in folder.glob(pattern))
+        files = sorted(file for pattern in (*small, WEIGHTS) for file in folder.glob(pattern))
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        path = store.path_for(folder.name, (str(folder), stamps), quantization)
-    elif not (path := _snapshot_path(source, folder, quantization)).exists():
+        path = store.path_for(name, (str(folder), stamps), quantization)
+    elif not (path := snapshot_path()).exists():
         # The weights come last, so that a snapshot which has them lacks nothing else.
-        for patterns in (SMALL_FILES, [WEIGHTS]):
+        for patterns in (small, [WEIGHTS]):
             hub.fetch_files(source, patterns, commit=folder.name)
-        path = _snapshot_path(source, folder, quantization)
+        path = snapshot_path()
     return store.convert_once(folder, architecture, quantization, path)
-
-
-def _snapshot_path(repository: str, snapshot: Path, quantization: Quantization) -> Path:
-    # A snapshot converted offline, with a file missing, is converted again once it is whole.
-    present = [name for name in SMALL_FILES if (snapshot / name).exists()]
-    identity = (repository, snapshot.name, present)
-    return store.path_for(repository.rpartition("/")[2], identity, quantization)

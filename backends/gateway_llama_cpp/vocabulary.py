@@ -102,6 +102,13 @@ def read_suffix(model: llama.llama_model_p) -> tuple[int, ...]:
     return (llama.llama_vocab_eos(vocab),) if llama.llama_vocab_get_add_eos(vocab) else ()
 
 
+def read_separator(model: llama.llama_model_p) -> tuple[int, ...]:
+    """What goes between a query and a document. RoBERTa's has both of these tokens."""
+    vocab = vocab_of(model)
+    end = [llama.llama_vocab_eos(vocab)] * llama.llama_vocab_get_add_eos(vocab)
+    return *end, *[llama.llama_vocab_sep(vocab)] * llama.llama_vocab_get_add_sep(vocab)
+
+
 def suppressed_tokens(model: llama.llama_model_p) -> NDArray[np.intp]:
     """Those that the file says must never be sampled."""
     count = ctypes.c_int32()

@@ -1,8 +1,11 @@
 """A generation as one server's request, or a refusal of what that server would ignore."""
 
+import base64
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from gateway import Chat, Embeddings, Generation, RequestError, Sampling, UnsupportedError
+from gateway import Chat, Embeddings, Generation, Image, RequestError, Sampling, UnsupportedError
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
 from gateway_remote.formats import translate_format
@@ -81,8 +84,26 @@ def _prompt(generation: Generation) -> dict[str, Any]:
     prompt = generation.prompt
     if isinstance(prompt, Chat):
         closed = {"add_generation_prompt": False} if prompt.continue_final_message else {}
-        return {"messages": prompt.messages, **closed}
+        return {
+            "messages": [_with_images(it, generation.images) for it in prompt.messages],
+            **closed,
+        }
     return {} if isinstance(prompt, Embeddings) else {"prompt": prompt}
+
+
+def _with_images(message: Mapping[str, Any], images: Mapping[str, Image]) -> Mapping[str, Any]:
+    def part(piece: str) -> dict[str, Any]:
+        if not (image := images.get(piece)):
+            return {"type": "text", "text": piece}
+        url = {"url": image.url + base64.b64encode(image.data).decode()}
+        return {
+            "type": "image_url",
+            "image_url": url | ({} if image.detail == "auto" else {"detail": image.detail}),
+        }
+
+    if images and len(pieces := re.split(f"({'|'.join(images)})", message["content"])) > 1:
+        return {**message, "content": list(map(part, filter(None, pieces)))}
+    return message
 
 
 def _limit(generation: Generation, profile: Profile) -> dict[str, Any]:

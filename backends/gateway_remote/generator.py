@@ -31,7 +31,7 @@ from gateway_remote.options import Options
 from gateway_remote.replies import ReplyReader
 from gateway_remote.rows import Rows
 from gateway_remote.upstream import Upstream
-from gateway_remote.vectors import embed
+from gateway_remote.vectors import embed, rerank
 
 logger = logging.getLogger("gateway.remote")
 
@@ -49,7 +49,7 @@ LOCAL_SETTINGS = (
 class Remote(Generator):
     # Nothing is known of the server's precision.
     tolerance = 0.25
-    embeds = renders_chats = True
+    embeds = reranks = renders_chats = sees_images = True
 
     def __init__(self, settings: ModelSettings, options: Options) -> None:
         for name in LOCAL_SETTINGS:
@@ -123,7 +123,8 @@ class Remote(Generator):
         self, generation: Generation, decoding: Decoding, peer: Peer
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         if isinstance(generation.prompt, Texts):
-            return aclosing(embed(generation.prompt, generation.native, peer, self._upstream))
+            ask = embed if generation.prompt.query is None else rerank
+            return aclosing(ask(generation.prompt, generation.native, peer, self._upstream))
         if not self.steps(generation, decoding):
             return self._pass_on(generation, peer)
         if not self._stepper:

@@ -135,13 +135,13 @@ PROFILES = {
         Profile(
             "ollama",
             # Its penalties count the last 64 tokens, of the prompt too.
-            OPENAI - {"n", "logit_bias", "presence_penalty", "frequency_penalty"},
+            OPENAI - {"n", "logit_bias", "presence_penalty", "frequency_penalty"} | {"suffix"},
             takes_ids=False,
             formats_completions=False,
         ),
         Profile(
             "openai",
-            OPENAI,
+            OPENAI | {"suffix"},
             top_logprobs=5,
             formats_completions=False,
             has_defaults=False,

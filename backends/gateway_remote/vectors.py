@@ -1,4 +1,4 @@
-"""Embeddings from a server."""
+"""Embeddings and rankings from a server."""
 
 import base64
 from collections.abc import AsyncGenerator, Mapping
@@ -46,3 +46,29 @@ def _values(embedding: str | list[float]) -> object:
     if isinstance(embedding, str):
         return np.frombuffer(base64.b64decode(embedding), "<f4")
     return embedding
+
+
+class Result(BaseModel, allow_inf_nan=False):
+    index: int
+    relevance_score: float
+
+
+class Ranking(BaseModel):
+    results: list[Result]
+    usage: Counts = Counts()
+
+
+async def rerank(
+    texts: Texts, native: Mapping[str, Any], peer: Peer, upstream: Upstream
+) -> AsyncGenerator[Event, None]:
+    body = {"model": peer.model, "query": texts.query, "documents": texts.inputs, **native}
+    async with upstream.call("rerank", body) as response:
+        content = await upstream.read(response)
+    try:
+        reply = Ranking.model_validate_json(content)
+        found = {result.index: result.relevance_score for result in reply.results}
+        rows = np.array([[found[index]] for index in range(len(texts.inputs))], np.float32)
+    except (ValueError, KeyError) as error:
+        raise upstream.failure("sent a malformed ranking", type(error).__name__) from None
+    yield Vectors(rows)
+    yield reply.usage.read()

@@ -144,7 +144,9 @@ class TensorRT(Generator):
             raise RequestError(message, param="prompt")
         else:  # Blocks that come from its cache have no logits.
             params["return_context_logits"] = True
-            rows = (await self._library.score(tokens, params, salt=uuid4().hex)).context_logits
+            rows = (
+                await self._library.score(tokens, params, salt=uuid4().hex + scope)
+            ).context_logits
         if len(rows) < count:
             raise GatewayError(f"TensorRT-LLM returned {len(rows)} rows of logits, not {count}.")
         rows = rows[-count:, : len(self.tokenizer.pieces)]

@@ -43,6 +43,8 @@ class Library:
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self.responses = 0
+        self.adapters: Mapping[str, Any] = {}
+        """A request for each, by the name that a salt ends with."""
 
     async def run(
         self, tokens: list[int], params: Mapping[str, Any], *, streaming: bool, salt: str = ""
@@ -104,6 +106,7 @@ class Library:
                 output = self._llm.generate_async(
                     inputs=tokens,
                     sampling_params=SamplingParams(**{**USUAL, **params}),
+                    lora_request=self.adapters.get(salt.partition("/")[2]),
                     streaming=streaming,
                     cache_salt=salt or None,
                 )

@@ -10,6 +10,7 @@ from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT
 from gateway_common.sources import checkpoint_folder, local_path
 from gateway_common.vocabulary import load_tokenizer
 from gateway_tensorrt_llm.abilities import Abilities
+from gateway_tensorrt_llm.adapters import read_adapters
 from gateway_tensorrt_llm.generator import TensorRT
 from gateway_tensorrt_llm.library import Library
 from gateway_tensorrt_llm.options import LibraryOptions, Options
@@ -38,7 +39,11 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
         arguments |= {"revision": settings.revision, "tokenizer_revision": settings.revision}
     # Scoring a prompt generates one token after it, even at the end of the context.
     arguments["max_seq_len"] = context_length + 1
-    library = Library(source, arguments, options.stall_seconds, in_process=runs_inline)
+    for_adapters, requests = read_adapters(settings, config)
+    library = Library(
+        source, arguments | for_adapters, options.stall_seconds, in_process=runs_inline
+    )
+    library.adapters = requests
     try:
         abilities = Abilities(
             tokenizer,
@@ -53,6 +58,7 @@ def load_generator(settings: ModelSettings, options: Options) -> TensorRT:
     except BaseException:
         library.close()
         raise
+    generator.adapters = set(requests)
     generator.tolerance = TOLERANCES.get(_dtype(options, config), 1.5)
     generator.architecture = read_architecture(config) | {"max_length": context_length}
     generator.sampling_defaults = publishers_sampling(checkpoint_folder(settings))

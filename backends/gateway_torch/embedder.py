@@ -1,4 +1,4 @@
-"""An embedding model of transformers'."""
+"""An embedding model or a cross-encoder of transformers'."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gateway import ModelSettings, Tokenizer
 from gateway_common.cores import usable_cores
@@ -43,6 +44,8 @@ class TorchEmbedder(Embedder):
         lengths = torch.tensor(list(map(len, batch)), device=self._device)
         mask = torch.arange(longest, device=self._device) < lengths[:, None]
         ids = torch.tensor(padded, device=self._device)
+        if self.reranks:
+            return self._score(batch, ids, mask)
         states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
         if self._pooling == "mean":
             pooled = (states * mask[..., None]).sum(1) / lengths[:, None]
@@ -50,6 +53,15 @@ class TorchEmbedder(Embedder):
             pooled = states[range(len(batch)), 0 if self._pooling == "cls" else lengths - 1]
         rows: NDArray[np.float32] = pooled.cpu().numpy()
         return rows
+
+    def _score(self, batch: Sequence[Any], ids: Tensor, mask: Tensor) -> NDArray[np.float32]:
+        inputs = {"input_ids": ids, "attention_mask": mask.long()}
+        if getattr(self._model.config, "type_vocab_size", 0) > 1:
+            starts = torch.tensor([pair.second_at for pair in batch], device=self._device)
+            places = torch.arange(ids.shape[1], device=self._device)
+            inputs["token_type_ids"] = (places >= starts[:, None]).long()
+        logits: NDArray[np.float32] = self._model(**inputs).logits.float().cpu().numpy()
+        return logits
 
     def close(self) -> None:
         super().close()

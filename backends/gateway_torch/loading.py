@@ -6,7 +6,16 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+)
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture, rope_of
@@ -17,12 +26,14 @@ from gateway_common.sanity import require_numbers
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
 from gateway_common.threads import on_a_passing_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
+from gateway_torch.adapters import Adapters
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.options import Options
 from gateway_torch.paths import Paths
 from gateway_torch.products import speed_up_products
 from gateway_torch.runner import TorchRunner
+from gateway_torch.vision import TorchVision
 
 logger = logging.getLogger("gateway.torch")
 
@@ -50,15 +61,25 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
 
 def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
     config, source = checkpoint.fetch(AutoConfig), checkpoint.tokenizer()
-    model = checkpoint.model(AutoModel, config)
+    model = checkpoint.model(
+        AutoModelForSequenceClassification if recipe.reranks else AutoModel, config
+    )
     trained = _settle_context(config, checkpoint.settings.context_length) or DEFAULT_CONTEXT_LIMIT
     # RoBERTa and its kin count positions from after the padding's id.
     if (padding := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
         trained -= padding + 1
     tokenizer = read_tokenizer(source, model.get_input_embeddings().num_embeddings, config)
     tokenizer = replace(tokenizer, prompt_suffix=affixes(source)[1])
-    logger.info("%s on %s, with %s pooling", type(model).__name__, model.device, recipe.pooling)
-    return TorchEmbedder(model, tokenizer, checkpoint.settings, checkpoint.options, recipe, trained)
+    role = "as a reranker" if recipe.reranks else f"with {recipe.pooling} pooling"
+    logger.info("%s on %s, %s", type(model).__name__, model.device, role)
+    embedder = TorchEmbedder(
+        model, tokenizer, checkpoint.settings, checkpoint.options, recipe, trained
+    )
+    if recipe.reranks:
+        letter, pair = source.encode("a", add_special_tokens=False), source.encode("a", "a")
+        inner = pair[len(tokenizer.prompt_prefix) : len(pair) - len(tokenizer.prompt_suffix)]
+        embedder.separator = tuple(inner[len(letter) : -len(letter)])
+    return embedder
 
 
 def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
@@ -68,7 +89,13 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     on_gpu = checkpoint.device.type != "cpu"
     capacity = plan_capacity(options, wanted, trained=trained, on_gpu=on_gpu)
     source = checkpoint.tokenizer()
-    model = checkpoint.model(AutoModelForCausalLM, config)
+    kind = type(config)
+    has_vision = (
+        kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    model = checkpoint.model(
+        AutoModelForImageTextToText if has_vision else AutoModelForCausalLM, config
+    )
     threads = options.threads or usable_cores()
     if not on_gpu and not checkpoint.settings.deterministic:  # A timing must not change a reply.
         speed_up_products(model, threads)
@@ -78,7 +105,13 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     require_numbers(logits.detach().float().cpu().numpy())
     width = logits.shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
+    vision = None
+    if has_vision:
+        vision, template = _load_vision(checkpoint, model, threads)
+        tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
+    lora = Adapters(model, checkpoint.settings)
     runner = Paths(model, tokenizer, options, threads).fastest(capacity)
+    runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     logger.info(
@@ -87,6 +120,21 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
         *(capacity.context_length, runner.capacity.tokens, threads),
     )
     return runner
+
+
+def _load_vision(
+    checkpoint: Checkpoint, model: Any, threads: int
+) -> tuple[TorchVision | None, str | None]:
+    """Also the processor's chat template."""
+    template = None
+    try:
+        processor = checkpoint.fetch(AutoProcessor)
+        template = getattr(processor, "chat_template", None)
+        return TorchVision(model, processor, threads), template
+    except (NotImplementedError, ImportError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        logger.warning("The model takes only text on torch: %s", reason)
+        return None, template
 
 
 def _device(name: str) -> torch.device:

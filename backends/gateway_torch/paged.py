@@ -104,7 +104,7 @@ class PagedRunner(PackedRunner):
         kept = to_device(np.array(wanted, np.int64), self._table)
         size = min((size for size in self._graphs if size >= len(rows)), default=0)
         with self._on_its_device():
-            if size and all(feed.embeddings is None for feed in feeds):
+            if size and all(feed.embeddings is None and not feed.adapter for feed in feeds):
                 padded = np.concatenate((rows, self._padding[len(rows) : size]))
                 self._graph_rows[:size].copy_(torch.from_numpy(padded), non_blocking=True)
                 return self._graphs[size]().index_select(0, kept)

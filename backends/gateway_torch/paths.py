@@ -42,11 +42,11 @@ class Paths:
         limit = trial.slight + 2 * by_tokens if has_state else trial.slight
 
         if _only_attention_has_state(model):
-            own = model.config._attn_implementation
-            model.set_attn_implementation(IMPLEMENTATION)
+            own = model.config.get_text_config(decoder=True)._attn_implementation
+            _set_attention(model, IMPLEMENTATION)
             if trial.error(tried := self._packed(ROOM)) < 2 * limit:
                 return self._with_a_cache(capacity, tried.cache, 2 * limit)
-            model.set_attn_implementation(own)
+            _set_attention(model, own)
         # transformers 4 gives some hybrids a wrong state after a short first feed.
         if has_state and not transformers.__version__.startswith("4."):
             # Some models, given several tokens, start their recurrence afresh.
@@ -101,6 +101,12 @@ class Paths:
         if has_graphs:
             runner.record_graphs()
         return runner
+
+
+def _set_attention(model: Any, name: str) -> None:
+    """An encoder of images keeps its own."""
+    sees = hasattr(model, "get_image_features") and hasattr(model.config, "text_config")
+    model.set_attn_implementation({"text_config": name} if sees else name)
 
 
 def _run_the_largest_pass(runner: TorchRunner) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gateway import Capacity, Draw, Feed, Logits, Runner, Sample, Tokenizer
 from gateway_common.device_logits import DeviceLogits, sample_draws, split_rows
+from gateway_common.passes import in_passes
+from gateway_torch.adapters import Adapters
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 
@@ -18,6 +20,7 @@ TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 class TorchRunner(Runner):
     way: str
     """How it runs the model, for the log."""
+    lora: Adapters | None = None
 
     def __init__(self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int) -> None:
         self._model = model
@@ -33,6 +36,11 @@ class TorchRunner(Runner):
         # Each thread has its own count, and each model its own thread.
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+        return in_passes(feeds, lambda feed: feed.adapter, self._one_pass)
+
+    def _one_pass(self, feeds: Sequence[Feed]) -> list[Logits]:
+        if self.lora:
+            self.lora.active = feeds[0].adapter
         return split_rows(self._logits(feeds))
 
     def sample_batch(self, draws: Sequence[Draw]) -> Sequence[Sample | None]:
@@ -51,7 +59,7 @@ class TorchRunner(Runner):
     def close(self) -> None:
         for sequence in range(self.capacity.sequences):
             self.release(sequence)
-        self._model = None
+        self._model = self.vision = None
         if self._device.type != "cpu":
             torch.get_device_module(self._device).empty_cache()
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from gateway.api.known_fields import FEATURES, asks_for_nothing
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError
+from gateway.images import ImageError
 
 Spellings: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
@@ -50,6 +51,8 @@ def resolve_aliases(
 
 def respell(error: GatewayError, spellings: Spellings) -> None:
     """Makes an error name its field as the client does. The first pattern that fits applies."""
+    if isinstance(error, ImageError):
+        return
     for pattern, spelling in spellings.items() if (param := error.param) else ():
         if (own := re.sub(rf"^(?:{pattern})(?!\w)", spelling, str(param))) == param:
             continue

@@ -126,11 +126,11 @@ class Exchange(Generic[ModelT]):
 
     @asynccontextmanager
     async def stream(
-        self, framing: Literal["sse", "typed", "ndjson", "nul"] = "sse"
+        self, framing: Literal["sse", "data", "typed", "ndjson", "nul"] = "sse"
     ) -> AsyncIterator[Callable[[object], Awaitable[None]]]:
         """Yields a function that sends JSON as a server-sent event, as a line, or before a NUL.
 
-        "sse" ends with `[DONE]`. "typed" does not, and names each event by its key `type`.
+        "sse" ends with `[DONE]`. "data" does not, nor "typed", which names events by their `type`.
         """
         seconds = self._gateway.settings.server.keep_alive_seconds
         async with self._writer.stream(FRAMINGS[framing], seconds):

@@ -55,7 +55,6 @@ NOT_BUILT_IN = {
     "audio": "this server makes no audio",
     "modalities": "this server makes only text",
     "moderation": "this server moderates nothing",
-    "suffix": "this server does not fill in the middle. Write the model's markers in `prompt`",
     "verbosity": "the models here have no such setting. Ask for it in the instructions",
     "web_search_options": "this server runs no tools itself",
 }

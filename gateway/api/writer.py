@@ -27,6 +27,7 @@ class Framing:
 EVENTS = (b"text/event-stream; charset=utf-8", b"data: %b\n\n", b": keep-alive\n\n")
 FRAMINGS = {
     "sse": Framing(*EVENTS, ending=b"data: [DONE]\n\n"),
+    "data": Framing(*EVENTS),
     "typed": Framing(*EVENTS, names_events=True),
     # Ollama's client fails on an empty line. Spaces before a line's JSON do no harm.
     "ndjson": Framing(b"application/x-ndjson", b"%b\n", b" "),

@@ -34,6 +34,8 @@ def plan_batch(
             is_long = not request.is_decoding and sequence.length > capacity.batch_tokens
             if not sequence.slot or sequence.done:
                 continue
+            tile = sequence.prompt.tile_at(sequence.slot.length) if sequence.prompt.tiles else None
+            is_long = is_long and not (tile and tile.tile.is_bidirectional)
             budget = min(tokens, long_budget) if is_long else tokens
             if feed := _feed(request, sequence, sequence.slot, budget, rows):
                 long_budget -= len(feed.tokens) if is_long else 0
@@ -55,5 +57,21 @@ def _feed(request: Request, sequence: Sequence, slot: Slot, tokens: int, rows: i
         embeddings = prompt.embeddings_between(start, end)
     if end <= start:
         return None
+    logits, adapter = max(end - sequence.next_row, 0), request.generation.adapter
+    if prompt.tiles and (own := prompt.tile_at(start)):
+        if own.rows is None or (own.tile.is_bidirectional and end < min(own.end, goal)):
+            return None
+        embeddings, offset = own.rows[start - own.start : end - own.start], start - own.start
+        blanks = [0] * len(embeddings)
+        return Feed(
+            slot.id,
+            start,
+            blanks,
+            logits,
+            embeddings,
+            tile=own.tile,
+            tile_offset=offset,
+            adapter=adapter,
+        )
     ids = sequence.tokens.array[start:end].tolist() if embeddings is None else [0] * (end - start)
-    return Feed(slot.id, start, ids, max(end - sequence.next_row, 0), embeddings)
+    return Feed(slot.id, start, ids, logits, embeddings, adapter=adapter)

@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from gateway.backend import Generator, Runner
 from gateway.context import current_request
 from gateway.decoding.search import Decoding
+from gateway.engine.images import ImageEncoder
 from gateway.engine.inputs import InputProcessor
 from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
@@ -25,7 +26,9 @@ class Engine(Generator):
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
         self.checks_drafts = runner.capacity.can_trim
-        self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings)
+        self.adapters, self.sees_images = runner.adapters, runner.vision is not None
+        self._images = ImageEncoder(runner.vision) if runner.vision else None
+        self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings, self._images)
         self._worker = Worker(runner, settings)
 
     @asynccontextmanager
@@ -46,6 +49,8 @@ class Engine(Generator):
 
     def close(self) -> None:
         self._worker.close()
+        if self._images:
+            self._images.close()
 
 
 async def _events(queue: OutputQueue) -> AsyncGenerator[Event, None]:

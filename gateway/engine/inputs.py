@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -17,11 +17,13 @@ from gateway.decoding.search import Decoding, Search
 from gateway.decoding.stages import in_order
 from gateway.decoding.token_list import common_prefix
 from gateway.engine.companions import EncodedCompanion, share_of_cache
+from gateway.engine.images import ImageEncoder, PromptTile
 from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.request import Request
 from gateway.engine.speculation import Speculation
 from gateway.errors import RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Sampling, Texts
+from gateway.images import Image
 from gateway.settings.schema import ModelSettings
 from gateway.structure.parser import OutputParser
 from gateway.text.detokenizer import Detokenizer
@@ -33,7 +35,14 @@ logger = logging.getLogger("gateway")
 
 
 class InputProcessor:
-    def __init__(self, tokenizer: Tokenizer, capacity: Capacity, settings: ModelSettings) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        settings: ModelSettings,
+        images: ImageEncoder | None = None,
+    ) -> None:
+        self._images = images
         self._tokenizer = tokenizer
         self._capacity = capacity
         self._jump_forward = settings.jump_forward
@@ -67,12 +76,7 @@ class InputProcessor:
                 self._check_ids(read, "prompt_token_ids")
             encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
         else:
-            try:
-                ids = self._encoder.encode(prompt, self._capacity.context_length)
-            except OverflowError as error:
-                raise self._too_long(f"{error} characters", _param(prompt)) from None
-            self._check_ids(ids, _param(prompt))
-            encoded = EncodedPrompt.of_tokens(ids)
+            encoded = self._encode_text(prompt, generation)
         if self._capacity.can_trim:
             return encoded
         # A repeat reads the last token again. A chat's next turn may not even keep the opening of
@@ -80,9 +84,50 @@ class InputProcessor:
         lasting = len(encoded.keys) - 1
         if isinstance(prompt, Chat) and prompt.add_generation_prompt:
             with suppress(RequestError):
-                history = self._encoder.encode(replace(prompt, add_generation_prompt=False))
-                lasting = common_prefix(encoded.keys[:lasting], np.array(history))
+                history = self._encode_text(
+                    replace(prompt, add_generation_prompt=False), generation
+                )
+                lasting = common_prefix(encoded.keys[:lasting], history.keys)
         return replace(encoded, checkpoint=lasting or None)
+
+    def _encode_text(
+        self, prompt: Chat | str | tuple[int, ...], generation: Generation
+    ) -> EncodedPrompt:
+        try:
+            if generation.images and isinstance(prompt, Chat):
+                return EncodedPrompt.of_parts(self._with_images(prompt, generation))
+            ids = self._encoder.encode(prompt, self._capacity.context_length)
+        except OverflowError as error:
+            raise self._too_long(f"{error} characters", _param(prompt)) from None
+        self._check_ids(ids, _param(prompt))
+        return EncodedPrompt.of_tokens(ids)
+
+    def _with_images(
+        self, chat: Chat, generation: Generation
+    ) -> Iterator[PromptTile | Sequence[int]]:
+        images, capacity, length = self._images, self._capacity, 0
+        if not images or generation.report_prompt:
+            why = (
+                "an image has no tokens to report" if images else "a stepped request takes no image"
+            )
+            raise next(iter(generation.images.values())).refusal(why)
+        limit = capacity.context_length
+        for each in self._encoder.encode_around(chat, generation.images, images.placeholder, limit):
+            for part in (
+                images.parts(each, generation.cache_scope) if isinstance(each, Image) else [each]
+            ):
+                size = part.tile.length if isinstance(part, PromptTile) else len(part)
+                if (length := length + size) > limit:  # Before any further image is decoded.
+                    raise self._too_long(f"over {limit} tokens with its images", "messages")
+                if (
+                    isinstance(part, PromptTile)
+                    and part.tile.is_bidirectional
+                    and size > capacity.batch_tokens
+                ):
+                    raise part.image.refusal(
+                        f"it needs the model's batch_tokens to be at least {size}"
+                    )
+                yield part
 
     def _request_for(
         self, prompt: EncodedPrompt, generation: Generation, decoding: Decoding
@@ -131,11 +176,12 @@ class InputProcessor:
         """Without the tokens that the reply is to write again, and then their bytes."""
         if prompt.embeddings is not None or not processors:
             return prompt, b""
-        ids = prompt.keys.astype(np.int32)
-        kept = len(ids) - max(processor.reopen_prompt(ids) for processor in processors)
+        # Only the text after the last image can be written again.
+        ids = prompt.keys[prompt.tiles[-1].end if prompt.tiles else 0 :].astype(np.int32)
+        kept = len(prompt.keys) - max(processor.reopen_prompt(ids) for processor in processors)
         checkpoint = prompt.checkpoint and min(prompt.checkpoint, kept - 1)
-        text = b"".join(self._tokenizer.pieces[token] for token in ids[kept:].tolist())
-        return EncodedPrompt(prompt.keys[:kept], None, checkpoint or None), text
+        text = b"".join(self._tokenizer.pieces[token] for token in prompt.keys[kept:].tolist())
+        return replace(prompt, keys=prompt.keys[:kept], checkpoint=checkpoint or None), text
 
     def _companions(
         self, prompt: EncodedPrompt, generation: Generation, processors: list[LogitsProcessor]

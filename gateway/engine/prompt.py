@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -11,6 +11,7 @@ import numpy as np
 
 from gateway.decoding.arrays import CacheKeys, Floats
 from gateway.decoding.token_list import common_prefix
+from gateway.engine.images import PromptTile
 from gateway.errors import RequestError, UnsupportedError
 from gateway.events import Token
 from gateway.generation import Embeddings
@@ -25,6 +26,18 @@ class EncodedPrompt:
     embeddings: Floats | None = None
     checkpoint: int | None = None
     """Where to keep a copy of the state for later prompts, on a model that cannot trim."""
+    tiles: Sequence[PromptTile] = ()
+
+    @classmethod
+    def of_parts(cls, parts: Iterable[PromptTile | Sequence[int]]) -> Self:
+        keys, tiles, length = [], [], 0
+        for part in parts:
+            if isinstance(part, PromptTile):
+                part.start = length
+                tiles.append(part)
+            keys.append(part.keys() if isinstance(part, PromptTile) else np.array(part, np.int64))
+            length += len(keys[-1])
+        return cls(np.concatenate(keys), tiles=tiles)
 
     @classmethod
     def of_tokens(cls, ids: Sequence[int]) -> Self:
@@ -62,7 +75,12 @@ class EncodedPrompt:
     @cached_property
     def _boundaries(self) -> list[int]:
         changes = np.flatnonzero(np.diff(self.keys < 0, append=False)) + 1
-        return sorted([*changes.tolist(), *filter(None, [self.checkpoint])])
+        ends = (tile.end for tile in self.tiles)
+        return sorted([*changes.tolist(), *ends, *filter(None, [self.checkpoint])])
+
+    def tile_at(self, position: int) -> PromptTile | None:
+        index = bisect_right(self.tiles, position, key=lambda tile: tile.end)
+        return next((it for it in self.tiles[index : index + 1] if it.start <= position), None)
 
     def embeddings_between(self, start: int, end: int) -> Floats | None:
         """None if these positions hold tokens."""

@@ -74,8 +74,29 @@ class Scheduler:
         decoding = [request for request in in_turn if request.is_decoding]
         self._add_drafts(decoding)
         in_turn.sort(key=lambda request: request.served_at + request.pending)
+        if self._runner.vision:
+            self._encode_one_tile(in_turn)
         if batch := plan_batch(in_turn, self._capacity, is_decoding=bool(decoding)):
             self._advance(self._forward(batch))
+
+    def _encode_one_tile(self, in_turn: list[Request]) -> None:
+        """So that no stream waits for more than one between two of its tokens."""
+        is_spent = False
+        for request in list(in_turn):
+            placed = (
+                (it.prompt, it.slot) for it in request.sequences if it.slot and it.prompt.tiles
+            )
+            for tile in filter(None, (prompt.tile_at(slot.length) for prompt, slot in placed)):
+                if tile.rows is None:
+                    tile.rows = tile.encoder.known_rows(tile)
+                if tile.rows is None and not is_spent:
+                    is_spent = True
+                    try:
+                        tile.rows = tile.encoder.encode(tile)
+                    except Exception as cause:
+                        request.fail(to_gateway_error(cause, "The backend"))
+                        in_turn.remove(request)
+                        return self._remove(request)
 
     def _add_drafts(self, decoding: list[Request]) -> None:
         if not any(request.speculation for request in decoding):

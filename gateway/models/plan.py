@@ -51,6 +51,9 @@ class ModelPlan:
             logger.info("Loading %s on %s%s", self._name, backend.name, reason and f": {reason}")
             loaded = backend.load(self.settings, options)
         with closing(loaded):
+            for name in self.settings.adapters.keys() - loaded.adapters:
+                problem = f"the backend '{backend.name}' applies no adapter to this model."
+                raise SettingError(("models", self._name, "adapters", name), problem)
             yield backend.name, loaded
 
     @contextmanager

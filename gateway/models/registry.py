@@ -23,11 +23,12 @@ class ModelRegistry:
         added = plugins.gather("gateway_model_names", configured=configured)
         self.added = {name: plugin for plugin, names in added for name in names}
         """The names that plugins answer to, each with its plugin."""
+        self._bases = {name: model for model in models for name in model.settings.adapters}
         for model in models:
-            for alias in self.added.keys() & model.settings.aliases:
+            for alias in self.added.keys() & {*model.settings.aliases, *model.settings.adapters}:
                 problem = f"the plugin '{self.added[alias]}' answers to '{alias}' already."
                 raise SettingError(("models", model.name, "aliases"), problem)
-        self._names = [*configured, *self.added]
+        self._names = [*configured, *self._bases, *self.added]
         for index, key in enumerate(keys):
             for name in set(key.models or ()).difference(self._names):
                 problem = f"there is no model '{name}'. {suggest(name, self._names)}"
@@ -36,8 +37,18 @@ class ModelRegistry:
     def names(self, key: ApiKey | None) -> list[str]:
         return [name for name in self._names if may_use(key, name)]
 
+    def adapter(self, name: str, key: ApiKey | None) -> str | None:
+        """The one that a name means. So does "default", for a key that may use no model itself."""
+        if name == "default" and key and not any(may_use(key, it.name) for it in self._models):
+            return next((each for each in self._bases if may_use(key, each)), None)
+        return name if name in self._bases else None
+
     def find(self, name: str, key: ApiKey | None) -> HostedModel:
-        """A configured model. "default" is the first that the key may use."""
+        """A configured model, or an adapter's base. "default" is the first that the key may use."""
+        if adapter := self.adapter(name, key):
+            return (
+                self._bases[adapter] if may_use(key, adapter) else self._allowed([], name, key)[0]
+            )
         for wanted in (name, "*"):
             for model in self._models:
                 if wanted == model.name or wanted in model.settings.aliases:
@@ -53,6 +64,8 @@ class ModelRegistry:
 
     async def choose(self, generation: Generation, key: ApiKey | None) -> Sequence[HostedModel]:
         name = generation.model
+        if generation.adapter:
+            return [self.find(generation.adapter, key)]
         arguments = {"generation": generation, "models": self._models}
         answers = await self._plugins.ask("gateway_choose_model", **arguments)
         if not answers or not (chosen := list(answers[0][1])):

@@ -15,7 +15,7 @@ from gateway.errors import SettingError, StartupError, suggest
 # A user's plugin may predate these built-ins, so they give up their name and their fields to it.
 YIELDING = {
     *("bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"),
-    *("anthropic", "ollama", "token_details"),
+    *("anthropic", "ollama", "token_details", "infill", "rerank"),
 }
 
 

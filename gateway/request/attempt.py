@@ -39,6 +39,11 @@ class Reply:
     way: Way
     events: AsyncIterator[Event]
 
+    @property
+    def model_name(self) -> str:
+        """What to tell the client: the adapter's, if there is one."""
+        return self.generation.adapter or self.model.name
+
 
 @dataclass
 class Outcome:
@@ -117,6 +122,8 @@ class Attempt:
 
     async def _admit(self, stack: AsyncExitStack) -> Lease:
         current_request().log_fields["model"] = self._model.name
+        if adapter := self._generation.adapter:
+            current_request().log_fields["adapter"] = adapter
         self._generation = self._defaults.apply(self._generation)
         check_generation(self._generation, self._hooks.limits)
         stack.enter_context(self._model.admitting(self._generation.request_id))
@@ -159,14 +166,19 @@ class Attempt:
         return Reply(generation, self._model, "stepped" if stepped else "native", events)
 
     def _check_kind(self) -> None:
-        generator, embedding = self._model.generator, isinstance(self._generation.prompt, Texts)
-        if embedding and not generator.embeds:
-            problem = "generates text, and has no embeddings. Ask an embedding model"
-        elif not embedding and not generator.generates:
-            problem = "is an embedding model, and generates no text. Use /v1/embeddings"
+        generator, prompt, name = self._model.generator, self._generation.prompt, self._model.name
+        if not isinstance(prompt, Texts):
+            is_able, wanted = generator.generates, "generates no text"
+        elif prompt.query is None:
+            is_able, wanted = generator.embeds, "has no embeddings. Ask an embedding model"
         else:
-            return
-        raise RequestError(f"The model '{self._model.name}' {problem}.", param="model")
+            is_able, wanted = generator.reranks, "does not rerank. Ask a cross-encoder"
+        if not is_able:
+            kind = "is a reranker, for /v1/rerank" if generator.reranks else "generates text"
+            kind = "is an embedding model, for /v1/embeddings" if generator.embeds else kind
+            raise RequestError(f"The model '{name}' {kind}, and {wanted}.", param="model")
+        for image in () if generator.sees_images else self._generation.images.values():
+            raise image.refusal(f"the model '{name}' cannot see images on {self._model.backend}")
 
     async def _watch(
         self, events: AsyncIterator[Event], lease: Lease, running: AsyncExitStack

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
-from gateway.errors import SettingError
+from gateway.errors import KeyPath, SettingError
 from gateway.settings.section import Section
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -42,6 +42,12 @@ def _host(name: str) -> str:
     return name.lower()
 
 
+def _host_and_port(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+(:\d+)?", name):
+        raise ValueError("should be one name, such as pictures.example, with any unusual port")
+    return name.lower()
+
+
 def _origin(origin: str) -> str:
     """As a browser would send it."""
     if not re.fullmatch(r"\*|[A-Za-z-]+://[^/*]+", origin):
@@ -55,6 +61,7 @@ class ServerSettings(Section):
     api_keys: list[ApiKey] = []
     share_cache: bool = False
     allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    image_hosts: list[Annotated[str, AfterValidator(_host_and_port)]] = []
     cors_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     unknown_fields: Literal["refuse", "ignore"] = "refuse"
     keep_alive_seconds: float = Field(10, gt=0)
@@ -88,6 +95,9 @@ class Limits(Section):
     json_values: int = Field(2**21, ge=64)
     batch_size: int = Field(2048, ge=1)
     messages: int = Field(4096, ge=1)
+    images: int = Field(64, ge=0)
+    image_bytes: int = Field(2**25, ge=1)
+    image_pixels: int = Field(2**26, ge=1, le=2**26 + 2**24)
     n: int = Field(128, ge=1, le=128)
     stop_strings: int = Field(64, ge=0)
     stop_length: int = Field(256, ge=1)
@@ -118,6 +128,7 @@ class ModelSettings(Section):
     revision: str | None = None
     backend: str = "auto"
     aliases: list[str] = []
+    adapters: dict[Annotated[str, Field(min_length=1)], Annotated[str, Field(min_length=1)]] = {}
     context_length: int | None = Field(None, ge=2)
     chat_template: str | None = Field(None, min_length=1)
     max_requests: int = Field(256, ge=1)
@@ -163,8 +174,16 @@ class Settings(Section):
         for name, model in self.models.items():
             for index, alias in enumerate(model.aliases):
                 if (owner := owners.setdefault(alias, name)) != name:
-                    path = ("models", name, "aliases", index)
+                    path: KeyPath = ("models", name, "aliases", index)
                     raise SettingError(path, f"'{alias}' names the model '{owner}' already.")
+        for name, model in self.models.items():
+            for adapter in model.adapters:
+                if adapter in owners or adapter in ("default", "*"):
+                    path = ("models", name, "adapters", adapter)
+                    raise SettingError(
+                        path, "a model, an alias or an adapter has this name already."
+                    )
+                owners[adapter] = name
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """What every backend must do with whole generations. A check's docstring is its name."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,15 @@ class Client:
     generator: Generator
     judge: Judge
 
-    async def ask(self, prompt: Any, *, scored: bool = False, **fields: Any) -> Reply:
+    async def ask(
+        self, prompt: Any, *, scored: bool = False, adapter: str | None = None, **fields: Any
+    ) -> Reply:
         """Greedy unless said. A refusal breaks no contract, so it ends the check."""
         usual = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
         sampling = Sampling.model_validate(usual | fields)
         generation = Generation(prompt, sampling=sampling, logprobs=2, report_prompt=scored)
+        if adapter:
+            generation = replace(generation, adapter=adapter, cache_scope=f"/{adapter}")
         reply = Reply()
         try:
             async with self.generator.generate(generation, Decoding()) as events:
@@ -59,6 +63,8 @@ class Client:
 
     async def embed(self, *texts: str) -> Floats:
         """Vectors of length 1."""
+        if not self.generator.embeds:
+            raise NotApplicableError("it has no embeddings")
         generation = Generation(Texts(texts), dialect="embeddings")
         async with self.generator.generate(generation, Decoding()) as events:
             found = [event.rows async for event in events if isinstance(event, Vectors)]
@@ -161,11 +167,23 @@ async def batched_vectors_equal_single_ones(client: Client) -> None:
     require(not np.allclose(together[0], together[1]), "two texts have the same vector")
 
 
+async def adapters_share_no_prefix(client: Client) -> None:
+    """an adapter changes a reply, and shares no prefix"""
+    if not (name := min(client.generator.adapters, default=None)):
+        raise NotApplicableError("it has no adapters")
+    prompt = f"Adapted: {_phrase(0, 12)}"
+    base, adapted = await client.ask(prompt), await client.ask(prompt, adapter=name)
+    require(adapted.usage and not adapted.usage.cached_tokens, "it read the base's prefix")
+    require(_scores(adapted.tokens(0)) != _scores(base.tokens(0)), f"{name} changes nothing")
+    client.same((await client.ask(prompt)).tokens(0), base.tokens(0), "after an adapter")
+
+
 EMBEDDING_CHECKS = [batched_vectors_equal_single_ones]
 CHECKS = [
     cached_equals_cold,
     together_equals_alone,
     choices_have_their_own_logprobs,
     limits_and_stops_hold,
+    adapters_share_no_prefix,
     cancelling_frees_everything,
 ]

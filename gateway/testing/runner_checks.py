@@ -4,11 +4,14 @@ import random
 
 import numpy as np
 
+from gateway.backend import Feed
 from gateway.decoding import bitmasks
+from gateway.decoding.arrays import Floats
 from gateway.decoding.draws import Draw
 from gateway.decoding.logits import Logits
 from gateway.decoding.penalties import Penalties
 from gateway.generation import Sampling
+from gateway.images import Tile
 from gateway.testing.driver import Driver
 from gateway.testing.judging import TEXT, BreachError, NotApplicableError, require
 
@@ -154,6 +157,69 @@ def embeddings_equal_their_tokens(driver: Driver) -> None:
     driver.feed({0: driver.words(3), 1: driver.words(1)}, as_rows={0})
 
 
+def adapters_keep_apart(driver: Driver) -> None:
+    """an adapter changes only its own sequences"""
+    runner = driver.runner
+    if not runner.adapters:
+        raise NotApplicableError("it has no adapters")
+    names = [None, *sorted(runner.adapters)[:2]]
+    driver.needs(sequences=len(names), length=8)
+    tokens = driver.words(4)
+
+    def read(*chosen: str | None) -> list[Logits]:
+        driver.clear()
+        runner.forward([Feed(at, 0, tokens[:3], 0, adapter=it) for at, it in enumerate(chosen)])
+        return runner.forward(
+            [Feed(at, 3, tokens[3:], 1, adapter=it) for at, it in enumerate(chosen)]
+        )
+
+    together = read(*names)
+    for name, row in zip(names, together, strict=True):
+        _require_same_row(driver, row, read(name)[0], f"in a mixed batch, with {name or 'none'}")
+        require(
+            not name or not np.array_equal(row.values, together[0].values),
+            f"{name} changes nothing",
+        )
+
+
+def images_are_read(driver: Driver) -> None:
+    """an image reads the same batched and forked"""
+    if not (vision := (runner := driver.runner).vision):
+        raise NotApplicableError("it reads no images")
+    pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    split = vision.split(pixels)
+    index, tile = next(it for it in enumerate(split.parts) if isinstance(it[1], Tile))
+    assert isinstance(tile, Tile)
+    rows, words = split.encode(index), driver.words(4)
+    require(len(rows) == tile.length, f"a tile of {tile.length} has {len(rows)} rows")
+    driver.needs(sequences=3, length=tile.length + 8)
+    room = driver.capacity.batch_tokens - 1
+    if tile.is_bidirectional and tile.length > room:
+        raise NotApplicableError("a tile does not fit in a batch beside a token")
+
+    def read(rows: Floats, *, is_crowded: bool) -> Logits:
+        driver.clear()
+        runner.forward([Feed(0, 0, words[:2], 0)])
+        size = min(room, tile.length // 2 + 1) if is_crowded and not tile.is_bidirectional else room
+        for step, at in enumerate(range(0, tile.length, size)):
+            own = rows[at : at + size]
+            feed = Feed(0, 2 + at, [0] * len(own), 0, own, tile=tile, tile_offset=at)
+            runner.forward([*[Feed(1, step, words[:1], 0)] * is_crowded, feed])
+        if is_crowded:
+            runner.fork(0, 2)
+        return runner.forward([Feed(2 * is_crowded, 2 + tile.length, words[2:], 1)])[0]
+
+    alone = read(rows, is_crowded=False)
+    _require_same_row(driver, read(rows, is_crowded=True), alone, "after an image")
+    other = read(vision.split(255 - pixels // 4).encode(index), is_crowded=False)
+    require(not np.array_equal(other.values, alone.values), "two images give the same logits")
+
+
+def _require_same_row(driver: Driver, found: Logits, expected: Logits, what: str) -> None:
+    top = expected.top(10)
+    driver.judge.same([found.logprob(token) for token, _ in top], [it for _, it in top], what)
+
+
 def any_order_of_calls(driver: Driver) -> None:
     """any order of calls equals alone"""
     driver.needs(sequences=3, length=48)
@@ -182,4 +248,6 @@ CHECKS = [
     trim_then_feed,
     embeddings_equal_their_tokens,
     any_order_of_calls,
+    adapters_keep_apart,
+    images_are_read,
 ]

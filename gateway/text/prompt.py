@@ -1,14 +1,16 @@
 """Turns any form of prompt into the ids that the model reads."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import jinja2
 
 from gateway.errors import StartupError
 from gateway.generation import Chat
+from gateway.images import Image
 from gateway.text.markers import Markers
 from gateway.text.template import PLAIN_TEMPLATE, ChatTemplate
-from gateway.text.tokenizer import Tokenizer
+from gateway.text.tokenizer import Tokenizer, any_of
 from gateway.text.turn_end import find_turn_end
 
 
@@ -50,3 +52,22 @@ class PromptEncoder:
             raise OverflowError(len(plain))
         # A chat gets no prefix: a template that wants a BOS writes its own.
         return self._tokenizer.read(text) if isinstance(prompt, str) else self._markers.encode(text)
+
+    def encode_around(
+        self, chat: Chat, images: Mapping[str, Image], placeholder: str | None, limit: int
+    ) -> list[list[int] | Image]:
+        """As `encode`, with the images where the template puts them."""
+        marks, hidden = any_of(images), self._markers.hide(chat)
+        given = [mark for message in chat.messages for mark in marks.findall(message["content"])]
+        text = self._template.render(hidden, marks if placeholder else None)
+        if self._tokenizer.exceeds(plain := self._markers.reveal(text), limit):
+            raise OverflowError(len(plain))
+        texts = text.split(placeholder) if placeholder else marks.split(text)[::2]
+        shown = given if placeholder else marks.findall(text)
+        if len(texts) != len(shown) + 1 or set(shown) != set(given):
+            image = images[(given or list(images))[-1]]
+            raise image.refusal("the model's chat template has no place for an image there")
+        parts: list[list[int] | Image] = [self._markers.encode(texts[0])]
+        for mark, after in zip(shown, texts[1:], strict=True):
+            parts += images[mark], self._markers.encode(after)
+        return parts

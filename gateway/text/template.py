@@ -20,7 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 from gateway.errors import RequestError
 from gateway.generation import Chat, Message
 from gateway.text.fitting import Change, apply, find_changes, probe_for
-from gateway.text.turns import THOUGHTS, Turn, Turns
+from gateway.text.turns import THOUGHTS, Turn, Turns, with_image_parts
 
 PLAIN_TEMPLATE = (
     "{{ prefix }}"
@@ -68,13 +68,14 @@ class ChatTemplate:
         """Where turns are set apart by text alone, as RWKV's are, no token ends a reply."""
         return [NEXT_TURN] if self._has_bare_turns else []
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, marks: re.Pattern[str] | None = None) -> str:
+        """Each of `marks` in a message is given to the template as a part of the type `image`."""
         turns = list(map(self._with_known_names, chat.messages))
         # The space after the mark shows whether the template strips the end of a message.
         mark = str(secrets.randbits(128)) if chat.continue_final_message else None
         if mark:
             turns[-1]["content"] += f"{mark} "
-        text = self._render(apply(self._changes_for(turns, chat), turns), chat)
+        text = self._render(apply(self._changes_for(turns, chat), turns), chat, marks)
         if not mark:
             return text
         text, found, rest = text.rpartition(mark)
@@ -132,8 +133,10 @@ class ChatTemplate:
             return re.search(r"""(?<!['"])probe thought""", text) is not None
         return False
 
-    def _render(self, turns: Turns, chat: Chat) -> str:
+    def _render(self, turns: Turns, chat: Chat, marks: re.Pattern[str] | None = None) -> str:
         messages = list(map(self._finished, turns))
+        if marks:
+            messages = [with_image_parts(turn, marks) for turn in messages]
         own = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         if taken := sorted(own.keys() & chat.template_kwargs.keys()):
             raise RequestError(

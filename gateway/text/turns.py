@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -140,6 +141,17 @@ def empty_thinking(turns: Turns) -> Turns:
 
 def content_as_parts(turns: Turns) -> Turns:
     return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
+def with_image_parts(turn: Turn, marks: re.Pattern[str]) -> Turn:
+    content, parts = turn["content"], list[Turn]()
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        pieces = marks.split(part.get("text", ""))
+        split = (
+            {"type": "image"} if at % 2 else {**part, "text": it} for at, it in enumerate(pieces)
+        )
+        parts += [it for it in split if it.get("text") != ""] if pieces[1:] else [part]
+    return turn | {"content": parts} if {"type": "image"} in parts else turn
 
 
 def calls_as_text(turns: Turns) -> Turns:

@@ -22,6 +22,7 @@ from gateway.workers.protocol import Description, Failure, Job, News, Started
 # its end do not wait.
 STREAM_SECONDS = 0.05
 WHOLE_SECONDS = 0.5
+ABILITIES = ("architecture", "generates", "embeds", "reranks", "sees_images")
 LISTS = {"logit_bias", "stop", "stop_token_ids"}
 
 
@@ -66,7 +67,7 @@ class Replica:
         names = [each.name for each in fields(Tokenizer) if each.name != "encode"]
         return Description(
             self._model.backend,
-            {name: getattr(generator, name) for name in ("architecture", "generates", "embeds")},
+            {name: getattr(generator, name) for name in ABILITIES},
             {name: getattr(tokenizer, name) for name in names} if tokenizer else None,
         )
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from gateway import RequestObject
+from gateway import Image, RequestObject
 
 Json: TypeAlias = dict[str, Any]
 
@@ -24,6 +24,22 @@ class Text(Cacheable):
     type: Literal["text"]
     text: str
     citations: list[Any] = []
+
+
+class Source(RequestObject):
+    type: Literal["base64", "url"]
+    media_type: str = Field("", description="The file itself says.")
+    data: str = ""
+    url: str = ""
+
+
+class Picture(Cacheable):
+    type: Literal["image"]
+    source: Source
+    _path: str = ""
+
+    def as_part(self) -> Image:
+        return Image(self.source.url or f"data:;base64,{self.source.data}", self._path)
 
 
 def _as_blocks(content: object) -> object:
@@ -74,22 +90,31 @@ class ToolUse(Cacheable):
 class ToolResult(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[
+        list[
+            Annotated[
+                Annotated[Text, Tag("<text>")] | Annotated[Picture, Tag("<image>")],
+                _by_type("text and image"),
+            ]
+        ],
+        BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json]),
+    ] = []
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def as_message(self) -> Json:
-        text = "Error: " * (self.is_error or self.status == "failed") + _joined(self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        parts = _parts(self.content, "Error: " * (self.is_error or self.status == "failed"))
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
 Block: TypeAlias = Annotated[
     Annotated[Text, Tag("<text>")]
+    | Annotated[Picture, Tag("<image>")]
     | Annotated[Thinking, Tag("<thinking>")]
     | Annotated[Thinking, Tag("<redacted_thinking>")]
     | Annotated[ToolUse, Tag("<tool_use>")]
     | Annotated[ToolResult, Tag("<tool_result>")],
-    _by_type("text, thinking, tool_use and tool_result"),
+    _by_type("text, image, thinking, tool_use and tool_result"),
 ]
 
 
@@ -102,13 +127,15 @@ class Message(RequestObject):
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
         for block in self.content:
-            role = "user" if isinstance(block, ToolResult) else "assistant"
+            role = "user" if isinstance(block, ToolResult | Picture) else "assistant"
             if not isinstance(block, Text) and self.role != role:
                 raise ValueError(f"a {block.type} block belongs in a message of the {role}")
         return self
 
 
 def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterator[Json]:
+    for at, message in enumerate(messages):
+        _note_paths(message.content, f"messages[{at}]")
     if instructions := BILLING_LINE.sub("", _joined(system)):
         yield {"role": "system", "content": instructions}
     # As at Anthropic, consecutive messages of one role are one turn.
@@ -117,9 +144,9 @@ def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterat
         if role == "assistant":
             yield _assistants(blocks)
             continue
-        for is_text, run in groupby(blocks, lambda block: isinstance(block, Text)):
-            if is_text:
-                yield {"role": role, "content": _joined(list(run))}
+        for is_result, run in groupby(blocks, lambda block: isinstance(block, ToolResult)):
+            if not is_result:
+                yield {"role": role, "content": _parts(list(run))}
             else:
                 yield from (each.as_message() for each in run if isinstance(each, ToolResult))
 
@@ -133,6 +160,27 @@ def _assistants(blocks: Sequence[Block]) -> Json:
     if calls := [each.as_call() for each in blocks if isinstance(each, ToolUse)]:
         message["tool_calls"] = calls
     return message
+
+
+def _note_paths(blocks: Sequence[Block], path: str) -> None:
+    for at, block in enumerate(blocks):
+        if isinstance(block, Picture):
+            block._path = f"{path}.content[{at}]"
+        elif isinstance(block, ToolResult):
+            _note_paths(block.content, f"{path}.content[{at}]")
+
+
+def _parts(blocks: Sequence[Block], opening: str = "") -> str | list[Json | Image]:
+    if not any(isinstance(block, Picture) for block in blocks):
+        return opening + _joined(blocks)
+    parts: list[Json | Image] = [{"type": "text", "text": opening}] if opening else []
+    for block in blocks:
+        parts.append(
+            block.as_part()
+            if isinstance(block, Picture)
+            else {"type": "text", "text": _joined([block])}
+        )
+    return parts
 
 
 def _joined(blocks: Sequence[Block]) -> str:

@@ -77,7 +77,7 @@ class MessageWriter:
             "id": f"msg_{self._reply.generation.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": self._reply.model.name,
+            "model": self._reply.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from pydantic import BaseModel, Field
 
-from gateway import Exchange, Gateway, Model, RequestError
+from gateway import Exchange, Gateway, RequestError
 from gateway_ollama.requests import Json
 
 FAMILY = "gateway"
@@ -38,11 +38,11 @@ class Catalogue:
         return {"models": [_entry(name) | {"modified_at": self._started} for name in names]}
 
     def loaded(self) -> Json:
-        models = map(self._gateway.find_model, self._gateway.model_names())
+        models = {name: self._gateway.find_model(name) for name in self._gateway.model_names()}
         return {
             "models": [
-                _entry(model.name) | {"context_length": model.context_length}
-                for model in models
+                _entry(name) | {"context_length": model.context_length}
+                for name, model in models.items()
                 if model and model.state == "loaded"
             ]
         }
@@ -60,10 +60,11 @@ class Catalogue:
         }
         if model and model.state == "loaded":
             if not model.generator.generates:
-                shown["capabilities"] = ["embedding"]
+                shown["capabilities"] = ["embedding"] * model.generator.embeds
             elif model.tokenizer:
                 shown["template"] = model.chat_template
-                shown["capabilities"] += ["thinking"] * await _can_think(exchange, model)
+                shown["capabilities"] += ["vision"] * model.generator.sees_images
+                shown["capabilities"] += ["thinking"] * await _can_think(exchange, name)
         await exchange.send(shown)
 
 
@@ -73,8 +74,8 @@ def _entry(name: str) -> Json:
     return {"name": name, "model": name, "digest": digest, "size": 0, "details": DETAILS}
 
 
-async def _can_think(exchange: Exchange[ShowRequest], model: Model) -> bool:
-    chat = {"model": model.name, "messages": [{"role": "user", "content": "Hi"}]}
+async def _can_think(exchange: Exchange[ShowRequest], name: str) -> bool:
+    chat = {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
     try:
         async with exchange.prepare(exchange.read_chat(chat | {"reasoning_effort": "high"})):
             return True

@@ -1,11 +1,12 @@
 """The bodies of Ollama's routes, and the chat or the completion that each means."""
 
 import json
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from gateway import RequestError, RequestObject
+from gateway import Image, RequestError, RequestObject
 from gateway_ollama.options import Options
 
 Json: TypeAlias = dict[str, Any]
@@ -29,7 +30,10 @@ def _empty(reason: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-NoImages: TypeAlias = Annotated[list[str], _empty("only text is supported")]
+def _content(text: str, images: list[str], path: str) -> str | list[Json | Image]:
+    """As in Ollama, the images come first."""
+    parts = [Image(f"data:;base64,{it}", f"{path}images[{at}]") for at, it in enumerate(images)]
+    return [*parts, {"type": "text", "text": text}] if parts else text
 
 
 class ModelRequest(BaseModel, strict=True):
@@ -80,7 +84,7 @@ class Message(RequestObject):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
-    images: NoImages = []
+    images: list[str] = []
     tool_calls: list[Call] = Field([], max_length=MOST_CALLS)
     tool_name: str = ""
     name: str = Field("", description="As `tool_name`.")
@@ -112,22 +116,22 @@ class GenerateRequest(TextRequest):
     prompt: str = Field("", examples=["Hello!"])
     system: str = ""
     raw: bool = Field(False, description="Apply no chat template.")
-    images: NoImages = []
-    suffix: Annotated[str, _empty("this server does not fill in the middle")] = ""
+    images: list[str] = []
+    suffix: str = ""
     template: Annotated[str, _empty("apply it yourself, and send `raw: true`")] = ""
     context: Annotated[list[int], _empty("send the conversation to /api/chat instead")] = []
 
     def is_empty(self) -> bool:
-        return not self.prompt
+        return not (self.prompt or self.suffix or self.images)
 
     def translated(self) -> Json:
         shared = super().translated() | {"tools": None}
-        for name in ("system", "think") if self.raw else ():
-            if getattr(self, name):
-                raise RequestError(f"{name}: a raw prompt has no place for it.", param=name)
-        if self.raw:
-            return shared | {"prompt": self.prompt}
-        turns = {"system": self.system, "user": self.prompt}.items()
+        if self.raw or self.suffix:
+            for name in filter(partial(getattr, self), ("system", "think", "images")):
+                message = f"{name}: a raw prompt, or one with a suffix, has no place for it."
+                raise RequestError(message, param=name)
+            return shared | {"prompt": self.prompt, "suffix": self.suffix or None}
+        turns = {"system": self.system, "user": _content(self.prompt, self.images, "")}.items()
         return shared | {"messages": [{"role": role, "content": it} for role, it in turns if it]}
 
 
@@ -159,7 +163,10 @@ def _read_messages(messages: list[Message]) -> list[Json]:
     read: list[Json] = []
     open_calls: dict[str, str] = {}  # From an id to its tool's name.
     for at, message in enumerate(messages):
-        turn: Json = {"role": message.role, "content": message.content}
+        turn: Json = {
+            "role": message.role,
+            "content": _content(message.content, message.images, f"messages[{at}]."),
+        }
         if message.thinking:
             turn["reasoning_content"] = message.thinking
         if message.tool_calls:

@@ -16,7 +16,9 @@ TYPES = {
     ".svg": "image/svg+xml",
 }
 HEADERS = {
-    "content-security-policy": "default-src 'self'; frame-ancestors 'none'; form-action 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }

@@ -3,9 +3,10 @@
 import json
 import secrets
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, TypeAlias
 
-from gateway import RequestError
+from gateway import Image, RequestError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -28,10 +29,22 @@ MOST_ID_LENGTH = 128
 def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Json]:
     messages: list[Json] = []
     if instructions:
-        _add(messages, {"role": "system", "content": instructions})
+        _add(messages, {"role": "system", "content": [instructions]})
     for at, item in enumerate([*earlier, *own], -len(earlier)):
-        _add(messages, _read_item(item, f"input[{at}]"))
-    return [message | {"content": "".join(message["content"])} for message in messages]
+        _add(messages, _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"))
+    return [message | {"content": _joined(message["content"])} for message in messages]
+
+
+def _joined(pieces: list[str | Image]) -> str | list[Json | Image]:
+    runs = groupby(pieces, lambda piece: isinstance(piece, str))
+    parts: list[Json | Image] = []
+    for is_text, run in runs:
+        parts += (
+            [{"type": "text", "text": "".join(map(str, run))}]
+            if is_text
+            else [it for it in run if isinstance(it, Image)]
+        )
+    return parts or ""
 
 
 def as_listed(items: list[Json]) -> Iterator[Json]:
@@ -64,7 +77,7 @@ def refusal(param: str, problem: str, code: str | None = None) -> RequestError:
 
 def _add(messages: list[Json], new: Json) -> None:
     """A turn's thinking, text and calls are several items, and one message."""
-    texts = [new["content"]] if new["content"] else []  # They are joined once, at the end.
+    texts = list(filter(None, new["content"]))  # They are joined once, at the end.
     last: Json = messages[-1] if messages else {"role": None}
     goes_on = "tool_calls" in new or not (last.get("content") or "reasoning_content" in new)
     if last["role"] == new["role"] == "assistant" and goes_on:
@@ -87,10 +100,12 @@ def _read_item(item: Json, path: str) -> Json:
         case "message":
             if string("role") not in ("user", "assistant", *INSTRUCTING):
                 raise refusal(f"{path}.role", "should be user, assistant, system or developer")
-            return {"role": item["role"], "content": _text(item, "content", path, TEXT_KEYS)}
+            return {"role": item["role"], "content": _pieces(item, "content", path, TEXT_KEYS)}
         case "reasoning":
             key = "content" if item.get("content") else "summary"
-            thought = _text(item, key, path, THOUGHT_KEYS) if item.get(key) else ""
+            thought = (
+                "".join(map(str, _pieces(item, key, path, THOUGHT_KEYS))) if item.get(key) else ""
+            )
             return {"role": "assistant", "content": "", "reasoning_content": thought}
         case "function_call" | "custom_tool_call" as kind:
             function = {"name": flat_name(item.get("namespace"), string("name"))}
@@ -103,20 +118,29 @@ def _read_item(item: Json, path: str) -> Json:
             call = {"id": string("call_id"), "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case "function_call_output" | "custom_tool_call_output":
-            output = _text(item, "output", path, TEXT_KEYS)
+            output = _pieces(item, "output", path, TEXT_KEYS)
             return {"role": "tool", "tool_call_id": string("call_id"), "content": output}
     raise refusal(f"{path}.type", f"should be {', '.join(ID_PREFIXES)} or item_reference")
 
 
-def _text(item: Json, key: str, path: str, keys: dict[str, str]) -> str:
+def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str | Image]:
     if isinstance(parts := item.get(key), str):
-        return parts
+        return [parts]
     if not isinstance(parts, list):
         raise refusal(f"{path}.{key}", "should be a string or a list of parts")
-    texts = []
+    pieces: list[str | Image] = []
     for at, part in enumerate(parts):
+        if keys is TEXT_KEYS and isinstance(part, dict) and part.get("type") == "input_image":
+            pieces.append(_image(part, f"{path}.{key}[{at}]"))
+            continue
         text = part.get(keys.get(str(part.get("type")))) if isinstance(part, dict) else None
         if not isinstance(text, str):
-            raise refusal(f"{path}.{key}[{at}]", f"only text is supported, as {' or '.join(keys)}")
-        texts.append(text)
-    return "\n".join(texts)
+            raise refusal(f"{path}.{key}[{at}]", f"should be {' or '.join(keys)}, or an image")
+        pieces += ["\n", text] if pieces and isinstance(pieces[-1], str) else [text]
+    return pieces
+
+
+def _image(part: Json, path: str) -> Image:
+    if not isinstance(url := part.get("image_url"), str):
+        raise refusal(path, "it needs an `image_url`, since this server keeps no files")
+    return Image(url, path, "low" if part.get("detail") == "low" else "auto")

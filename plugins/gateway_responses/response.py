@@ -43,7 +43,7 @@ class ResponseWriter:
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": reply.model.name,
+            "model": reply.model_name,
             "output": self._output,
             "error": None,
             "incomplete_details": None,

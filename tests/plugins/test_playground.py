@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from gateway.testing.scripted import ScriptedRunner, saying
 from tests.support.browser import chromium
+from tests.support.seeing import Seeing, letters
 from tests.support.server import user, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)> & é🦙"
@@ -146,3 +147,18 @@ def test_the_api_reference_needs_no_other_site(visit, serve):
     page.goto(f"{client.url}/docs")
     page.get_by_text("/v1/messages", exact=True).click()
     expect(page.get_by_text("Request body")).to_be_visible()
+
+
+def test_an_image_goes_with_a_message_and_stays_in_the_conversation(visit, serve):
+    page = visit(client := serve(Seeing(saying("Red."))))
+    for name in "ab":
+        file = {"name": f"{name}.png", "mimeType": "image/png", "buffer": letters(name)}
+        page.set_input_files("#files", file)
+    expect(page.locator("#attached img")).to_have_count(2)
+    page.locator("#attached button").first.click()
+    send(page, "What?")
+    send(page, "Why?")
+    assert page.locator(".asked img").evaluate("image => image.naturalWidth") == 1
+    assert client.runner.last_read().startswith(
+        "user: [bbb]What?<end>assistant: Red.<end>user: Why?"
+    )

@@ -2,10 +2,10 @@
 
 NAMES = {
     "LLM": """disable_overlap_scheduler dtype enable_chunked_prefill guided_decoding_backend
-        kv_cache_config max_batch_size max_beam_width max_num_tokens max_seq_len
+        kv_cache_config lora_config max_batch_size max_beam_width max_num_tokens max_seq_len
         pipeline_parallel_size revision sampler_type tensor_parallel_size tokenizer_revision
         trust_remote_code""",
-    "generate_async": "cache_salt inputs sampling_params streaming",
+    "generate_async": "cache_salt inputs lora_request sampling_params streaming",
     "KvCacheConfig": """dtype enable_block_reuse free_gpu_memory_fraction host_cache_size
         max_tokens tokens_per_block""",
     "GuidedDecodingParams": "grammar json regex",

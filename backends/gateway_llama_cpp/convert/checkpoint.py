@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic.dataclasses import dataclass
 
 from gateway import StartupError
+from gateway_common.recipe import is_cross_encoder
 from gateway_common.sources import CONFIG
 
 
@@ -26,6 +27,10 @@ FAMILIES = {
     "qwen3": Family("qwen3"),
     "bert": Family("bert", "gelu"),
 }
+# Their language model is one of the families, and their encoder for images converts too.
+WITH_VISION = ("idefics3", "smolvlm")
+PREPROCESSOR = "preprocessor_config.json"
+VISION_FILES = (PREPROCESSOR, "processor_config.json", "chat_template.json")
 WEIGHTS = "model*.safetensors"
 SMALL_FILES = (
     CONFIG,
@@ -52,7 +57,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 class UnconvertibleError(StartupError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"only plain checkpoints of {', '.join(FAMILIES)} are converted for llama.cpp, and "
+            f"only plain checkpoints of {', '.join([*FAMILIES, *WITH_VISION])} are converted for "
+            "llama.cpp, and "
             f"this one has {what}. Serve a GGUF of it instead, as owner/repository:Q4_K_M or from "
             "llama.cpp's convert_hf_to_gguf.py, or set the backend to torch."
         )
@@ -75,10 +81,21 @@ class Architecture:
     rope_theta: float
     rope_type: str
     rope: dict[str, Any]
+    has_vision: bool
+    reranks: bool
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         config = read_json(folder / CONFIG)
+        if has_vision := config.get("model_type") in WITH_VISION:
+            outer = {
+                key: config.get(key, False)
+                for key in ("tie_word_embeddings", "quantization_config")
+            }
+            usual = {"model_type": "llama", "num_attention_heads": 32}
+            config = usual | config.get("text_config", {}) | outer
+        if is_cross_encoder(config) and config.get("model_type") != "bert":
+            raise UnconvertibleError("a reranker that is not a BERT")
         # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope_type = rope.get("rope_type") or rope.get("type") or "default"
@@ -115,6 +132,8 @@ class Architecture:
                 rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10000.0),
                 rope_type=rope_type,
                 rope=rope,
+                has_vision=has_vision,
+                reranks=is_cross_encoder(config),
             )
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise StartupError(f"{folder / CONFIG} is incomplete: {error!r}") from error

@@ -27,13 +27,20 @@ def path_for(name: str, identity: object, quantization: Quantization) -> Path:
     return cache / "gateway" / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
 
 
+def mmproj_of(path: Path) -> Path:
+    return path.with_name(f"mmproj-{path.name}")
+
+
 def convert_once(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> Path:
-    if not path.exists():
+    needed = [path, *[mmproj_of(path)] * architecture.has_vision]
+    if not all(map(Path.exists, needed)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists():  # Another process may have held the lock to make it.
+            if not all(
+                map(Path.exists, needed)
+            ):  # Another process may have held the lock to make it.
                 logger.info("Converting it, once, to %s", path)
                 _convert(folder, architecture, quantization, path)
     return path
@@ -57,19 +64,21 @@ def _convert(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> None:
     # Its libraries would add a second to every start.
+    from gateway_llama_cpp.convert.vision import write_mmproj
     from gateway_llama_cpp.convert.weights import quantize, write_gguf
 
     # Fixed names, so that what a killed conversion left is overwritten by the next.
     partial, unquantized = path.with_suffix(".partial"), path.with_suffix(".unquantized")
     try:
+        if architecture.has_vision:
+            write_mmproj(folder, architecture, partial, half=quantization != "f32")
+            _publish(partial, mmproj_of(path))
         if quantization == "f32" or quantization == "f16":
             write_gguf(folder, architecture, partial, half=quantization == "f16")
         else:
             write_gguf(folder, architecture, unquantized, half=True)
             quantize(unquantized, partial, quantization)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        _publish(partial, path)
     except StartupError:
         raise
     except Exception as error:  # A full disk, or any of the ways in which a checkpoint can be odd.
@@ -77,3 +86,9 @@ def _convert(
     finally:
         partial.unlink(missing_ok=True)
         unquantized.unlink(missing_ok=True)
+
+
+def _publish(partial: Path, path: Path) -> None:
+    with partial.open("rb+") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)

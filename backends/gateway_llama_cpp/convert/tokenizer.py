@@ -44,6 +44,10 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Archite
     _write_special_tokens(writer, tokenizer, config, folder)
 
     template = config.get("chat_template")
+    if architecture.has_vision:
+        template = read_json(folder / "chat_template.json", optional=True).get(
+            "chat_template", template
+        )
     if (file := folder / "chat_template.jinja").exists():
         template = file.read_text(encoding="utf-8")
     if template:

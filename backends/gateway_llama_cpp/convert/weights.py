@@ -32,8 +32,10 @@ from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.native import logger, take_errors
 
 UNUSED = re.compile(r"inv_freq$|position_ids$|^(bert\.)?pooler\.|^cls\.")
+VISION = re.compile(r"^model\.(vision_model|connector)\.")
+RANKING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # llama.cpp adds these to activations, which it can do only in float32.
-ADDED = ("position_embd.weight", "token_types.weight")
+ADDED = ("position_embd.weight", "token_types.weight", "v.position_embd.weight")
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,33 @@ class Tensor:
 
 def write_gguf(folder: Path, architecture: Architecture, path: Path, *, half: bool) -> None:
     tensors = list(_tensors(folder, architecture))
-    halved = (half and len(each.shape) > 1 and each.name not in ADDED for each in tensors)
-    types = [np.dtype("f2" if is_halved else "f4") for is_halved in halved]
-    sizes = [
-        math.prod(each.shape) * kind.itemsize for each, kind in zip(tensors, types, strict=True)
-    ]
     with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_kind(architecture)])) as writer:
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
         _write_sizes(writer, architecture)
         if architecture.family == "bert":
             _write_encoder(writer, architecture, folder)
         else:
             _write_decoder(writer, architecture)
         write_tokenizer(writer, folder, architecture)
+        write_tensors(writer, tensors, half=half)
+
+
+def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor], *, half: bool) -> None:
+    """This ends the file."""
+    halved = (half and len(each.shape) == 2 and each.name not in ADDED for each in tensors)
+    types = [np.dtype("f2" if is_halved else "f4") for is_halved in halved]
+    sizes = [
+        math.prod(each.shape) * kind.itemsize for each, kind in zip(tensors, types, strict=True)
+    ]
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+    for tensor, kind, size in zip(tensors, types, sizes, strict=True):
+        writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    with tqdm(desc="Converting", total=sum(sizes), unit="B", unit_scale=True) as progress:
         for tensor, kind, size in zip(tensors, types, sizes, strict=True):
-            writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        with tqdm(desc="Converting", total=sum(sizes), unit="B", unit_scale=True) as progress:
-            for tensor, kind, size in zip(tensors, types, sizes, strict=True):
-                writer.write_tensor_data(tensor.read().astype(kind))
-                progress.update(size)
+            writer.write_tensor_data(tensor.read().astype(kind))
+            progress.update(size)
 
 
 def quantize(source: Path, target: Path, quantization: Literal["q8_0", "q4"]) -> None:
@@ -96,6 +103,8 @@ def _write_encoder(writer: gguf.GGUFWriter, architecture: Architecture, folder: 
     writer.add_layer_norm_eps(architecture.norm_epsilon)
     writer.add_causal_attention(False)
     writer.add_token_type_count(read_json(folder / CONFIG).get("type_vocab_size", 2))
+    if architecture.reranks:
+        return writer.add_pooling_type(gguf.PoolingType.RANK)
     # For whoever is given only this file. With a pooling that we lack, they must name one.
     with suppress(SettingError):
         writer.add_pooling_type(gguf.PoolingType[str(read_recipe(folder).pooling).upper()])
@@ -115,21 +124,31 @@ def _write_decoder(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
 
 def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
     names = gguf.get_tensor_name_map(_kind(architecture), architecture.layers)
-    for file in _weight_files(folder):
-        for key, shape in _shapes(file).items():
-            if UNUSED.search(key) or (key == "lm_head.weight" and architecture.tied):
-                continue
-            name = names.get_name(_modern(key), try_suffixes=(".weight", ".bias"))
-            if name is None:
-                raise UnconvertibleError(f"the tensor '{key}'")
-            yield Tensor(name, shape, partial(_read, file, key, architecture))
+    for file, key, shape in stored(folder):
+        layer, _, end = language_key(key).rpartition(".")
+        if architecture.reranks and layer in RANKING_HEAD:
+            name: str | None = f"{RANKING_HEAD[layer]}.{end}"
+        elif UNUSED.search(key) or VISION.search(key) or (layer == "lm_head" and architecture.tied):
+            continue
+        else:
+            name = names.get_name(language_key(key), try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise UnconvertibleError(f"the tensor '{key}'")
+        yield Tensor(name, shape, partial(_read, file, key, architecture))
     if architecture.rope_type == "llama3":
         divisors = _llama3_divisors(architecture)
         yield Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
 
 
-def _modern(key: str) -> str:
-    return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+def language_key(key: str) -> str:
+    """As a language model of today would name it, with no other model around it."""
+    key = key.removeprefix("bert.").replace(".text_model.", ".")
+    return key.replace(".gamma", ".weight").replace(".beta", ".bias")
+
+
+def stored(folder: Path) -> Iterator[tuple[Path, str, tuple[int, ...]]]:
+    """The file, the key and the shape of each tensor."""
+    return ((file, *each) for file in _weight_files(folder) for each in _shapes(file).items())
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -150,12 +169,21 @@ def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
         raise StartupError(f"{file} is damaged: {error}") from error
 
 
-def _read(file: Path, key: str, architecture: Architecture) -> NDArray[Any]:
+def read_tensor(file: Path, key: str) -> NDArray[Any]:
     with safe_open(file, "numpy") as weights:
         tensor: NDArray[Any] = weights.get_tensor(key)
+    return tensor
+
+
+def with_neighbours_paired(tensor: NDArray[Any], head_width: int) -> NDArray[Any]:
+    halves = tensor.reshape(-1, 2, head_width // 2, *tensor.shape[1:])
+    return halves.swapaxes(1, 2).reshape(tensor.shape)
+
+
+def _read(file: Path, key: str, architecture: Architecture) -> NDArray[Any]:
+    tensor = read_tensor(file, key)
     if FAMILIES[architecture.family].pairs_neighbours and (".q_proj." in key or ".k_proj." in key):
-        halves = tensor.reshape(-1, 2, architecture.head_width // 2, *tensor.shape[1:])
-        return halves.swapaxes(1, 2).reshape(tensor.shape)
+        return with_neighbours_paired(tensor, architecture.head_width)
     return tensor
 
 

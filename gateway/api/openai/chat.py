@@ -1,14 +1,18 @@
 """/v1/chat/completions"""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
 from gateway.api.body import RequestObject
+from gateway.api.openai.image_parts import Mark, set_images_apart
 from gateway.api.openai.request import GenerationRequest, Json
 from gateway.errors import RequestError
 from gateway.events import Delta
-from gateway.generation import Chat
+from gateway.generation import Chat, Generation
+from gateway.images import Image
 
 TEXT_PARTS = ("text", "refusal")
 
@@ -16,15 +20,22 @@ TEXT_PARTS = ("text", "refusal")
 def _join_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
-    texts = []
+    texts, gap = list[str](), ""
     for index, part in enumerate(content):
+        if isinstance(part, Mark):
+            texts.append(str(part))
+            gap = ""
+            continue
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in TEXT_PARTS:
-            raise ValueError(f"part {index} has the type {kind!r}, and only text is supported")
+            raise ValueError(
+                f"part {index} has the type {kind!r}, and only text and images are supported"
+            )
         if not isinstance(part.get(kind), str):
             raise ValueError(f"part {index} needs a string as its '{kind}'")
-        texts.append(part[kind])
-    return "\n".join(texts)
+        texts += gap, part[kind]
+        gap = "\n"
+    return "".join(texts)
 
 
 def _is_thought(part: object) -> bool:
@@ -88,6 +99,21 @@ class ChatRequest(GenerationRequest):
         False, description="Leave the last message open, for the model to carry on."
     )
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+
+    _images: dict[str, Image] = {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_images_apart(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict) or not isinstance(data.get("messages"), list):
+            return handler(data)
+        messages, images = set_images_apart(data["messages"])
+        request = handler(data | {"messages": messages})
+        request._images = images
+        return request
+
+    def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
+        return [replace(it, images=self._images) for it in super().generations(fields, **usual)]
 
     def prompts(self) -> list[Chat]:
         continues = self.continue_final_message

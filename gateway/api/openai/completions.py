@@ -1,5 +1,6 @@
 """/v1/completions"""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -8,7 +9,7 @@ from gateway.api.openai.request import GenerationRequest, Json
 from gateway.api.tensors import read_embeddings
 from gateway.errors import RequestError
 from gateway.events import Delta
-from gateway.generation import AnyPrompt
+from gateway.generation import AnyPrompt, Generation
 
 EncodedRows = str | list[str] | list[list[float]] | list[list[list[float]]]
 
@@ -31,6 +32,11 @@ class CompletionRequest(GenerationRequest):
         description="Rows in place of tokens: nested lists, or a `torch.save` file in base64.",
     )
     max_tokens: int | None = Field(16, ge=0, description="Capped at the end of the context.")
+
+    def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
+        if self.prompt == "" and fields.get("suffix"):  # The hole is at the start of the text.
+            return self.model_copy(update={"prompt": [""]}).generations(fields, **usual)
+        return super().generations(fields, **usual)
 
     def prompts(self) -> list[AnyPrompt]:
         # The SDK insists on a `prompt`, so an empty one beside embeddings stands for none.

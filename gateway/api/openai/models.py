@@ -14,7 +14,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
     def describe(name: str) -> dict[str, Any]:
         model = gateway.find_model(name)
         return {
-            "id": model.name if model else name,
+            "id": name if not model or name in model.settings.adapters else model.name,
             "object": "model",
             "created": started,
             "owned_by": model.backend if model else gateway.registry.added[name],

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 
@@ -47,7 +47,7 @@ async def _respond(limits: Limits, exchange: Exchange[GenerationRequest]) -> Non
             "id": f"{body.id_prefix}-{replies[0].generation.request_id}",
             "object": body.chunk_object if body.stream else body.reply_object,
             "created": int(time.time()),
-            "model": replies[0].model.name,
+            "model": replies[0].model_name,
         }
         if not body.stream:
             joined: dict[int, Json] = defaultdict(dict)
@@ -111,4 +111,8 @@ def _with_a_bare_ending(last: Delta) -> Sequence[Delta]:
         if key in ("delta", "logprobs") or isinstance(value, list)
     }
     rest = {key: value for key, value in last.extra.items() if key not in said}
+    if isinstance(columns := said.get("logprobs"), Mapping):  # Clients read it from every chunk.
+        rest["logprobs"] = {
+            key: [] if isinstance(it, list) else None for key, it in columns.items()
+        }
     return [Delta(text=last.text, extra=said), Delta(finish_reason=last.finish_reason, extra=rest)]

@@ -1,5 +1,6 @@
 import { call } from "./api.js";
 import { byId, element } from "./dom.js";
+import { attach, attached, picture, withImages } from "./images.js";
 import { Reply } from "./reply.js";
 import { makeRequest } from "./request.js";
 
@@ -37,11 +38,16 @@ async function send(prompt) {
   const isChat = form.mode.value === "chat";
   const models = [form.model.value || "default", form.rival.value].filter(Boolean);
   histories = models.map((_, side) => histories[side] ?? [...(histories[0] ?? [])]);
-  const replies = models.map((model, side) => new Reply(makeRequest(form, model, histories[side], prompt)));
-  const asked = isChat ? [element("p", "asked", prompt)] : [];
+  const images = isChat ? attached() : [];
+  const content = withImages(prompt, images);
+  const replies = models.map((model, side) => new Reply(makeRequest(form, model, histories[side], content)));
+  const asked = isChat ? [element("p", "asked", element("span", "pictures", ...images.map(picture)), prompt)] : [];
   transcript.append(...asked, element("div", "replies", ...replies.map((reply) => reply.node)));
   transcript.scrollTop = transcript.scrollHeight;
-  if (isChat) byId("prompt").value = "";
+  if (isChat) {
+    byId("prompt").value = "";
+    byId("attached").replaceChildren();
+  }
 
   const { signal } = setRunning(new AbortController());
   // One after the other, so that neither slows the other down.
@@ -49,8 +55,11 @@ async function send(prompt) {
     const history = histories[side];
     const error = await reply.run(form.key.value, signal, keepingTheEndInView);
     if (error?.status === 401) askForKey();
-    if (isChat && reply.text) history?.push({ role: "user", content: prompt }, { role: "assistant", content: reply.text });
-    else if (error && !signal.aborted) byId("prompt").value ||= prompt;
+    if (isChat && reply.text) history?.push({ role: "user", content }, { role: "assistant", content: reply.text });
+    else if (error && !signal.aborted) {
+      byId("prompt").value ||= prompt;
+      if (!attached().length) images.forEach(attach);
+    }
     byId("announcer").textContent = error ? error.message : reply.text;
   }
   setRunning(null);
@@ -70,7 +79,7 @@ function keepingTheEndInView(change) {
 }
 
 function reflectSettings() {
-  byId("system-field").hidden = form.mode.value !== "chat";
+  for (const id of ["system-field", "attach", "attached"]) byId(id).hidden = form.mode.value !== "chat";
   byId("schema-field").hidden = !form.constrain.checked;
   for (const name of ["temperature", "top_p", "seed"]) form[name].disabled = form.beams.valueAsNumber > 1;
   let problem = "";

@@ -31,6 +31,9 @@ READING = {
     "/api/embed": {"input": "Go"},
     "/api/embeddings": {"prompt": "Go"},
     "/api/show": {},
+    "/infill": {"input_prefix": "a", "input_suffix": "b"},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
+    "/v2/rerank": {"query": "a", "documents": ["b"]},
     "/tokenize": {"prompt": "Go"},
     "/detokenize": {"tokens": [1]},
 }

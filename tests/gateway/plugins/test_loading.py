@@ -102,6 +102,8 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
     assert main(["plugins", "--config", str(tmp_path / "a.yaml")]) == 0
     origin = f"(pluggable-gateway {version('pluggable-gateway')})"
     assert capsys.readouterr().out.startswith(
+        f"anthropic {origin}\n"
+        "  hooks:  gateway_endpoints\n"
         f"bad_words {origin}\n"
         "  hooks:  gateway_logits_processor, gateway_request_fields\n"
         "  fields: bad_words\n"

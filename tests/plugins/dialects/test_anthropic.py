@@ -161,7 +161,7 @@ def test_a_failure_in_mid_stream_raises(agent):
         list(sdk(client).messages.create(**USUAL, stream=True))
 
 
-IMAGE = {"type": "image", "source": {}}
+IMAGE = {"type": "document", "source": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "a"}
 UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
 BAD = [

@@ -134,7 +134,11 @@ def test_embeddings_are_openais_and_long_texts_are_cut(toy):
 
 
 BAD = [
-    ("chat", {"messages": [{"role": "user", "images": ["a"]}]}, "messages[0].images: only text"),
+    (
+        "chat",
+        {"messages": [{"role": "user", "images": ["a"]}]},
+        "messages[0].images[0]: it is not valid",
+    ),
     ("chat", {"options": {"temperature": 9}}, "options.temperature: "),
     ("chat", {"options": {"num_predict": -3}}, "options.num_predict: "),
     ("chat", {"options": {"mirostat": 2}}, "options.mirostat: "),

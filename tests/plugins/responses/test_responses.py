@@ -133,7 +133,7 @@ UNIQUE = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqu
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"background": True}, "background", "Use `stream`"),
         ({"truncation": "auto"}, "truncation", "never cut"),
-        ({"input": [IMAGE]}, "input[0].content[0]", "only text"),
+        ({"input": [IMAGE]}, "input[0].content[0]", "not a whole PNG"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "not stored"),
         ({"input": [{"type": "function_call"}]}, "input[0].name", "string"),
         ({"input": []}, "input", "input"),

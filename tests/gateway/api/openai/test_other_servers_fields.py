@@ -62,7 +62,7 @@ def test_an_alias_means_its_field_and_is_named_in_errors(serve):
         error = client.error(prompt="Go", **fields)
         assert error["param"] == next(iter(fields)) == error["message"].partition(":")[0]
     assert len(client.text(prompt="Go", n_predict=2, max_tokens=2)) == 2
-    assert "fill in the middle" in client.error(prompt="Go", suffix="a")["message"]
+    assert "makes no audio" in client.error(messages=user("Go"), audio={})["message"]
 
 
 def test_a_plugin_keeps_a_field_that_is_also_an_alias(serve):

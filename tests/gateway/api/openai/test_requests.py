@@ -25,7 +25,7 @@ BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
         ({"n": 0}, "n"),
         ({"n": True}, "n"),
         ({"n": 3, "best_of": 2}, "best_of"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"max_completion_tokens": 1.5}, "max_completion_tokens"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
@@ -42,7 +42,6 @@ BOTH = [{"prompt": "Go"}, {"messages": user("Go")}]
         ({"logprobs": 21}, "logprobs"),
         ({"suffix": "the end"}, "suffix"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"functions": [{"name": "f"}]}, "functions"),
         ({"colour": "red"}, "colour"),
     ],
 )

@@ -99,7 +99,7 @@ def test_a_long_prefill_is_filled_with_keep_alives(serve):
     client = serve(ScriptedRunner(delay=0.05), server={"keep_alive_seconds": 0.02})
     assert client.frames(prompt="x" * 200, max_tokens=1)[:2] == [": keep-alive"] * 2
     stream = client.sdk.completions.create(model="fake", prompt="y" * 99, max_tokens=2, stream=True)
-    assert len(list(stream)) == 2
+    assert [len(chunk.choices[0].text) for chunk in stream] == [1, 1, 0]
 
 
 def failing_after(length):

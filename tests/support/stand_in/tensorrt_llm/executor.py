@@ -1,6 +1,7 @@
 """The library's `LLM`: a queue, and a worker that schedules, runs and samples one batch a step."""
 
 import inspect
+import json
 import multiprocessing
 import os
 import pickle
@@ -9,9 +10,12 @@ import time
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tensorrt_llm
@@ -21,6 +25,13 @@ from tensorrt_llm.samplers import beam_search, sample_batch
 
 # One response can carry several tokens.
 STEPS_IN_A_RESPONSE = 2
+
+
+@dataclass
+class LoRARequest:
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
 
 
 class LLM:
@@ -48,7 +59,9 @@ class LLM:
         self._worker = threading.Thread(target=self._work, daemon=True)
         self._worker.start()
 
-    def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):
+    def generate_async(
+        self, inputs, sampling_params, lora_request=None, *, streaming=False, cache_salt=None
+    ):
         if self.is_shut_down:
             raise RuntimeError("LLM is shutting down")
         assert all(type(token) is int for token in [inputs[0], *inputs])
@@ -56,6 +69,7 @@ class LLM:
             raise RequestError("The prompt should not exceed max_num_tokens.")
         request = SimpleNamespace(prompt=inputs, params=sampling_params, streaming=streaming)
         request.salt, request.result = cache_salt, RequestOutput(sampling_params)
+        request.model = self._adapted(lora_request) if lora_request else self.model
         request.processor = pickle.loads(pickle.dumps(sampling_params.logits_processor))
         request.ids, request.outputs, request.steps = list(inputs), [CompletionOutput()], 0
         self.requests.append(request)
@@ -67,6 +81,18 @@ class LLM:
         self.awake.set()
         self._worker.join()
         self._child.shutdown()
+
+    def _adapted(self, lora):
+        assert lora.lora_int_id > 0
+        model, folder = deepcopy(self.model), Path(lora.lora_path)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        assert config["r"] <= self.args.lora_config.max_lora_rank
+        scale = config["lora_alpha"] / config["r"] ** (0.5 if config["use_rslora"] else 1)
+        weights = load_file(folder / "adapter_model.safetensors")
+        for key in (key for key in weights if "lora_A" in key):
+            layer = model.get_submodule(key.removeprefix("base_model.model.").partition(".lora")[0])
+            layer.weight.data += scale * weights[key.replace("lora_A", "lora_B")] @ weights[key]
+        return model
 
     def _work(self):
         while self.awake.wait() and not self.is_shut_down:
@@ -152,7 +178,7 @@ class LLM:
         wants_all, parts = any(each.params.return_context_logits for each, _ in batch), []
         for request, count in batch:
             request.fed += count
-            rows = self.model(torch.tensor([request.ids[: request.fed]])).logits[0].float()
+            rows = request.model(torch.tensor([request.ids[: request.fed]])).logits[0].float()
             if request.params.return_context_logits:
                 request.result.context_logits = rows[request.result.cached_tokens :]
             parts.append(rows[-max(count, 1) if wants_all else -1 :])

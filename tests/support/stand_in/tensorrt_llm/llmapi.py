@@ -34,6 +34,7 @@ class TorchLlmArgs:
     disable_overlap_scheduler: bool = False
     guided_decoding_backend: str | None = None
     sampler_type: str = "auto"
+    lora_config: object = None
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
 
 

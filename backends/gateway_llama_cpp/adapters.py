@@ -1,0 +1,89 @@
+"""Loads LoRA adapters. One of PEFT's is first written as a GGUF, which is quick and so not kept."""
+
+import ctypes
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+
+from gateway import ModelSettings, StartupError
+from gateway_common import hub
+from gateway_common.adapters import Lora, blaming_adapter, peft_folder, read_peft
+from gateway_llama_cpp.convert.checkpoint import FAMILIES
+from gateway_llama_cpp.model import LoadedModel
+from gateway_llama_cpp.native import metadata, owned
+
+
+class Adapters:
+    active: str | None = None
+
+    def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
+        self._handles: dict[str, Any] = {}
+        for name, source in settings.adapters.items():
+            with blaming_adapter(name), tempfile.TemporaryDirectory() as folder:
+                if source.lower().endswith(".gguf"):
+                    path = _ready_made(source)
+                else:
+                    layers = read_peft(peft_folder(source), settings)
+                    _write(layers, model, path := Path(folder) / "adapter.gguf")
+                handle = llama.llama_adapter_lora_init(model.handle, bytes(path))
+                failure = "llama.cpp cannot apply it to this base"
+                self._handles[name] = model.keep(
+                    owned(handle, llama.llama_adapter_lora_free, failure)
+                )
+                if llama.llama_adapter_get_alora_n_invocation_tokens(self._handles[name]):
+                    raise StartupError("it is an activated LoRA, and only a plain one is applied.")
+
+    def activate(self, context: Any, name: str | None) -> None:
+        if name != self.active:
+            chosen = [self._handles[name]] if name else []
+            handles: Any = (llama.llama_adapter_lora_p_ctypes * 1)(*chosen)
+            scales: Any = (ctypes.c_float * 1)(1)
+            llama.llama_set_adapters_lora(context, handles, len(chosen), scales)
+            self.active = name
+
+
+def _ready_made(source: str) -> Path:
+    repository, colon, name = source.partition(":")
+    if (path := Path(os.path.expanduser(source))).is_file():
+        return path
+    if not colon:
+        raise StartupError(f"there is no file {path}.")
+    return hub.fetch_file(repository, name, None)
+
+
+def _write(layers: Mapping[str, Lora], model: LoadedModel, path: Path) -> None:
+    import gguf  # Serving has no other use for it.
+
+    from gateway_llama_cpp.convert.weights import language_key, with_neighbours_paired
+
+    kind = str(metadata(model.handle, "general.architecture"))
+    if not (family := next((it for it in FAMILIES.values() if it.name == kind), None)):
+        raise StartupError(
+            f"a PEFT adapter for {kind} is not converted here. Give the GGUF that llama.cpp's "
+            "convert_lora_to_gguf.py makes of it."
+        )
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[kind.upper()], llama.llama_model_n_layer(model.handle)
+    )
+    usual = llama.llama_model_n_embd(model.handle) // llama.llama_model_n_head(model.handle)
+    head_width = int(metadata(model.handle, f"{kind}.attention.key_length") or usual)
+    with closing(gguf.GGUFWriter(path, kind)) as writer:
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", 0)  # Which means that the scale is in the weights.
+        for layer, lora in layers.items():
+            name, up = names.get_name(language_key(layer)), lora.up
+            is_rotated = family.pairs_neighbours and layer.endswith((".q_proj", ".k_proj"))
+            if not name or (is_rotated and len(up) % head_width):
+                raise StartupError(f"it is for another base: this model has no such {layer}.")
+            writer.add_tensor(f"{name}.weight.lora_a", lora.down)
+            up = with_neighbours_paired(up, head_width) if is_rotated else up
+            writer.add_tensor(f"{name}.weight.lora_b", up)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()

@@ -1,0 +1,49 @@
+"""LoRA adapters, as hooks on the layers of the one model that they share."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from gateway import ModelSettings, StartupError
+from gateway_common.adapters import Lora, blaming_adapter, peft_folder, read_peft
+
+
+class Adapters:
+    active: str | None = None
+    """The one that the next pass applies."""
+
+    def __init__(self, model: Any, settings: ModelSettings) -> None:
+        modules = dict(model.named_modules())
+        by_layer = defaultdict[str, dict[str, tuple[Tensor, Tensor]]](dict)
+        for name, source in settings.adapters.items():
+            with blaming_adapter(name):
+                for layer, lora in read_peft(peft_folder(source), settings).items():
+                    _require_fit(layer, modules.get(layer), lora)
+                    tensor = partial(torch.tensor, dtype=model.dtype, device=model.device)
+                    by_layer[layer][name] = tensor(lora.down), tensor(lora.up)
+        for layer, weights in by_layer.items():
+            modules[layer].register_forward_hook(partial(self._add, weights))
+
+    def _add(
+        self, weights: dict[str, tuple[Tensor, Tensor]], _: object, inputs: Any, output: Tensor
+    ) -> Tensor:
+        if not (own := weights.get(self.active or "")):
+            return output
+        down, up = own
+        result: Tensor = output + inputs[0] @ down.T @ up.T
+        return result
+
+
+def _require_fit(layer: str, module: Any, lora: Lora) -> None:
+    if isinstance(module, torch.nn.Linear):
+        shape = module.out_features, module.in_features
+    elif isinstance(module, Conv1D):
+        shape = module.nf, module.nx
+    else:
+        raise StartupError(f"it is for another base: this model has no linear layer {layer}.")
+    if shape != (theirs := (len(lora.up), lora.down.shape[1])):
+        raise StartupError(f"it is for another base: {layer} is {shape} here, and {theirs} there.")

@@ -1,0 +1,41 @@
+"""Takes the images out of a chat's messages, and leaves a mark in the text for each."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from gateway.images import Image
+
+
+def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
+    images, marked = dict[str, Image](), list(messages)
+    for at, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+            continue
+        own = [_read(part, f"messages[{at}].content[{n}]") for n, part in enumerate(parts)]
+        for n, part in enumerate(own):
+            if isinstance(part, Image):
+                # Digits come through any template unchanged, and nobody can guess these.
+                images[mark := f"{secrets.randbits(128):040}"] = part
+                own[n] = Mark(mark)
+        marked[at] = {**message, "content": own}
+    return marked, images
+
+
+class Mark(str):
+    """A part that stands for an image. No line break is put around it."""
+
+
+def _read(part: Any, path: str) -> Any:
+    match part:
+        case Image():
+            return part if part.param else replace(part, param=path)
+        case {"type": "image_url", "image_url": str(url)}:
+            return Image(url, path)
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
+            if (detail := rest.get("detail") or "auto") not in ("auto", "low", "high"):
+                raise Image(param=path).refusal("its detail should be auto, low or high")
+            return Image(url, path, detail)
+        case {"type": "image_url"}:
+            raise Image(param=path).refusal("it needs a string as its `image_url.url`")
+    return part

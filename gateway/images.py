@@ -1,0 +1,67 @@
+"""A picture in a chat, and what a runner supplies in order to read one."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Image:
+    """A part of a message's content. By the time that hooks see it, it has its `data`."""
+
+    url: str = field(default="", repr=False)
+    param: str = ""
+    """Its path in the request, for errors."""
+    detail: Literal["auto", "low", "high"] = "auto"
+    data: bytes = field(default=b"", repr=False)
+    """The bytes of its file."""
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(data=Path(path).read_bytes())
+
+    def refusal(self, problem: str, code: str = "invalid_image") -> RequestError:
+        return ImageError(f"{self.param}: {problem}.", param=self.param, code=code)
+
+
+class ImageError(RequestError):
+    """Its `param` is in the client's own terms already."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A run of rows that the encoder makes in one go. They take the place of tokens."""
+
+    length: int
+    is_bidirectional: bool = False
+    """Its rows attend to each other, so one pass must have them all."""
+    positions: NDArray[np.int32] | None = None
+    """For the runner's own use, where rows have coordinates in place of consecutive positions."""
+
+
+@dataclass(frozen=True)
+class SplitImage:
+    parts: Sequence[Tile | Sequence[int]]
+    """The tiles, with the tokens that go around and between them."""
+    encode: Callable[[int], NDArray[np.float32]]
+    """From the index of a tile among `parts` to its rows. It is called on the engine's thread."""
+
+
+class Vision(ABC):
+    placeholder: str | None = None
+    """What the chat template writes for a part of the type `image`, which the parts then replace.
+
+    With None, the template is given plain text, and the parts go where the image was in that.
+    """
+
+    @abstractmethod
+    def split(self, pixels: NDArray[np.uint8]) -> SplitImage:
+        """`pixels` is (height, width, RGB). Calls come one at a time, beside the engine's."""

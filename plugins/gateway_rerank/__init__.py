@@ -1,0 +1,77 @@
+"""`/v1/rerank`, in the shape of Cohere's and Jina's."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from gateway import (
+    Endpoint,
+    Exchange,
+    Generation,
+    RequestObject,
+    Texts,
+    UnsupportedError,
+    Usage,
+    Vectors,
+    hookimpl,
+)
+
+TRUNCATE, PER_DOCUMENT = "truncate_prompt_tokens", "max_tokens_per_doc"
+
+
+class Document(RequestObject):
+    text: str
+
+
+class RerankRequest(BaseModel, strict=True):
+    model: str = "default"
+    query: str = Field(min_length=1, examples=["Where is Lisbon?"])
+    documents: list[str | Document] = Field(min_length=1, examples=[["In Portugal.", "A ferry."]])
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool | None = Field(None, description="On for /v1, and off for /v2.")
+    truncate: bool = Field(False, description="Cut a document that does not fit beside the query.")
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each to this, and to fit.")
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = Field(
+        None, description="Cut each so that it has this many tokens with the query."
+    )
+
+
+@hookimpl
+def gateway_endpoints() -> list[Endpoint[Any]]:
+    return [
+        Endpoint(f"/v{version}/rerank", RerankRequest, partial(_respond, version == 1))
+        for version in (1, 2)
+    ]
+
+
+@hookimpl
+def gateway_prepare(generation: Generation) -> None:
+    """A backend that cuts texts has claimed the fields by now."""
+    for name in generation.fields if generation.dialect == "rerank" else ():
+        raise UnsupportedError(name, "it cuts no input")
+
+
+async def _respond(returns_documents: bool, exchange: Exchange[RerankRequest]) -> None:
+    body = exchange.body
+    texts = tuple(each if isinstance(each, str) else each.text for each in body.documents)
+    cuts = {TRUNCATE: -1} if body.truncate else {}
+    cuts |= body.model_dump(include={TRUNCATE, PER_DOCUMENT}, exclude_none=True)
+    prompt = Texts(texts, query=body.query)
+    generation = Generation(prompt, body.model, dialect="rerank", fields=cuts, stream=False)
+    with exchange.naming(
+        {"input": "documents"} | ({TRUNCATE: "truncate"} if body.truncate else {})
+    ):
+        async with exchange.generate(generation) as [reply]:
+            events = [event async for event in reply.events]
+    [scores] = (each.rows[:, 0].tolist() for each in events if isinstance(each, Vectors))
+    tokens = sum(each.prompt_tokens for each in events if isinstance(each, Usage))
+    is_shown = returns_documents if body.return_documents is None else body.return_documents
+    results = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": texts[index]}} if is_shown else {})
+        for index in sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
+    ]
+    head = {"id": f"rerank-{generation.request_id}", "model": reply.model_name}
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    await exchange.send({**head, "results": results, "usage": usage})
