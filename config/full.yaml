@@ -8,6 +8,7 @@ server:
   api_keys: ["${TEAM_KEY}"]       # default: none; team.yaml gives keys their limits
   share_cache: false
   allowed_hosts: []
+  image_hosts: []                 # those that images may be fetched from
   cors_origins: []
   unknown_fields: refuse          # or ignore
   keep_alive_seconds: 10
@@ -24,6 +25,9 @@ limits:
   json_values: 2097152
   batch_size: 2048
   messages: 4096
+  images: 64
+  image_bytes: 33554432
+  image_pixels: 67108864
   n: 128
   stop_strings: 64
   stop_length: 256
@@ -40,6 +44,7 @@ models:
     revision: main
     backend: llama_cpp            # default: auto
     aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
+    adapters: {}                  # name: a PEFT folder, a hub id or a GGUF file
     context_length: 4096          # default: the model's own, up to 16384
     max_requests: 256
     isolate: false                # true runs it in a process of its own
@@ -56,6 +61,7 @@ models:
       gpu_layers: -1              # all of them, where the build has Metal or CUDA; or auto
       tensor_split: []            # each GPU's share, such as [3, 1]
       kv_cache_type: f16
+      mmproj:                     # the encoder for images; by default it is found
       flash_attention:            # true or false; by default llama.cpp decides
       cache_tokens: 8192
       max_sequences: 64

@@ -23,6 +23,8 @@ POOLINGS = {
     "cls": llama.LLAMA_POOLING_TYPE_CLS,
     "last": llama.LLAMA_POOLING_TYPE_LAST,
 }
+# llama.cpp computes attention between all the texts of a batch, and masks most of it.
+CPU_BATCH_TOKENS = 256
 
 
 def is_a_reranker(model: LoadedModel) -> bool:
@@ -49,6 +51,8 @@ class LlamaEmbedder(Embedder):
         super().__init__(settings, options, recipe, llama.llama_model_n_ctx_train(model.handle))
         self.tokenizer = replace(model.tokenizer, prompt_suffix=read_suffix(model.handle))
         self.tolerance = model.tolerance
+        if recipe.reranks and not (options.batch_tokens or model.is_on_gpu):
+            self._batch_tokens = CPU_BATCH_TOKENS
         self._model = model
         self._width = llama.llama_model_n_embd_out(model.handle)
         self._second_segment: Callable[[Sequence[int]], NDArray[np.float32]] | None = None

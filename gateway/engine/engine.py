@@ -12,6 +12,7 @@ from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Usage
 from gateway.generation import Generation
+from gateway.images import Vision
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 
@@ -26,8 +27,8 @@ class Engine(Generator):
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
         self.checks_drafts = runner.capacity.can_trim
-        self.adapters, self.sees_images = runner.adapters, runner.vision is not None
-        self._images = ImageEncoder(runner.vision) if runner.vision else None
+        self._images = ImageEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
+        self.adapters, self.sees_images = runner.adapters, self._images is not None
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings, self._images)
         self._worker = Worker(runner, settings)
 

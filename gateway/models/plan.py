@@ -51,7 +51,7 @@ class ModelPlan:
             logger.info("Loading %s on %s%s", self._name, backend.name, reason and f": {reason}")
             loaded = backend.load(self.settings, options)
         with closing(loaded):
-            for name in self.settings.adapters.keys() - loaded.adapters:
+            for name in (it for it in self.settings.adapters if it not in loaded.adapters):
                 problem = f"the backend '{backend.name}' applies no adapter to this model."
                 raise SettingError(("models", self._name, "adapters", name), problem)
             yield backend.name, loaded

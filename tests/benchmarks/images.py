@@ -50,8 +50,8 @@ def main():
     ratios = [mine.first_token / other.first_token for mine, other in pairs[1:]]
     seconds = statistics.median(mine.first_token for mine, _ in pairs[1:])
     print(
-        f"{seconds:.2f} s, {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-        f"x llama-server's; {sum(a.text == b.text for a, b in pairs)} of {len(pairs)} texts equal"
+        f"{seconds:.2f} s, {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        f" x llama-server's; {sum(a.text == b.text for a, b in pairs)} of {len(pairs)} texts equal"
     )
 
 
