@@ -63,5 +63,8 @@ class Vision(ABC):
     """
 
     @abstractmethod
-    def split(self, pixels: NDArray[np.uint8]) -> SplitImage:
-        """`pixels` is (height, width, RGB). Calls come one at a time, beside the engine's."""
+    def split(self, pixels: NDArray[np.uint8], adapter: str | None) -> SplitImage:
+        """`pixels` is (height, width, RGB), and `adapter` may have layers in the encoder.
+
+        Calls come one at a time, beside the engine's.
+        """

@@ -99,7 +99,9 @@ class LlamaEmbedder(Embedder):
             # llama.cpp adds the first segment's embedding to every token, a document's too.
             tables = read_tables(self._model.path)
             if "cls.weight" not in tables:  # llama.cpp's converter drops it.
-                logger.warning("The file has no pooler, so its scores are poor. Serve the checkpoint.")
+                logger.warning(
+                    "The file has no pooler, so its scores are poor. Serve the checkpoint."
+                )
             words, shift = (
                 tables["token_embd.weight"],
                 np.diff(tables["token_types.weight"]([0, 1]), axis=0),

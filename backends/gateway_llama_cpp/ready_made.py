@@ -13,6 +13,7 @@ MMPROJ = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
 NOT_IN_A_STEM = re.compile(
     r"mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
 )
+ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
 COMPANIONS = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
@@ -44,13 +45,18 @@ def parts_of(name: str) -> list[str]:
 
 
 def choose_mmproj(model: str, names: list[str]) -> str | None:
-    """One that is named after the model, or after no model where the files are all of one."""
+    """One that has the model's name, or any part of it where the files are all of one model."""
 
     def stem(name: str) -> str:
         return re.sub(r"[\W_]|model", "", NOT_IN_A_STEM.sub("", Path(name).name)).lower()
 
-    stems = {stem(model), *[""] * (len(set(map(stem, _models_among(names)))) == 1)}
-    found = [it for it in names if MMPROJ.search(Path(it).name) and stem(it) in stems]
+    own = stem(model)
+    is_alone = all(stem(it) == own or ADAPTER.search(it) for it in _models_among(names))
+    found = [
+        name
+        for name in names
+        if MMPROJ.search(Path(name).name) and (stem(name) in own if is_alone else stem(name) == own)
+    ]
     if exact := [it for it in found if it == f"mmproj-{model}"]:
         return exact[0]
     return next(iter(_tagged(found, "F16") or sorted(found)), None)

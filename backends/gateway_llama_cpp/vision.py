@@ -37,7 +37,7 @@ class MtmdVision(Vision):
             raise StartupError(f"{path} has no encoder for images.")
         self._width = llama.llama_model_n_embd_inp(model.handle)
 
-    def split(self, pixels: NDArray[np.uint8]) -> SplitImage:
+    def split(self, pixels: NDArray[np.uint8], adapter: str | None) -> SplitImage:
         mtmd, (height, width, _) = self._mtmd, pixels.shape
         data = np.ascontiguousarray(pixels).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         bitmap, owner = mtmd.mtmd_bitmap_init(width, height, data), mtmd.mtmd_input_chunks_init()

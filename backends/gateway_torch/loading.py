@@ -105,11 +105,10 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     require_numbers(logits.detach().float().cpu().numpy())
     width = logits.shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
-    vision = None
+    vision, lora = None, Adapters(model, checkpoint.settings)
     if has_vision:
-        vision, template = _load_vision(checkpoint, model, threads)
+        vision, template = _load_vision(checkpoint, model, lora, threads)
         tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
-    lora = Adapters(model, checkpoint.settings)
     runner = Paths(model, tokenizer, options, threads).fastest(capacity)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
@@ -123,15 +122,15 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
 
 
 def _load_vision(
-    checkpoint: Checkpoint, model: Any, threads: int
+    checkpoint: Checkpoint, model: Any, lora: Adapters, threads: int
 ) -> tuple[TorchVision | None, str | None]:
     """Also the processor's chat template."""
     template = None
     try:
         processor = checkpoint.fetch(AutoProcessor)
         template = getattr(processor, "chat_template", None)
-        return TorchVision(model, processor, threads), template
-    except (NotImplementedError, ImportError, OSError) as error:
+        return TorchVision(model, processor, lora, threads), template
+    except (NotImplementedError, ImportError, OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         logger.warning("The model takes only text on torch: %s", reason)
         return None, template

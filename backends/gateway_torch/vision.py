@@ -12,15 +12,17 @@ import torch
 from numpy.typing import NDArray
 
 from gateway import SplitImage, Tile, Vision
+from gateway_torch.adapters import Adapters
 
 TEXT_INPUTS = {"input_ids", "attention_mask"}
 TILED_INPUTS = {"pixel_values", "pixel_attention_mask"}
 
 
 class TorchVision(Vision):
-    def __init__(self, model: Any, processor: Any, threads: int) -> None:
+    def __init__(self, model: Any, processor: Any, lora: Adapters, threads: int) -> None:
         """Raises `NotImplementedError` unless the model reads an image's rows as it does tokens."""
         self._model, self._processor, self._threads = model, processor, threads
+        self._lora = lora
         self.placeholder = getattr(processor, "image_token", None)
         self._token = getattr(model.config, "image_token_id", None)
         encoder = getattr(model, "get_image_features", None)
@@ -32,7 +34,7 @@ class TorchVision(Vision):
         if others := inputs - inspect.signature(encoder).parameters.keys():
             raise NotImplementedError(f"its language model needs {min(others)} for an image")
 
-    def split(self, pixels: NDArray[np.uint8]) -> SplitImage:
+    def split(self, pixels: NDArray[np.uint8], adapter: str | None) -> SplitImage:
         inputs = self._process(pixels)
         runs = groupby(inputs["input_ids"][0].tolist(), self._token.__eq__)
         parts: list[Tile | Sequence[int]] = [
@@ -44,12 +46,11 @@ class TorchVision(Vision):
         if len(shape) == 5 and shape[1] == len(tiles) and inputs.keys() <= TILED_INPUTS:
 
             def one(index: int) -> NDArray[np.float32]:
-                return self._encode(
-                    {key: it[:, [tiles.index(index)]] for key, it in inputs.items()}
-                )
+                own = {key: it[:, [tiles.index(index)]] for key, it in inputs.items()}
+                return self._encode(own, adapter)
 
             return SplitImage(parts, one)
-        whole = cache(lambda: self._encode(inputs))
+        whole = cache(lambda: self._encode(inputs, adapter))
         ends = [0, *accumulate(it.length if isinstance(it, Tile) else 0 for it in parts)]
         return SplitImage(parts, lambda index: whole()[ends[index] : ends[index + 1]].copy())
 
@@ -59,7 +60,8 @@ class TorchVision(Vision):
         return dict(self._processor(text=self.placeholder, images=images, **options))
 
     @torch.inference_mode()
-    def _encode(self, inputs: dict[str, Any]) -> NDArray[np.float32]:
+    def _encode(self, inputs: dict[str, Any], adapter: str | None) -> NDArray[np.float32]:
+        self._lora.active = adapter
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         device, dtype = self._model.device, self._model.dtype

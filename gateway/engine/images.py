@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,6 +12,7 @@ from cachetools import LRUCache
 
 from gateway.decoding.arrays import CacheKeys, Floats
 from gateway.errors import shutting_down
+from gateway.generation import Generation
 from gateway.images import Image, SplitImage, Tile, Vision
 from gateway.plugins.attribution import attribute_errors
 from gateway.utils.pictures import decode
@@ -32,30 +34,36 @@ class ImageEncoder:
         self._splits = LRUCache[bytes, SplitImage](SPLIT_IMAGES)
         self._rows = LRUCache[tuple[bytes, int], Floats](ROWS_BYTES, lambda rows: rows.nbytes)
 
-    def parts(self, image: Image, scope: str) -> list["PromptTile | Sequence[int]"]:
+    def parts(self, image: Image, generation: Generation) -> list["PromptTile | Sequence[int]"]:
         """The digest covers the scope, so that no key can tell what another has sent."""
-        digest = hashlib.sha256(repr((scope, image.detail)).encode() + image.data).digest()
+        about = generation.cache_scope, generation.adapter, image.detail
+        digest = hashlib.sha256(repr(about).encode() + image.data).digest()
+        source = PromptImage(image, digest, generation.adapter)
         with self._caching:
             parts = self._parts.get(digest)
         return [
-            PromptTile(part, self, image, digest, index) if isinstance(part, Tile) else part
-            for index, part in enumerate(parts or self._split(image, digest).parts)
+            PromptTile(part, self, source, index) if isinstance(part, Tile) else part
+            for index, part in enumerate(parts or self._split(source).parts)
         ]
 
     def known_rows(self, tile: "PromptTile") -> Floats | None:
-        return self._rows.get((tile.digest, tile.index))
+        return self._rows.get((tile.source.digest, tile.index))
 
-    def encode(self, tile: "PromptTile") -> Floats:
-        with self._caching:
-            split = self._splits.get(tile.digest)
-        split = split or self._split(tile.image, tile.digest)
+    def encode(self, tile: "PromptTile") -> Floats | None:
+        """None while its file is being decoded again, which the engine's thread never waits for."""
+        source = tile.source
+        source.split = source.split or self._kept_or_new_split(source)
+        if not source.split.done():
+            return None
+        split = source.split.result()
         if len(rows := split.encode(tile.index)) != tile.tile.length or not np.isfinite(rows).all():
             raise ValueError("An image's rows are too few, too many, or not numbers.")
         if rows.nbytes <= ROWS_BYTES:
-            self._rows[tile.digest, tile.index] = rows
+            self._rows[source.digest, tile.index] = rows
         if not any(isinstance(part, Tile) for part in split.parts[tile.index + 1 :]):
+            source.split = None
             with self._caching:
-                self._splits.pop(tile.digest, None)
+                self._splits.pop(source.digest, None)
         return rows
 
     def close(self) -> None:
@@ -65,24 +73,48 @@ class ImageEncoder:
             self._splits.clear()
             self._rows.clear()
 
-    def _split(self, image: Image, digest: bytes) -> SplitImage:
+    def _kept_or_new_split(self, source: "PromptImage") -> Future[SplitImage]:
+        def split_again() -> None:
+            try:
+                future.set_result(self._split(source))
+            except Exception as error:
+                future.set_exception(error)
+
+        future = Future[SplitImage]()
+        with self._caching:
+            kept = self._splits.get(source.digest)
+        if kept:
+            future.set_result(kept)
+        else:  # No executor, since those stop with the main thread.
+            threading.Thread(target=split_again, name="gateway-image", daemon=True).start()
+        return future
+
+    def _split(self, source: "PromptImage") -> SplitImage:
         with self._splitting:  # One at a time, which also bounds the memory for pixels.
             if not self._vision:
                 raise shutting_down()
-            pixels = decode(image)
+            pixels = decode(source.image)
             with attribute_errors("The backend"):
-                split = self._vision.split(pixels)
+                split = self._vision.split(pixels, source.adapter)
             with self._caching:
-                self._parts[digest], self._splits[digest] = split.parts, split
+                self._parts[source.digest], self._splits[source.digest] = split.parts, split
         return split
+
+
+@dataclass(eq=False)
+class PromptImage:
+    image: Image
+    digest: bytes
+    adapter: str | None
+    split: Future[SplitImage] | None = None
+    """Held from the first of its tiles that is encoded to the last."""
 
 
 @dataclass(eq=False)
 class PromptTile:
     tile: Tile
     encoder: ImageEncoder
-    image: Image
-    digest: bytes
+    source: PromptImage
     index: int
     start: int = 0
     """Its position in the prompt."""
@@ -95,5 +127,6 @@ class PromptTile:
 
     def keys(self) -> CacheKeys:
         """Negative, as those of all rows are."""
-        stream = hashlib.shake_128(self.digest + b"%d" % self.index).digest(8 * self.tile.length)
+        seed = self.source.digest + b"%d" % self.index
+        stream = hashlib.shake_128(seed).digest(8 * self.tile.length)
         return np.frombuffer(stream, np.int64) | np.iinfo(np.int64).min

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -51,6 +51,7 @@ class InputProcessor:
             logger.warning("The model has no chat template, so chats get a plain one.")
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._awaited = set[str]()  # The ids of the requests that are being made.
 
     async def make_request(self, generation: Generation, decoding: Decoding) -> Request:
         def make() -> Request:
@@ -58,11 +59,11 @@ class InputProcessor:
 
         # A batch's prompts go one at a time, so that other requests can come between them.
         async with self._turns.setdefault(generation.request_id, asyncio.Lock()):
+            self._awaited.add(generation.request_id)
             try:
-                making = asyncio.get_running_loop().run_in_executor(None, make)
-            except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
-                return make()
-            return await making
+                return await _on_a_thread(make)
+            finally:
+                self._awaited.discard(generation.request_id)
 
     def _encode(self, generation: Generation) -> EncodedPrompt:
         prompt = generation.prompt
@@ -113,9 +114,9 @@ class InputProcessor:
             raise next(iter(generation.images.values())).refusal(why)
         limit = capacity.context_length
         for each in self._encoder.encode_around(chat, generation.images, images.placeholder, limit):
-            for part in (
-                images.parts(each, generation.cache_scope) if isinstance(each, Image) else [each]
-            ):
+            if isinstance(each, Image) and generation.request_id not in self._awaited:
+                raise each.refusal("nobody waits for it any more")
+            for part in images.parts(each, generation) if isinstance(each, Image) else [each]:
                 size = part.tile.length if isinstance(part, PromptTile) else len(part)
                 if (length := length + size) > limit:  # Before any further image is decoded.
                     raise self._too_long(f"over {limit} tokens with its images", "messages")
@@ -124,7 +125,7 @@ class InputProcessor:
                     and part.tile.is_bidirectional
                     and size > capacity.batch_tokens
                 ):
-                    raise part.image.refusal(
+                    raise part.source.image.refusal(
                         f"it needs the model's batch_tokens to be at least {size}"
                     )
                 yield part
@@ -248,6 +249,14 @@ class InputProcessor:
                 param="best_of" if generation.sampling.best_of else "n",
             )
         return search
+
+
+async def _on_a_thread(make: Callable[[], Request]) -> Request:
+    try:
+        making = asyncio.get_running_loop().run_in_executor(None, make)
+    except RuntimeError:  # Executors stop with the main thread, and a `Pipeline` may go on.
+        return make()
+    return await making
 
 
 def _no_room_for(processor: LogitsProcessor, length: int) -> RequestError:

@@ -1,5 +1,6 @@
 """Decides which requests run, and runs one step for them. It knows nothing of threads."""
 
+import time
 from collections.abc import Sequence
 
 from gateway.backend import Runner
@@ -16,6 +17,7 @@ from gateway.plugins.attribution import to_gateway_error
 
 # The search for a request that fits is made at every step, so it has to be short.
 MOST_PASSED = 64
+IMAGE_POLL_SECONDS = 0.005
 
 
 class Scheduler:
@@ -74,14 +76,15 @@ class Scheduler:
         decoding = [request for request in in_turn if request.is_decoding]
         self._add_drafts(decoding)
         in_turn.sort(key=lambda request: request.served_at + request.pending)
-        if self._runner.vision:
-            self._encode_one_tile(in_turn)
+        awaits_file = bool(self._runner.vision) and self._encode_one_tile(in_turn)
         if batch := plan_batch(in_turn, self._capacity, is_decoding=bool(decoding)):
             self._advance(self._forward(batch))
+        elif awaits_file:
+            time.sleep(IMAGE_POLL_SECONDS)
 
-    def _encode_one_tile(self, in_turn: list[Request]) -> None:
-        """So that no stream waits for more than one between two of its tokens."""
-        is_spent = False
+    def _encode_one_tile(self, in_turn: list[Request]) -> bool:
+        """So that no stream waits for more than one. Says whether a file is still being decoded."""
+        is_spent = awaits_file = False
         for request in list(in_turn):
             placed = (
                 (it.prompt, it.slot) for it in request.sequences if it.slot and it.prompt.tiles
@@ -90,13 +93,16 @@ class Scheduler:
                 if tile.rows is None:
                     tile.rows = tile.encoder.known_rows(tile)
                 if tile.rows is None and not is_spent:
-                    is_spent = True
                     try:
                         tile.rows = tile.encoder.encode(tile)
                     except Exception as cause:
                         request.fail(to_gateway_error(cause, "The backend"))
                         in_turn.remove(request)
-                        return self._remove(request)
+                        self._remove(request)
+                        return False
+                    is_spent = tile.rows is not None
+                    awaits_file |= not is_spent
+        return awaits_file
 
     def _add_drafts(self, decoding: list[Request]) -> None:
         if not any(request.speculation for request in decoding):

@@ -64,10 +64,10 @@ class ModelRegistry:
 
     async def choose(self, generation: Generation, key: ApiKey | None) -> Sequence[HostedModel]:
         name = generation.model
-        if generation.adapter:
-            return [self.find(generation.adapter, key)]
         arguments = {"generation": generation, "models": self._models}
         answers = await self._plugins.ask("gateway_choose_model", **arguments)
+        if generation.adapter:  # The hooks may refuse it, but only its base can serve it.
+            return [self.find(generation.adapter, key)]
         if not answers or not (chosen := list(answers[0][1])):
             return [self.find(name, key)]
         if name in self.added:  # A key has the whole of a route, or none of it.

@@ -47,7 +47,7 @@ def _checked(image: Image, limits: Limits, room: int) -> Image:
 
 
 def _over(image: Image, name: str, limits: Limits) -> Exception:
-    problem = f"it takes the request over this server's limits.{name} of {getattr(limits, name)}"
+    problem = f"with it, the request is over this server's limits.{name} of {getattr(limits, name)}"
     return image.refusal(problem, "limit_exceeded")
 
 

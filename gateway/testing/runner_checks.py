@@ -187,7 +187,7 @@ def images_are_read(driver: Driver) -> None:
     if not (vision := (runner := driver.runner).vision):
         raise NotApplicableError("it reads no images")
     pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    split = vision.split(pixels)
+    split = vision.split(pixels, None)
     index, tile = next(it for it in enumerate(split.parts) if isinstance(it[1], Tile))
     assert isinstance(tile, Tile)
     rows, words = split.encode(index), driver.words(4)
@@ -211,7 +211,7 @@ def images_are_read(driver: Driver) -> None:
 
     alone = read(rows, is_crowded=False)
     _require_same_row(driver, read(rows, is_crowded=True), alone, "after an image")
-    other = read(vision.split(255 - pixels // 4).encode(index), is_crowded=False)
+    other = read(vision.split(255 - pixels // 4, None).encode(index), is_crowded=False)
     require(not np.array_equal(other.values, alone.values), "two images give the same logits")
 
 

@@ -39,7 +39,10 @@ class Picture(Cacheable):
     _path: str = ""
 
     def as_part(self) -> Image:
-        return Image(self.source.url or f"data:;base64,{self.source.data}", self._path)
+        source = self.source
+        if source.data if source.type == "url" else source.url:
+            raise Image(param=self._path).refusal("its source has a field of the other type")
+        return Image(source.url or f"data:;base64,{source.data}", self._path)
 
 
 def _as_blocks(content: object) -> object:

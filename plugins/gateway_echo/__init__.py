@@ -51,9 +51,11 @@ def gateway_transform(generation: Generation) -> Transform | None:
         return partial(_echo, prompt if isinstance(prompt, str) else None, True)
     last = prompt.messages[-1]
     reply_role = "assistant" if prompt.add_generation_prompt else last["role"]
-    if last["role"] == reply_role and last["content"]:
-        return partial(_echo, last["content"], False)
-    return None
+    if last["role"] != reply_role or not (text := last["content"]):
+        return None
+    for mark in generation.images:
+        text = text.replace(mark, "")
+    return partial(_echo, text, False)
 
 
 async def _echo(

@@ -128,7 +128,7 @@ async def _results(body: InfillRequest, reply: Reply, arrived_at: float) -> Asyn
             "timings": prefill | _timings("predicted", choice.tokens, time.monotonic() - began_at),
         }
         flat = result | {f"timings/{key}": it for key, it in result["timings"].items()}
-        yield {key: flat[key] for key in body.response_fields if key in flat} or result
+        yield {key: flat[key] for key in body.response_fields or result if key in flat}
 
 
 def _timings(name: str, tokens: int, seconds: float) -> Json:

@@ -143,4 +143,6 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
 def _image(part: Json, path: str) -> Image:
     if not isinstance(url := part.get("image_url"), str):
         raise refusal(path, "it needs an `image_url`, since this server keeps no files")
-    return Image(url, path, "low" if part.get("detail") == "low" else "auto")
+    if (detail := part.get("detail") or "auto") not in ("auto", "low", "high", "original"):
+        raise refusal(path, "its detail should be auto, low, high or original")
+    return Image(url, path, "low" if detail == "low" else "auto")

@@ -74,7 +74,8 @@ class Speculation:
         name, allowed = generation.fields.get("draft_model"), self._gateway.allowed_models()
         if not name or allowed is None or name in allowed:
             return
-        if name not in (_usual_draft(each) for each in models if each.name in allowed):
+        own = (it for it in models if {it.name, *it.settings.adapters}.intersection(allowed))
+        if name not in map(_usual_draft, own):
             message = f"draft_model: this key may not use '{name}'."
             raise RequestError(message, param="draft_model", code="model_not_allowed", status=403)
 

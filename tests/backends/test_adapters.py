@@ -114,6 +114,8 @@ def test_a_gguf_adapter_and_a_keys_right_to_it_on_an_isolated_model(toy, trained
             assert choice["token_ids"] == references["all"].greedy([*b"Go"], 4)
         for name in "base", "other":
             error_in(client.post({"model": name, "prompt": "Go"}), 403)
+        for field in "contrast_model", "draft_model":
+            error_in(client.post({"model": "mine", "prompt": "Go", field: "base"}), 403)
 
 
 @pytest.mark.parametrize("backend", ENGINES)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import PIL.Image
 import PIL.ImageDraw
 import pytest
@@ -108,6 +110,26 @@ def test_a_conversation_with_two_images_gets_transformers_logprobs(tiny, backend
     assert quoted["usage"]["prompt_tokens"] < length
 
 
+def test_an_image_is_encoded_with_its_requests_adapter_whichever_ran_last(tiny, tmp_path):
+    config = peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj", "v_proj"])
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tiny)
+    (model := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "a")
+    model.merge_and_unload().save_pretrained(merged := shutil.copytree(tiny, tmp_path / "merged"))
+    models = {"plain": float32(tiny, "torch"), "merged": float32(merged, "torch")}
+    models["base"] = models["plain"] | {"adapters": {"a": str(tmp_path / "a")}}
+
+    def scores(model, seed):
+        asked = {"temperature": 0, "max_tokens": 3, "logprobs": True}
+        choice = client.choice(model=model, messages=showing(saved(gradient(seed))), **asked)
+        return [it["logprob"] for it in choice["logprobs"]["content"]]
+
+    # The text before the second picture is cached, so no pass of its own precedes the encoder.
+    with running({"models": models}) as client:
+        for seed in 0, 1:
+            for name, reference in ("base", "plain"), ("a", "merged"):
+                assert scores(name, seed) == pytest.approx(scores(reference, seed), abs=1e-4)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_conformance_suite_covers_images(tiny, backend):
     report = check(**float32(tiny, backend))
@@ -142,6 +164,7 @@ def test_a_pipeline_reads_a_file_with_a_ggufs_mmproj_beside_it_or_named(tiny, tm
             "mmproj-eye-2B-f16.gguf",
         ),
         (["eye-2B-Q8_0.gguf", "mmproj-model-f16.gguf"], "mmproj-model-f16.gguf"),
+        (["mmproj-model-f16-2B.gguf", "lora.gguf"], "mmproj-model-f16-2B.gguf"),
         (["eye-2B.mmproj-Q8_0.gguf"], "eye-2B.mmproj-Q8_0.gguf"),
         (["eye-7B-Q4_K_M.gguf", "mmproj-F16.gguf"], None),
         (["mmproj-eye-7B-f16.gguf"], None),

@@ -17,7 +17,7 @@ class Letters(Vision):
         self.tile = {"length": length, "is_bidirectional": is_bidirectional}
         self.seen, self.events = [], []
 
-    def split(self, pixels):
+    def split(self, pixels, adapter):
         def encode(index):
             self.events.append("tile")
             return np.full((self.tile["length"], 2), pixels[0, index - 1, 0] / 2, np.float32)

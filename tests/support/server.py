@@ -112,6 +112,7 @@ class Client:
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.http.base_url.port))
         head = RAW_HEAD.replace(b"Host", b"Host" if keep_alive else b"Connection: close\r\nHost")
+        head = head.replace(b"/v1/completions", path_for(body).encode())
         connection.sendall(head % len(content) + content)
         return connection
 

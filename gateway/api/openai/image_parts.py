@@ -6,6 +6,13 @@ from typing import Any
 
 from gateway.images import Image
 
+SIZING = {
+    "min_pixels",
+    "max_pixels",
+    "resized_height",
+    "resized_width",
+}  # Qwen's clients send them.
+
 
 def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
     images, marked = dict[str, Image](), list(messages)
@@ -30,6 +37,10 @@ def _read(part: Any, path: str) -> Any:
     match part:
         case Image():
             return part if part.param else replace(part, param=path)
+        case {"type": "image_url"} if asked := SIZING & part.keys():
+            raise Image(param=path).refusal(f"{min(asked)} is not supported. Resize the file")
+        case {"type": "image_url", "image_url": dict(inner)} if asked := SIZING & inner.keys():
+            raise Image(param=path).refusal(f"{min(asked)} is not supported. Resize the file")
         case {"type": "image_url", "image_url": str(url)}:
             return Image(url, path)
         case {"type": "image_url", "image_url": {"url": str(url), **rest}}:

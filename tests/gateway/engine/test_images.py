@@ -1,5 +1,6 @@
 """Images in the engine: where they go, what is cached, and who waits for the encoder."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
@@ -71,6 +72,32 @@ def test_a_stream_waits_for_one_tile_at_most_and_a_bidirectional_one_is_fed_whol
     assert all(any(feed.sequence == 0 for feed in batch) for batch in batches)
     client = serve(Seeing(length=33, is_bidirectional=True))
     assert "batch_tokens" in client.error(messages=showing(letters("a")))["message"]
+
+
+def test_no_file_is_decoded_on_the_engines_thread_or_for_a_client_that_has_left(serve):
+    client, threads, may_go = serve(Seeing()), [], threading.Event()
+    split = client.runner.vision.split
+
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        may_go.wait()
+        return split(*arguments)
+
+    client.runner.vision.split = noted
+    with client.unread(messages=showing(*map(letters, "abcdefgh"))):
+        wait_until(lambda: threads)
+    wait_until(lambda: 'outcome="left"} 1' in client.http.get("/metrics").text)
+    may_go.set()
+    client.text(messages=showing(*map(letters, "ijklmn")), max_tokens=1)
+    assert "[iii][jjj][kkk][lll][mmm][nnn]" in client.runner.last_read()
+    assert "gateway-engine" not in threads
+    assert "gateway-image" in threads
+    assert {chr(pixels[0, 0, 0]) for pixels in client.runner.vision.seen} == {*"aijklmn"}
+
+
+def test_echo_repeats_only_the_text_around_an_image(serve):
+    asked = {"echo": True, "add_generation_prompt": False, "max_tokens": 1}
+    assert serve(Seeing()).text(messages=showing("x", letters("a"), "z"), **asked)[:2] == "xz"
 
 
 def test_a_failing_encoder_or_too_many_tiles_harm_no_other_request(serve):

@@ -86,6 +86,7 @@ def test_a_damaged_file_is_read_or_refused_by_its_path(serve):
         ([image_part(saved(PIL.Image.new("1", (201, 1))))], "times as long"),
         ([image_part(letters("a") + bytes(2000))], "limits.image_bytes"),
         ([image_part(letters("a"), detail="fine")], "detail"),
+        ([image_part(letters("a"), max_pixels=9)], "max_pixels"),
         ([{"type": "image_url"}], "image_url.url"),
         ([image_part(letters("a"))] * 2, "limits.images"),
     ],

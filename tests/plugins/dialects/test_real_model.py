@@ -29,9 +29,10 @@ def test_anthropics_sdk(smol):
 def test_ollamas_client(smol):
     api, tools = ollama.Client(smol.url), [{"function": WEATHER | {"parameters": CITY}}]
     asked = {"model": smol.model, "tools": tools, "options": {"temperature": 0, "num_predict": 30}}
-    said = api.chat(messages=QUESTION, **asked).message
+    order = user("Call get_weather for Paris.")  # This API has no way to force a call.
+    said = api.chat(messages=order, **asked).message
     [call] = said.tool_calls
     assert (call.function.name, call.function.arguments) == ("get_weather", {"city": "Paris"})
     result = {"role": "tool", "tool_name": "get_weather", "content": RESULT}
-    lines = api.chat(messages=[*QUESTION, said, result], stream=True, **asked)
+    lines = api.chat(messages=[*order, said, result], stream=True, **asked)
     assert "18" in "".join(line.message.content for line in lines)
