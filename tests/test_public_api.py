@@ -25,6 +25,10 @@ from gateway.settings.section import _subsections
 from gateway.testing.serving import make_gateway
 from tests.support.pages import page
 
+COMMANDS = [
+    *("serve", "chat", "batch --input A --output B", "pull", "models", "rm NAME"),
+    *("config", "doctor", "check", "plugins", "new-plugin NAME"),
+]
 # Nobody but the core makes these, so their constructors may change.
 HANDED_OUT = {
     "Branch",
@@ -93,8 +97,8 @@ def surface():
     found = discover({}, {}).items()
     others = {name: False for name, it in found if not it.origin.startswith("pluggable-gateway ")}
     core = make_gateway({"models": {"m": {"source": "m"}}, "plugins": others}, {})
-    for command in ("serve", "config", "doctor", "check", "plugins", "new-plugin NAME"):
-        flags = vars(parse_arguments(command.split())).keys() - {"command"}
+    for command in COMMANDS:
+        flags = vars(parse_arguments(command.split())).keys() - {"command", "is_quiet"}
         yield from (f"command {command.split()[0]}: {name}" for name in flags)
     yield from python_names()
     yield from (f"hook {name}{parameters(getattr(hookspecs, name))}" for name in HOOKS)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
     errors,
@@ -11,9 +12,19 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
+from tqdm.auto import tqdm
 
 from gateway import SettingError, StartupError
 from gateway_common.sources import files_in
+
+
+class BytesBar(tqdm):  # type: ignore[type-arg]
+    """The hub would also show a bar that counts files."""
+
+    def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+        is_hidden = options.get("unit") != "B" or options.get("disable")
+        options["disable"] = True if is_hidden else None
+        super().__init__(*arguments, **options)
 
 
 def fetch_file(repository: str, name: str, revision: str | None) -> Path:
@@ -55,7 +66,11 @@ def fetch_files(repository: str, patterns: Sequence[str], commit: str) -> None:
     """Add files to the snapshot of a commit. Without a network, it stays as it is."""
     with _explaining(repository, "its files"):
         snapshot_download(
-            repository, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            repository,
+            revision=commit,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*"],
+            tqdm_class=BytesBar,
         )
 
 

@@ -135,4 +135,6 @@ class Server(uvicorn.Server):
             self._failure, self.should_exit = error, True
         else:
             logger.info("Serving at %s", self._url)
+            if "/playground/main.js" in self._gateway.public_paths:
+                logger.info("The playground is at %s", self._url.removesuffix("v1"))
             await self._gateway.keep_trying()

@@ -1,21 +1,43 @@
 """The `gateway` command. Each subcommand is a module with `add_parser` and `run`."""
 
 import argparse
+import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import entry_points, version
 
-from gateway.cli import check, config, doctor, new_plugin, plugins, serve
+from gateway.cli import (
+    batch,
+    chat,
+    check,
+    config,
+    doctor,
+    models,
+    new_plugin,
+    plugins,
+    pull,
+    rm,
+    serve,
+)
 from gateway.errors import StartupError
+from gateway.plugins.manager import starting
 from gateway.utils.logs import log_as_text
 
-COMMANDS = (serve, config, doctor, check, plugins, new_plugin)
+COMMANDS = (serve, chat, batch, pull, models, rm, config, doctor, check, plugins, new_plugin)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = parse_arguments(arguments)
     log_as_text()
+    level = getattr(flags, "log_level", None) or ("warning" if "is_quiet" in flags else "info")
+    logging.getLogger("gateway").setLevel(level.upper())
+    # Libraries read these as they are imported. A bar for a moment's work is only noise.
+    os.environ.setdefault("TQDM_DELAY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with _exiting_on_sigterm():
             status: int = flags.command(flags)
@@ -24,15 +46,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As after `| head`. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return status
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="gateway", description="An OpenAI-compatible server.")
+    parser.add_argument(
+        "--version", action="version", version=f"gateway {version('pluggable-gateway')}"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.add_parser(commands).set_defaults(command=command.run)
+    for entry in entry_points(group="gateway.commands"):
+        if entry.name not in commands.choices:
+            commands.add_parser(entry.name, help=f"from {entry.dist and entry.dist.name}")
+            if arguments[:1] == [entry.name]:  # It reads its own arguments.
+                return argparse.Namespace(command=_run_added, entry=entry, rest=arguments[1:])
     return parser.parse_args(arguments)
+
+
+def _run_added(flags: argparse.Namespace) -> int:
+    with starting(flags.entry.name):
+        command = flags.entry.load()
+    return int(command(flags.rest) or 0)
 
 
 @contextmanager

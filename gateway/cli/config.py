@@ -55,7 +55,7 @@ def _effective_settings(gateway: Core) -> str:
         if isinstance(section, dict) and "path" in section:
             own = settings["plugins"][name]
             settings["plugins"][name] = {"path": section["path"], **({} if own is True else own)}
-    return yaml.safe_dump(settings, sort_keys=False)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def _hidden(value: Any, is_secret: bool = False) -> Any:

@@ -19,7 +19,7 @@ MODEL_FLAGS.add_argument(
     "source",
     nargs="?",
     metavar="SOURCE",
-    help=f"a hub id, a folder, a .gguf file, hub-id:file.gguf or a URL (default: {DEFAULT_SOURCE})",
+    help=f"a hub id, a folder, a .gguf file, a URL or a YAML file (default: {DEFAULT_SOURCE})",
 )
 MODEL_FLAGS.add_argument(
     "--quantization", metavar="TYPE", help="for a conversion to GGUF: f32, f16, q8_0 or q4"
@@ -27,6 +27,21 @@ MODEL_FLAGS.add_argument(
 MODEL_FLAGS.add_argument(
     "--backend", metavar="NAME", help="the engine to run it on (default: auto)"
 )
+MODEL_FLAGS.add_argument("--context", metavar="TOKENS", help="the longest prompt and reply")
+MODEL_FLAGS.add_argument("--threads", metavar="N", help="for a local engine (default: all cores)")
+MODEL_FLAGS.add_argument(
+    "--set",
+    action="append",
+    default=[],
+    metavar="KEY=VALUE",
+    help="any setting, as in limits.n=4; `model.` stands for the first model",
+)
+
+RUNNING_FLAGS = argparse.ArgumentParser(add_help=False, parents=[MODEL_FLAGS])
+RUNNING_FLAGS.add_argument(
+    "--draft", metavar="SOURCE", help="a small model with the same vocabulary, to speed it up"
+)
+RUNNING_FLAGS.add_argument("--log-level", choices=["debug", "info", "warning", "error"])
 
 
 @contextmanager

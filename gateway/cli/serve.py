@@ -5,7 +5,7 @@ import resource
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext, suppress
 
-from gateway.cli.flags import MODEL_FLAGS, Commands, configured
+from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.utils.logs import log_as_json
 from gateway.workers.isolated import isolate_models
 from gateway.workers.ray_cluster import on_ray
@@ -16,13 +16,12 @@ ENOUGH_FILES = 2**16
 def add_parser(commands: Commands) -> ArgumentParser:
     parser = commands.add_parser(
         "serve",
-        parents=[MODEL_FLAGS],
+        parents=[RUNNING_FLAGS],
         help="serve models over HTTP",
         epilog="Flags override GATEWAY_* variables, which override the file.",
     )
-    parser.add_argument(
-        "--draft", metavar="SOURCE", help="a small model with the same vocabulary, to speed it up"
-    )
+    parser.add_argument("--name", help="what clients call the model (default: its source)")
+    parser.add_argument("--api-key", action="append", metavar="KEY", help="ask clients for this")
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", help="the port to listen on (default: 8000)")
     parser.add_argument(

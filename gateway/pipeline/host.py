@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
@@ -14,13 +14,21 @@ from gateway.core import Core
 from gateway.errors import GatewayError
 from gateway.events import Delta
 from gateway.generation import Generation
+from gateway.models.model import HostedModel
 from gateway.plugins.attribution import to_gateway_error
+from gateway.utils.concurrency import run_all
 
 T = TypeVar("T")
+MOST_AT_ONCE = 128
+
+
+def most_at_once(gateway: Core) -> int:
+    """How many of a batch's requests to have open: enough to fill an engine, and not its queue."""
+    return min(MOST_AT_ONCE, *(model.settings.max_requests for model in gateway.models))
 
 
 class Host:
-    def __init__(self, gateway: Core) -> None:
+    def __init__(self, gateway: Core, only: HostedModel | None = None) -> None:
         self._gateway = gateway
         self._running: set[asyncio.Task[None]] = set()
         self._serving = AsyncExitStack()
@@ -39,7 +47,7 @@ class Host:
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             stack.callback(lambda: self._wait(self._stop_serving()))
             self._wait(self._serving.enter_async_context(gateway.serving()))
-            self._wait(gateway.start())
+            self._wait(gateway.start(only))
             self._resources = stack.pop_all()
 
     def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
@@ -58,6 +66,29 @@ class Host:
                 raise item
             finally:
                 del item  # Or its traceback would keep the pipeline loaded.
+
+    def all_deltas(self, generations: Sequence[Generation]) -> list[list[Delta]]:
+        """They run together. The first error ends them all."""
+        results, pending = [list[Delta]() for _ in generations], enumerate(generations)
+
+        async def work() -> None:
+            for at, generation in pending:
+                async with self._gateway.generate(generation) as reply:
+                    results[at] += [it async for it in reply.events if isinstance(it, Delta)]
+
+        async def work_together() -> None:
+            self._track()
+            await run_all(work() for _ in range(most_at_once(self._gateway)))
+
+        running = self._submit(work_together)
+        try:
+            running.result()
+        except CancelledError:
+            raise _closed() from None
+        finally:
+            with suppress(RuntimeError):  # The loop has closed.
+                running.cancel()
+        return results
 
     def prepare(self, generation: Generation) -> Generation:
         async def prepared() -> Generation:

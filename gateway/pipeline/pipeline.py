@@ -29,6 +29,7 @@ Turn: TypeAlias = str | Mapping[str, Any]
 History: TypeAlias = Turn | list[Any] | tuple[Turn, ...]
 Text: TypeAlias = str | Iterable[int]
 Config: TypeAlias = GenerationConfig | None
+Result: TypeAlias = Output | Iterator[Output] | list[Output]
 
 
 class Pipeline:
@@ -61,6 +62,8 @@ class Pipeline:
         return TextCodec(self._model.require_tokenizer("tokenizer"))
 
     @overload
+    def chat(self, history: list[list[Any]], config: Config = None, **_: Any) -> list[Output]: ...
+    @overload
     def chat(
         self, history: History, config: Config = None, *, stream: Literal[False] = False, **_: Any
     ) -> Output: ...
@@ -70,16 +73,24 @@ class Pipeline:
     ) -> Iterator[Output]: ...
     def chat(
         self, history: History, config: Config = None, *, stream: bool = False, **fields: Any
-    ) -> Output | Iterator[Output]:
-        """`history` is messages, or the user's and the assistant's texts in turn."""
-        listed = history if isinstance(history, list | tuple) else [history]
-        turns = zip(cycle(("user", "assistant")), listed)
-        messages = [
-            dict(turn) if isinstance(turn, Mapping) else {"role": role, "content": turn}
-            for role, turn in turns
-        ]
-        return self._run(ChatRequest, {**fields, "messages": messages}, config, stream)
+    ) -> Result:
+        """`history` is messages, the user's and the assistant's texts, or a list of such lists."""
 
+        def body(history: History) -> dict[str, Any]:
+            listed = history if isinstance(history, list | tuple) else [history]
+            messages = [
+                dict(turn) if isinstance(turn, Mapping) else {"role": role, "content": turn}
+                for role, turn in zip(cycle(("user", "assistant")), listed)
+            ]
+            return {**fields, "messages": messages}
+
+        bodies = list(map(body, history)) if _is_list_of(list, history) else body(history)
+        return self._run(ChatRequest, bodies, config, stream)
+
+    @overload
+    def generate(
+        self, prompt: list[str] | list[list[int]], config: Config = None, **_: Any
+    ) -> list[Output]: ...
     @overload
     def generate(
         self, prompt: Text = "", config: Config = None, *, stream: Literal[False] = False, **_: Any
@@ -89,13 +100,17 @@ class Pipeline:
         self, prompt: Text = "", config: Config = None, *, stream: Literal[True], **_: Any
     ) -> Iterator[Output]: ...
     def generate(
-        self, prompt: Text = "", config: Config = None, *, stream: bool = False, **fields: Any
-    ) -> Output | Iterator[Output]:
-        """Continues a text, token ids, or `prompt_embeds`."""
-        body = {**fields, "prompt": prompt if isinstance(prompt, str) else list(as_ids(prompt))}
-        if hasattr(rows := body.get("prompt_embeds"), "tolist"):
-            body["prompt_embeds"] = rows.tolist()  # type: ignore[union-attr]
-        return self._run(CompletionRequest, body, config, stream)
+        self, prompt: Any = "", config: Config = None, *, stream: bool = False, **fields: Any
+    ) -> Result:
+        """Continues a text, token ids, a list of either, or `prompt_embeds`."""
+        if hasattr(rows := fields.get("prompt_embeds"), "tolist"):
+            fields["prompt_embeds"] = rows.tolist()  # type: ignore[union-attr]
+
+        def body(prompt: Text) -> dict[str, Any]:
+            return {**fields, "prompt": prompt if isinstance(prompt, str) else list(as_ids(prompt))}
+
+        bodies = list(map(body, prompt)) if _is_list_of(str | list, prompt) else body(prompt)
+        return self._run(CompletionRequest, bodies, config, stream)
 
     def close(self) -> None:
         self._host.close()
@@ -107,20 +122,25 @@ class Pipeline:
         self.close()
 
     def _run(
-        self, kind: type[GenerationRequest], given: dict[str, Any], config: Config, stream: bool
-    ) -> Output | Iterator[Output]:
-        if config is not None:
-            given = sampling_fields(config, self._model) | without_nulls(given)
-        declared, limits = self._gateway.fields[kind.dialect], self._gateway.settings.limits
-        reader = BodyReader(kind, declared, limits, ignore_unknown=False)
-        body, fields = reader.validate(given)
-        generation, *others = body.generations(fields, max_tokens=None)
-        if others:
-            raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
-        generation = replace(generation, stream=stream)
-        if config is not None:
-            generation = self._fitted(generation, config)
-        return self._stream(generation) if stream else whole_of(self._host.deltas(generation))
+        self,
+        kind: type[GenerationRequest],
+        bodies: dict[str, Any] | list[dict[str, Any]],
+        config: Config,
+        stream: bool,
+    ) -> Result:
+        def read(body: dict[str, Any]) -> Generation:
+            if config is not None:
+                body = sampling_fields(config, self._model) | without_nulls(body)
+            generation = replace(read_generation(self._gateway, kind, body), stream=stream)
+            return generation if config is None else self._fitted(generation, config)
+
+        if isinstance(bodies, dict):
+            return (
+                self._stream(read(bodies)) if stream else whole_of(self._host.deltas(read(bodies)))
+            )
+        if stream:
+            raise RequestError("stream: a list of prompts has only whole replies.", param="stream")
+        return list(map(whole_of, self._host.all_deltas(list(map(read, bodies)))))
 
     def _stream(self, generation: Generation) -> Iterator[Output]:
         with closing(self._host.deltas(generation)) as deltas:
@@ -145,6 +165,23 @@ class Pipeline:
         prompt = self._host.prepare(generation).prompt
         assert not isinstance(prompt, Embeddings | Texts)
         return len(self._model.encode(prompt))
+
+
+def read_generation(
+    gateway: Core, kind: type[GenerationRequest], given: dict[str, Any]
+) -> Generation:
+    reader = BodyReader(
+        kind, gateway.fields[kind.dialect], gateway.settings.limits, ignore_unknown=False
+    )
+    body, fields = reader.validate(given)
+    generation, *others = body.generations(fields, max_tokens=None)
+    if others:
+        raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
+    return generation
+
+
+def _is_list_of(kind: Any, given: object) -> bool:
+    return isinstance(given, list) and bool(given) and all(isinstance(it, kind) for it in given)
 
 
 def _without_oldest_turn(chat: Chat) -> Chat | None:

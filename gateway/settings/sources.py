@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from gateway.errors import KeyPath, SettingError, StartupError, suggest
@@ -20,6 +21,16 @@ logger = logging.getLogger("gateway")
 PREFIX = "GATEWAY_"
 DRAFT = "draft"
 FLAGS = ("config", "source", "backend", "quantization", "draft", "host", "port", "ray")
+"""Each also has a variable, such as GATEWAY_PORT."""
+# The others have none: GATEWAY_API_KEY, for one, is as likely to be a client's.
+PLAIN_FLAGS = {
+    "context": ("model", "context_length"),
+    "threads": ("model", "options", "threads"),
+    "api_key": ("server", "api_keys"),
+    "upstream_key": ("model", "options", "api_key"),
+    "upstream_model": ("model", "options", "model"),
+}
+COMMAND_LINE = "the command line"
 
 
 class _Variables(BaseSettings):
@@ -36,8 +47,11 @@ class _Variables(BaseSettings):
 
 
 class Sources:
-    def __init__(self, flags: Mapping[str, str | None]) -> None:
-        """`flags` has the values of `FLAGS`. Each also has a variable, such as GATEWAY_PORT."""
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        if (flags.get("source") or "").lower().endswith((".yaml", ".yml")):
+            if flags.get("config"):
+                raise StartupError(f"{flags['source']} and --config are both files of settings.")
+            flags = {**flags, "source": None, "config": flags["source"]}
         self._data: dict[str, Any] = {}
         self._origins: dict[KeyPath, str] = {}
         variables = {name: _variable(name) for name in FLAGS}
@@ -48,17 +62,24 @@ class Sources:
         self._lay_nested_variables()
         if "models" not in self._data:
             source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
-            self._data["models"] = {name_of(source): {"source": source, "aliases": ["*"]}}
+            self._data["models"] = {
+                flags.get("name") or name_of(source): {"source": source, "aliases": ["*"]}
+            }
+        elif flags.get("name"):
+            raise StartupError("--name is for a model that the settings do not name already.")
         models = self._data["models"]
         first = ("models", next(iter(models), "") if isinstance(models, dict) else "")
         given = {name for name in FLAGS if flags.get(name) or variables[name]}
         for name in FLAGS[1:]:
             for value, origin in (
                 (variables[name], f"{PREFIX}{name.upper()}"),
-                (flags.get(name), "the command line"),
+                (flags.get(name), COMMAND_LINE),
             ):
                 for path, each in _meaning(name, value, first, given) if value is not None else ():
                     self._lay(path, each, origin)
+        plain = [(path, flags.get(name)) for name, path in PLAIN_FLAGS.items()]
+        for path, each in [*plain, *map(_assignment, flags.get("set") or ())]:
+            self._lay((*first, *path[1:]) if path[0] == "model" else path, each, COMMAND_LINE)
         _warn_of_unread_variables(referenced)
 
     def settings(self) -> Settings:
@@ -118,6 +139,16 @@ def _meaning(
         yield (*model, "options", flag), value
     else:
         yield ("server", flag) if flag in ServerSettings.model_fields else (*model, flag), value
+
+
+def _assignment(text: str) -> tuple[tuple[str, ...], object]:
+    key, _, value = text.partition("=")
+    try:
+        if all(path := tuple(key.split("."))) and (parsed := yaml.safe_load(value)) is not None:
+            return path, parsed
+    except yaml.YAMLError:
+        pass
+    raise StartupError(f"--set {key}: it should be KEY=VALUE, with a value as in the YAML file.")
 
 
 def _variable(flag: str) -> str | None:

@@ -70,7 +70,9 @@ def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor], *, half: bool)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    with tqdm(desc="Converting", total=sum(sizes), unit="B", unit_scale=True) as progress:
+    with tqdm(
+        desc="Converting", total=sum(sizes), unit="B", unit_scale=True, disable=None
+    ) as progress:
         for tensor, kind, size in zip(tensors, types, sizes, strict=True):
             writer.write_tensor_data(tensor.read().astype(kind))
             progress.update(size)

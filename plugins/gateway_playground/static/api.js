@@ -1,3 +1,5 @@
+import { stringify } from "./json.js";
+
 export const BASE_URL = new URL("v1", document.baseURI).href;
 
 export class ApiError extends Error {
@@ -7,11 +9,18 @@ export class ApiError extends Error {
   }
 }
 
+function down(message) {
+  return Object.assign(new ApiError(message), { isDown: true });
+}
+
 export async function call(path, key, { body, signal } = {}) {
+  if (/[^ -~]/.test(key)) throw new ApiError("A key has only ASCII characters.", 401);
   const headers = { "content-type": "application/json" };
   if (key) headers.authorization = `Bearer ${key}`;
-  const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  const response = await fetch(`${BASE_URL}/${path}`, { headers, signal, ...options });
+  const options = body ? { method: "POST", body: stringify(body) } : {};
+  const response = await fetch(`${BASE_URL}/${path}`, { headers, signal, ...options }).catch(() => {
+    throw down("The server cannot be reached.");
+  });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   throw new ApiError(reply.error?.message ?? `The server answered ${response.status}.`, response.status);
@@ -20,15 +29,16 @@ export async function call(path, key, { body, signal } = {}) {
 export async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let block; !(block = await reader.read()).done; ) {
+  for (let block; !(block = await reader.read().catch(() => ({ done: true }))).done; ) {
     const frames = (rest + block.value).split("\n\n");
     rest = frames.pop();
     for (const frame of frames.filter((each) => each.startsWith("data: "))) {
       if (frame === "data: [DONE]") return;
       const chunk = JSON.parse(frame.slice(6));
+      if (chunk.error?.code === "shutting_down") throw down(chunk.error.message);
       if (chunk.error) throw new ApiError(chunk.error.message);
       yield chunk;
     }
   }
-  throw new ApiError("The reply broke off.");
+  throw down("The server went away in the middle of this reply.");
 }

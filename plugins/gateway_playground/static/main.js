@@ -1,8 +1,10 @@
-import { call } from "./api.js";
 import { byId, element } from "./dom.js";
+import { reflectFields } from "./fields.js";
 import { attach, attached, picture, withImages } from "./images.js";
+import { requireJson } from "./json.js";
 import { Reply } from "./reply.js";
 import { makeRequest } from "./request.js";
+import { meetServer, noteFailure } from "./server.js";
 
 const EXAMPLES = {
   plain: { prompt: "Why is the sea salty?", mode: "chat", max_tokens: 96 },
@@ -12,55 +14,49 @@ const EXAMPLES = {
 const settings = byId("settings");
 const form = settings.elements;
 const transcript = byId("transcript");
-let histories = [];
+// The chat as the transcript shows it: each message of the user's, with its replies.
+let turns = [];
 let running = null;
 
-async function listModels() {
-  try {
-    const { data } = await (await call("models", form.key.value)).json();
-    const options = () => data.map(({ id }) => new Option(id));
-    form.model.replaceChildren(...options());
-    form.rival.replaceChildren(new Option("Nothing", ""), ...options());
-    byId("notice").textContent = "";
-  } catch (error) {
-    byId("notice").textContent = error.message;
-    if (error.status === 401) askForKey();
-  }
-}
-
-function askForKey() {
-  byId("notice").textContent = form.key.value ? "The server refuses this key." : "This server needs an API key.";
-  byId("key-field").hidden = false;
-  form.key.focus();
+/** Every message of the user's, and only this model's own answers. */
+function historyOf(model, side) {
+  return turns.flatMap(({ content, replies }) => {
+    const own = [replies[side], ...replies].find((reply) => reply?.model === model);
+    return [{ role: "user", content }, ...(own?.text ? [{ role: "assistant", content: own.text }] : [])];
+  });
 }
 
 async function send(prompt) {
   const isChat = form.mode.value === "chat";
   const models = [form.model.value || "default", form.rival.value].filter(Boolean);
-  histories = models.map((_, side) => histories[side] ?? [...(histories[0] ?? [])]);
   const images = isChat ? attached() : [];
   const content = withImages(prompt, images);
-  const replies = models.map((model, side) => new Reply(makeRequest(form, model, histories[side], content)));
-  const asked = isChat ? [element("p", "asked", element("span", "pictures", ...images.map(picture)), prompt)] : [];
-  transcript.append(...asked, element("div", "replies", ...replies.map((reply) => reply.node)));
-  transcript.scrollTop = transcript.scrollHeight;
+  const replies = models.map((model, side) => new Reply(makeRequest(form, model, historyOf(model, side), content)));
+  const asked = element("p", "asked", element("span", "pictures", ...images.map(picture)), prompt);
+  const turn = { content, replies };
   if (isChat) {
+    turns.push(turn);
+    transcript.append(asked);
     byId("prompt").value = "";
     byId("attached").replaceChildren();
   }
-
+  transcript.append(element("div", "replies", ...replies.map((reply) => reply.node)));
+  transcript.scrollTop = transcript.scrollHeight;
   const { signal } = setRunning(new AbortController());
+  let isRefused = isChat;
   // One after the other, so that neither slows the other down.
-  for (const [side, reply] of replies.entries()) {
-    const history = histories[side];
+  for (const reply of replies) {
     const error = await reply.run(form.key.value, signal, keepingTheEndInView);
-    if (error?.status === 401) askForKey();
-    if (isChat && reply.text) history?.push({ role: "user", content }, { role: "assistant", content: reply.text });
-    else if (error && !signal.aborted) {
-      byId("prompt").value ||= prompt;
-      if (!attached().length) images.forEach(attach);
-    }
+    if (error && !signal.aborted) noteFailure(error);
+    isRefused &&= Boolean(error) && !signal.aborted && !reply.text;
     byId("announcer").textContent = error ? error.message : reply.text;
+  }
+  // It goes back to be mended. In the chat, it could make every later message fail too.
+  if (isRefused && !byId("prompt").value) {
+    turns = turns.filter((each) => each !== turn);
+    asked.remove();
+    byId("prompt").value = prompt;
+    images.forEach(attach);
   }
   setRunning(null);
 }
@@ -82,19 +78,14 @@ function reflectSettings() {
   for (const id of ["system-field", "attach", "attached"]) byId(id).hidden = form.mode.value !== "chat";
   byId("schema-field").hidden = !form.constrain.checked;
   for (const name of ["temperature", "top_p", "seed"]) form[name].disabled = form.beams.valueAsNumber > 1;
-  let problem = "";
-  try {
-    if (form.constrain.checked) JSON.parse(form.schema.value);
-  } catch (error) {
-    problem = error.message;
-  }
-  form.schema.setCustomValidity(problem);
-  form.schema.setAttribute("aria-invalid", Boolean(problem));
+  reflectFields(form.mode.value === "chat" ? "chat" : "completions");
+  const problem = requireJson(form.schema, form.constrain.checked);
   byId("schema-note").textContent = problem || "The model is not shown it, so say what you want.";
 }
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
+  if (byId("fields").querySelector(":invalid")) byId("more").open = true;
   if (!running && settings.reportValidity()) send(byId("prompt").value);
 };
 byId("prompt").onkeydown = (event) => {
@@ -102,13 +93,14 @@ byId("prompt").onkeydown = (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 };
-byId("stop").onclick = () => running?.abort();
+// Stop takes the place of Send, so the second half of a double click lands on it.
+byId("stop").onclick = (event) => event.detail > 1 || running?.abort();
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
 };
 byId("clear").onclick = () => {
   running?.abort();
-  histories = [];
+  turns = [];
   transcript.replaceChildren();
   byId("prompt").focus();
 };
@@ -126,6 +118,6 @@ for (const button of document.querySelectorAll("[data-example]")) {
 settings.onsubmit = (event) => event.preventDefault();
 document.oninput = reflectSettings;
 form.constrain.onchange = () => byId("schema-field").scrollIntoView({ block: "nearest" });
-form.key.onchange = listModels;
+form.key.onchange = meetServer;
 reflectSettings();
-listModels();
+meetServer();

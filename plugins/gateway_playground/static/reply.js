@@ -19,6 +19,10 @@ export class Reply {
     this.node = element("article", "reply", header, this.#body, element("footer", "", this.#count, ...buttons));
   }
 
+  get model() {
+    return this.#request.body.model;
+  }
+
   get text() {
     return this.#choices[0]?.text ?? "";
   }
@@ -55,6 +59,9 @@ export class Reply {
     if (delta?.reasoning_content) {
       choice.thinking.hidden = false;
       choice.thinking.lastChild.append(delta.reasoning_content);
+    }
+    for (const { function: call } of delta?.tool_calls ?? []) {
+      choice.paragraph.append(call.name ? `\n${call.name} ` : "", call.arguments ?? "");
     }
     if (beam_score !== undefined) choice.score.textContent = `#${index + 1} ${beam_score.toFixed(3)}`;
   }

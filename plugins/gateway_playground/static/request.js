@@ -1,8 +1,10 @@
 // From the form to a request, and from a request to code that sends it.
 import { BASE_URL } from "./api.js";
+import { givenFields } from "./fields.js";
+import { Raw, stringify } from "./json.js";
 
 const ALTERNATIVES = 5;
-const BEYOND_OPENAI = ["use_beam_search"];
+const OPENAI = "model messages prompt max_tokens temperature top_p seed n logprobs top_logprobs response_format".split(" ");
 
 export function makeRequest(form, model, history, prompt) {
   const isChat = form.mode.value === "chat";
@@ -11,16 +13,18 @@ export function makeRequest(form, model, history, prompt) {
   const body = { model, ...(isChat ? { messages } : { prompt }) };
   const beams = form.beams.valueAsNumber > 1 ? form.beams.valueAsNumber : 0;
   for (const name of beams ? ["max_tokens"] : ["max_tokens", "temperature", "top_p", "seed"]) {
-    if (form[name].value) body[name] = form[name].valueAsNumber;
+    const { value, valueAsNumber } = form[name];
+    if (value) body[name] = /^-?\d+$/.test(value) ? new Raw(`${BigInt(value)}`) : valueAsNumber;
   }
   if (beams) Object.assign(body, { n: beams, use_beam_search: true });
   if (form.colour.checked) {
     Object.assign(body, isChat ? { logprobs: true, top_logprobs: ALTERNATIVES } : { logprobs: ALTERNATIVES });
   }
   if (form.constrain.checked) {
-    const schema = JSON.parse(form.schema.value);
+    const schema = new Raw(form.schema.value);
     body.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   }
+  Object.assign(body, givenFields());
   return { path: isChat ? "chat/completions" : "completions", body, hasKey: Boolean(form.key.value) };
 }
 
@@ -30,15 +34,16 @@ export function asCurl({ path, body, hasKey }) {
     `curl ${quoted(`${BASE_URL}/${path}`)}`,
     "-H 'Content-Type: application/json'",
     ...(hasKey ? ['-H "Authorization: Bearer $OPENAI_API_KEY"'] : []),
-    `-d ${quoted(JSON.stringify(body, null, 2))}`,
+    `-d ${quoted(stringify(body, 2))}`,
   ].join(" \\\n  ");
 }
 
 export function asPython({ path, body, hasKey }) {
-  const fields = Object.entries(body).filter(([name]) => !BEYOND_OPENAI.includes(name));
-  const extra = Object.entries(body).filter(([name]) => BEYOND_OPENAI.includes(name));
+  const fields = Object.entries(body).filter(([name]) => OPENAI.includes(name));
+  const extra = Object.entries(body).filter(([name]) => !OPENAI.includes(name));
   if (extra.length) fields.push(["extra_body", Object.fromEntries(extra)]);
   return [
+    ...(literal(body).includes("json.loads(") ? ["import json", ""] : []),
     "from openai import OpenAI",
     "",
     `client = OpenAI(base_url=${literal(BASE_URL)}${hasKey ? ")  # Set OPENAI_API_KEY." : ', api_key="unused")'}`,
@@ -52,6 +57,7 @@ export function asPython({ path, body, hasKey }) {
 }
 
 function literal(value) {
+  if (value instanceof Raw) return /^[-\d]/.test(value.text) ? value.text : `json.loads(${JSON.stringify(value.text)})`;
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;

@@ -12,6 +12,7 @@ export function tokensOf(text, logprobs) {
     const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
     return logprobs.content.map(({ token, logprob, bytes, top_logprobs }) => ({
       text: bytes ? decoder.decode(new Uint8Array(bytes), { stream: true }) : token,
+      bytes: bytes ?? [],
       name: token,
       logprob,
       top: top_logprobs.map((other) => [other.token, other.logprob]),
@@ -21,19 +22,40 @@ export function tokensOf(text, logprobs) {
   const starts = logprobs?.text_offset?.map((at, _, all) => at - all[0]) ?? [];
   return starts.map((start, index) => ({
     text: letters.slice(start, starts[index + 1]).join(""),
+    bytes: bytesIn(logprobs.tokens[index]),
     name: logprobs.tokens[index],
     logprob: logprobs.token_logprobs[index],
     top: Object.entries(logprobs.top_logprobs?.[index] ?? {}).sort((a, b) => b[1] - a[1]),
   }));
 }
 
+function bytesIn(name) {
+  if (!name.startsWith("bytes:\\x")) return [...new TextEncoder().encode(name)];
+  return name.split("\\x").slice(1).map((hex) => parseInt(hex, 16));
+}
+
+/** Each run of tokens that ends on a whole character. */
+function runsOf(found) {
+  const runs = [[]];
+  for (const token of found) {
+    runs.at(-1).push(token);
+    const bytes = new Uint8Array(runs.at(-1).flatMap((each) => each.bytes));
+    if (!new TextDecoder().decode(bytes).endsWith("\ufffd")) runs.push([]);
+  }
+  return runs;
+}
+
+const textOf = (run) => run.map((token) => token.text).join("");
+const logprobOf = (run) => run.reduce((sum, token) => sum + token.logprob, 0);
+
 export function appendText(paragraph, text, found) {
   // The text is what counts, should the tokens not spell it.
-  if (found.map((token) => token.text).join("") !== text) return paragraph.append(text);
-  for (const token of found.filter((each) => each.text)) {
-    const span = element("span", "", token.text);
-    span.dataset.level = LEVELS.filter((level) => Math.exp(token.logprob) >= level).length;
-    tokens.set(span, token);
+  if (textOf(found) !== text) return paragraph.append(text);
+  for (const run of runsOf(found).filter(textOf)) {
+    const pieces = textOf(run).split(/(\n)/);
+    const span = element("span", "", ...pieces.map((piece) => (piece === "\n" ? element("span", "break", piece) : piece)));
+    span.dataset.level = LEVELS.filter((level) => Math.exp(logprobOf(run)) >= level).length;
+    tokens.set(span, run);
     paragraph.append(span);
     paragraph.tabIndex = 0;
   }
@@ -41,8 +63,10 @@ export function appendText(paragraph, text, found) {
 
 export function makeExplorable(paragraph) {
   const all = () => [...paragraph.querySelectorAll("[data-level]")];
-  paragraph.onpointerover = (event) => show(event.target);
-  paragraph.onpointerleave = paragraph.onblur = () => show(null);
+  paragraph.onpointerover = (event) => show(event.target.closest("[data-level]"));
+  // A finger leaves as soon as it has tapped.
+  paragraph.onpointerleave = (event) => event.pointerType === "mouse" && show(null);
+  paragraph.onblur = (event) => event.relatedTarget?.contains(current) || show(null);
   paragraph.onfocus = () => paragraph.matches(":focus-visible") && show(all()[0], { speak: true });
   paragraph.onkeydown = (event) => {
     const spans = all();
@@ -56,21 +80,28 @@ export function makeExplorable(paragraph) {
   };
 }
 
+document.addEventListener("pointerdown", (event) => event.target.closest("[data-level]") || show(null));
+
 function show(span, { speak = false } = {}) {
-  const token = tokens.get(span);
+  const run = tokens.get(span);
   current?.classList.remove("current");
-  current = token ? span : null;
-  popup.hidden = !token;
-  if (!token) return;
+  current = run ? span : null;
+  popup.hidden = !run;
+  if (!run) return;
   span.classList.add("current");
-  const isListed = token.top.some(([name]) => name === token.name);
-  const listed = isListed ? token.top : [...token.top, [token.name, token.logprob]];
-  popup.replaceChildren(...listed.map(([name, logprob]) => row(name, logprob, name === token.name)));
+  const parts = run.map((token) => row(token.name, token.logprob, false));
+  popup.replaceChildren(...(run[1] ? [...parts, row(textOf(run), logprobOf(run), true)] : alternativesTo(run[0])));
   const box = span.getClientRects()[0];
   const fitsBelow = box.bottom + popup.offsetHeight + 16 < innerHeight;
   popup.style.top = `${fitsBelow ? box.bottom + 8 : box.top - popup.offsetHeight - 8}px`;
   popup.style.left = `${Math.max(Math.min(box.left, innerWidth - popup.offsetWidth - 12), 0)}px`;
-  if (speak) byId("announcer").textContent = `${token.name}: ${percent(token.logprob)}`;
+  if (speak) byId("announcer").textContent = `${textOf(run)}: ${percent(logprobOf(run))}`;
+}
+
+function alternativesTo(token) {
+  const isListed = token.top.some(([name]) => name === token.name);
+  const listed = isListed ? token.top : [...token.top, [token.name, token.logprob]];
+  return listed.map(([name, logprob]) => row(name, logprob, name === token.name));
 }
 
 function row(name, logprob, isChosen) {

@@ -230,3 +230,15 @@ def test_a_loop_runs_on_the_other_backends(toy, expected, serve):
 def test_what_plugins_add_to_a_prompt_counts_towards_the_lengths(pipeline):
     with pytest.raises(RequestError, match="max_context_length is 45"):
         pipeline.chat("c", GenerationConfig(70, 45), tools=[LAMP])
+
+
+def test_a_list_of_prompts_runs_past_the_queues_limit_and_keeps_its_order(toy):
+    with Pipeline(toy(), max_requests=2, options={"quantization": "f32"}) as pipeline:
+        prompts, usual = ["One", "Two", [84, 104], "Four", "Five"], {"max_tokens": 4, "seed": 1}
+        assert pipeline.generate(prompts, **usual) == [
+            pipeline.generate(it, **usual) for it in prompts
+        ]
+        chats = [["Hi"], ["Hi", "Yes?", "Hm"]]
+        assert pipeline.chat(chats, **usual) == [pipeline.chat(it, **usual) for it in chats]
+        with pytest.raises(RequestError, match="no room"):
+            pipeline.generate(["One", "a" * 2000], **usual)

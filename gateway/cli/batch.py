@@ -1,0 +1,138 @@
+"""`gateway batch`. Each line goes through the server's own routes, with no socket."""
+
+import asyncio
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from gateway.cli.batch_files import Line, read_lines, resume
+from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
+from gateway.core import Core
+from gateway.errors import RequestError, StartupError
+from gateway.pipeline.host import most_at_once
+from gateway.utils.concurrency import run_all
+from gateway.utils.validation import validate_request
+from gateway.workers.isolated import isolate_models
+
+if TYPE_CHECKING:
+    import httpx
+
+Json = dict[str, Any]
+
+
+class BatchRequest(BaseModel, strict=True, extra="forbid"):
+    custom_id: str
+    method: Literal["POST"] = "POST"
+    url: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"
+    ]
+    body: Json
+
+
+def add_parser(commands: Commands) -> ArgumentParser:
+    parser = commands.add_parser(
+        "batch",
+        parents=[RUNNING_FLAGS],
+        help="answer a file of requests in OpenAI's batch format",
+        epilog="Run it again to go on where it stopped. The exit status is 1 if any line failed.",
+    )
+    parser.add_argument("--input", required=True, type=Path, metavar="FILE")
+    parser.add_argument("--output", required=True, type=Path, metavar="FILE")
+    parser.set_defaults(is_quiet=True)
+    return parser
+
+
+def run(flags: Namespace) -> int:
+    from tqdm import tqdm
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It has not succeeded.
+    flags.set = [*flags.set, "server.api_keys=[]"]
+    try:
+        if not flags.input.is_file():  # It is read twice, which a pipe cannot be.
+            raise StartupError(f"there is no file {flags.input}.")
+        wanted = {line.id for line in read_lines(flags.input)}
+        with configured(flags) as gateway, flags.output.open("ab+") as output:
+            done = {id: is_fine for id, is_fine in resume(output, wanted).items() if id in wanted}
+            with tqdm(total=len(wanted), initial=len(done), unit="request", disable=None) as bar:
+
+                def record(result: Json) -> None:
+                    output.write(to_json(result) + b"\n")
+                    output.flush()
+                    done[result["id"]] = not result["error"]
+                    bar.update()
+
+                if len(done) < len(wanted):
+                    asyncio.run(_run_all(gateway, _pending(flags.input, done), record))
+    except OSError as error:
+        raise StartupError(str(error)) from error
+    failed = len(done) - sum(done.values())
+    print(f"{len(done) - failed} answered, {failed} failed", file=sys.stderr)
+    return int(failed > 0)
+
+
+def _pending(path: Path, done: dict[str, bool]) -> Iterator[tuple[Json, BatchRequest | None]]:
+    """Each result so far, with its request unless the line is bad."""
+    names: set[str] = set()
+    for line in read_lines(path):
+        result: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+        try:
+            request = _read(line, result, names)
+        except RequestError as error:
+            result["error"] = {"code": "invalid_line", "message": f"Line {line.number}: {error}"}
+            request = None
+        if line.id not in done:
+            yield result, request
+
+
+def _read(line: Line, result: Json, names: set[str]) -> BatchRequest:
+    try:
+        data = from_json(line.text, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"it is not JSON in UTF-8: {error}.") from None
+    if isinstance(data, dict) and isinstance(data.get("custom_id"), str):
+        result["custom_id"] = data["custom_id"]
+    request = validate_request(BatchRequest, data)
+    if request.body.get("stream"):
+        raise RequestError("body.stream: a batch has only whole replies.")
+    if request.custom_id in names:
+        raise RequestError("custom_id: an earlier line has the same.")
+    names.add(request.custom_id)
+    return request
+
+
+async def _run_all(
+    gateway: Core,
+    pending: Iterator[tuple[Json, BatchRequest | None]],
+    record: Callable[[Json], None],
+) -> None:
+    import httpx
+
+    from gateway.api.app import create_app, with_middleware
+
+    async def work() -> None:
+        for result, request in pending:
+            record(result | await _answer(http, request) if request else result)
+
+    isolate_models(gateway)
+    app = with_middleware(create_app(gateway), gateway)
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    async with gateway.serving(), httpx.AsyncClient(transport=transport) as http:
+        await gateway.start()
+        await run_all(work() for _ in range(most_at_once(gateway)))
+
+
+async def _answer(http: "httpx.AsyncClient", request: BatchRequest) -> Json:
+    url, headers = f"http://localhost{request.url}", {"content-type": "application/json"}
+    reply = await http.post(url, content=to_json(request.body), headers=headers)
+    body, id = reply.json(), reply.headers["x-request-id"]
+    error = None if reply.is_success else {key: body["error"][key] for key in ("code", "message")}
+    return {
+        "response": {"status_code": reply.status_code, "request_id": id, "body": body},
+        "error": error,
+    }

@@ -1,0 +1,118 @@
+"""`gateway chat`"""
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from typing import Any
+
+from gateway.api.openai.chat import ChatRequest
+from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
+from gateway.errors import GatewayError, StartupError
+from gateway.events import Delta
+from gateway.pipeline.host import Host
+from gateway.pipeline.pipeline import read_generation
+from gateway.workers.isolated import isolate_models
+
+FIELDS = {"temperature": float, "top_p": float, "seed": int, "max_tokens": int}
+GREETING = "Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."
+# A model must not be able to drive the terminal.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+DIM = "\x1b[2m{}\x1b[0m"
+
+Messages = list[dict[str, Any]]
+
+
+def add_parser(commands: Commands) -> ArgumentParser:
+    parser = commands.add_parser(
+        "chat",
+        parents=[RUNNING_FLAGS],
+        help="talk to a model, or to a server's URL",
+        epilog="With a pipe as its input, it answers once and prints only the reply.",
+    )
+    parser.add_argument("--system", metavar="TEXT", help="instructions for the model")
+    for name, kind in FIELDS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+    parser.add_argument("--model", metavar="NAME", help="which of a server's or a file's models")
+    parser.add_argument("--api-key", dest="upstream_key", metavar="KEY", help="for a URL")
+    parser.set_defaults(is_quiet=True)
+    return parser
+
+
+def run(flags: Namespace) -> int:
+    if "://" in (flags.source or ""):
+        flags.upstream_model, flags.model = flags.model, None
+    given = {name: getattr(flags, name) for name in FIELDS} | {"model": flags.model}
+    opening: Messages = [{"role": "system", "content": flags.system}] if flags.system else []
+    with configured(flags) as gateway:
+        isolate_models(gateway)
+        try:
+            model = gateway.registry.find(flags.model or "default", None)
+            read_generation(gateway, ChatRequest, given | {"messages": [_user("")]})
+            with closing(Host(gateway, model)) as host:
+
+                def ask(messages: Messages) -> Iterable[Delta]:
+                    body = given | {"messages": messages, "stream": True}
+                    return host.deltas(read_generation(gateway, ChatRequest, body))
+
+                if sys.stdin.isatty():
+                    _converse(ask, opening)
+                else:
+                    _print_reply(ask([*opening, _user(_piped_text())]), [])
+        except GatewayError as error:
+            raise StartupError(str(error)) from None
+    return 0
+
+
+def _converse(ask: Callable[[Messages], Iterable[Delta]], opening: Messages) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (It gives `input` editing, and earlier lines.)
+
+    print(GREETING, file=sys.stderr)
+    messages, said = opening, list[str]()
+    while True:
+        text = ""
+        said.clear()
+        try:
+            if (text := input(">>> ")).strip() == "/clear":
+                messages = opening
+            elif text.strip():
+                _print_reply(ask([*messages, _user(text)]), said)
+        except EOFError:
+            return print()
+        except KeyboardInterrupt:
+            print()
+        except GatewayError as error:
+            print(f"gateway: {CONTROL.sub('', str(error))}", file=sys.stderr)
+        if said:
+            messages = [*messages, _user(text), {"role": "assistant", "content": "".join(said)}]
+
+
+def _print_reply(deltas: Iterable[Delta], said: list[str]) -> None:
+    """`said` gets what has been printed, even if the reply is interrupted."""
+    is_terminal, is_thinking = sys.stdout.isatty(), False
+    for delta in deltas:
+        if is_terminal and (thought := delta.extra.get("delta", {}).get("reasoning_content")):
+            print(DIM.format(CONTROL.sub("", thought)), end="", flush=True)
+            is_thinking = True
+        if delta.text:
+            said.append(delta.text)
+            text = CONTROL.sub("", delta.text) if is_terminal else delta.text
+            print("\n" * is_thinking + text, end="", flush=True)
+            is_thinking = False
+    print()
+
+
+def _piped_text() -> str:
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").strip()
+    except UnicodeError:
+        raise StartupError("the input is not UTF-8.") from None
+    if not text:
+        raise StartupError("the input is empty.")
+    return text
+
+
+def _user(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": text}

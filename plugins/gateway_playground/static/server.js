@@ -1,0 +1,49 @@
+// What the page knows of the server: its models, its fields, and whether it wants a key or is down.
+import { call } from "./api.js";
+import { byId } from "./dom.js";
+import { showFields } from "./fields.js";
+
+const RETRY_MS = 1000;
+const form = byId("settings").elements;
+let retry = null;
+let latest = null;
+
+export async function meetServer() {
+  const attempt = (latest = {});
+  clearTimeout(retry);
+  const get = async (path) => (await call(path, form.key.value)).json();
+  try {
+    const { data, gateway_fields } = await get("models");
+    if (attempt !== latest) return;
+    const names = data.map(({ id }) => new Option(id));
+    offer(form.model, names);
+    offer(form.rival, [new Option("Nothing", ""), ...names.map((option) => option.cloneNode(true))]);
+    byId("notice").textContent = "";
+    showFields(gateway_fields, await get("../openapi.json"));
+    document.dispatchEvent(new Event("input"));
+  } catch (error) {
+    if (attempt !== latest) return;
+    byId("notice").textContent = error.message;
+    noteFailure(error);
+  }
+}
+
+export function noteFailure(error) {
+  if (error.isDown) {
+    byId("notice").textContent = "The server cannot be reached. This page keeps trying.";
+    clearTimeout(retry);
+    retry = setTimeout(meetServer, RETRY_MS);
+  } else if (error.status === 401) {
+    byId("notice").textContent = form.key.value ? "The server refuses this key." : "This server needs an API key.";
+    // Only the first time, and not while someone is typing.
+    const takesFocus = byId("key-field").hidden && !byId("prompt").value;
+    byId("key-field").hidden = false;
+    if (takesFocus) form.key.focus();
+  }
+}
+
+function offer(select, options) {
+  const chosen = select.value;
+  select.replaceChildren(...options);
+  if (options.some((option) => option.value === chosen)) select.value = chosen;
+}
