@@ -63,7 +63,7 @@ def test_the_example_of_embeddings_runs(toy, capsys):
     with running(
         {"models": {"m": {"source": str(toy()), "options": {"pooling": "mean"}}}}
     ) as client:
-        exec(*examples("docs/embeddings.md", "python"), {"client": client.sdk})
+        exec(examples("docs/embeddings.md", "python")[0], {"client": client.sdk})
     assert -1 < float(capsys.readouterr().out) < 1
 
 

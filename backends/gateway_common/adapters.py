@@ -37,7 +37,7 @@ class Lora:
 
 
 @contextmanager
-def blaming_adapter(name: str) -> Iterator[None]:
+def naming_adapter(name: str) -> Iterator[None]:
     try:
         yield
     except StartupError as error:

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def on_a_passing_thread(load: Callable[[], T]) -> T:
+def on_a_temporary_thread(load: Callable[[], T]) -> T:
     """OpenMP keeps a team for each living thread that used it.
 
     With more threads in teams than cores, it sleeps at every barrier where it would have spun.

@@ -12,7 +12,7 @@ import llama_cpp as llama
 
 from gateway import ModelSettings, StartupError
 from gateway_common import hub
-from gateway_common.adapters import Lora, blaming_adapter, peft_folder, read_peft
+from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 from gateway_llama_cpp.convert.checkpoint import FAMILIES
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import metadata, owned
@@ -24,7 +24,7 @@ class Adapters:
     def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
         self._handles: dict[str, Any] = {}
         for name, source in settings.adapters.items():
-            with blaming_adapter(name), tempfile.TemporaryDirectory() as folder:
+            with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
                 if source.lower().endswith(".gguf"):
                     path = _ready_made(source)
                 else:

@@ -12,7 +12,7 @@ from gateway import Capacity, Feed, Logits, ModelSettings, Runner, StartupError,
 from gateway_common.passes import in_passes
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import plan_capacity
-from gateway_common.threads import on_a_passing_thread
+from gateway_common.threads import on_a_temporary_thread
 from gateway_llama_cpp.adapters import Adapters
 from gateway_llama_cpp.architecture import read_architecture
 from gateway_llama_cpp.input_rows import InputRows, as_entries
@@ -55,7 +55,7 @@ class LlamaRunner(Runner):
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
         if not self._memory:
             raise StartupError("it does not generate text. To embed with it, set `pooling`.")
-        require_numbers(on_a_passing_thread(lambda: self.forward([Feed(0, 0, [0], 1)]))[0].values)
+        require_numbers(on_a_temporary_thread(lambda: self.forward([Feed(0, 0, [0], 1)]))[0].values)
         self.release(0)
         logger.info(
             "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s",

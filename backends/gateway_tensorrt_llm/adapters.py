@@ -3,7 +3,7 @@
 from typing import Any
 
 from gateway import ModelSettings, StartupError
-from gateway_common.adapters import blaming_adapter, peft_folder, read_config, read_peft
+from gateway_common.adapters import naming_adapter, peft_folder, read_config, read_peft
 
 MODULES = {
     "q_proj": "attn_q",
@@ -25,11 +25,9 @@ def read_adapters(settings: ModelSettings, config: Any) -> tuple[dict[str, Any],
 
     requests, folders, modules, rank = {}, [], set[str](), 0
     for number, (name, source) in enumerate(settings.adapters.items(), 1):
-        with blaming_adapter(name):
+        with naming_adapter(name):
             folders.append(str(folder := peft_folder(source)))
-            if (patterned := read_config(folder)).get("alpha_pattern") or patterned.get(
-                "rank_pattern"
-            ):
+            if any(map(read_config(folder).get, ("alpha_pattern", "rank_pattern"))):
                 raise StartupError("TensorRT-LLM applies one rank and one alpha to all its layers.")
             for layer, lora in read_peft(folder, settings).items():
                 if not (module := MODULES.get(layer.rpartition(".")[2])):

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from gateway import ModelSettings, StartupError
-from gateway_common.adapters import Lora, blaming_adapter, peft_folder, read_peft
+from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 
 
 class Adapters:
@@ -20,7 +20,7 @@ class Adapters:
         modules = dict(model.named_modules())
         by_layer = defaultdict[str, dict[str, tuple[Tensor, Tensor]]](dict)
         for name, source in settings.adapters.items():
-            with blaming_adapter(name):
+            with naming_adapter(name):
                 for layer, lora in read_peft(peft_folder(source), settings).items():
                     _require_fit(layer, modules.get(layer), lora)
                     tensor = partial(torch.tensor, dtype=model.dtype, device=model.device)

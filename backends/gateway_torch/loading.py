@@ -24,7 +24,7 @@ from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
-from gateway_common.threads import on_a_passing_thread
+from gateway_common.threads import on_a_temporary_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_torch.adapters import Adapters
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
@@ -46,8 +46,8 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
     checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:
         if recipe := find_recipe(settings, options.pooling):
-            return on_a_passing_thread(partial(_load_embedder, checkpoint, recipe))
-        return on_a_passing_thread(partial(_load_runner, checkpoint))
+            return on_a_temporary_thread(partial(_load_embedder, checkpoint, recipe))
+        return on_a_temporary_thread(partial(_load_runner, checkpoint))
     except StartupError:
         raise
     except Exception as error:  # transformers has no exception classes of its own for these.

@@ -41,12 +41,12 @@ def _downloads() -> Iterator[Stored]:
 def _conversions() -> Iterator[Stored]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gateway"
     for file in cache.glob("gguf-v*/*.gguf"):
-        if not file.with_name(
-            file.name.removeprefix("mmproj-")
-        ).exists() or not file.name.startswith("mmproj-"):
-            files = [it for it in (file, file.with_name(f"mmproj-{file.name}")) if it.exists()]
-            size = sum(each.stat().st_size for each in files)
-            yield Stored(file.stem, "converted", size, partial(_unlink, files))
+        model = file.with_name(file.name.removeprefix("mmproj-"))
+        if model != file and model.exists():  # An encoder is listed with its model.
+            continue
+        files = [it for it in (file, file.with_name(f"mmproj-{file.name}")) if it.exists()]
+        size = sum(each.stat().st_size for each in files)
+        yield Stored(file.stem, "converted", size, partial(_unlink, files))
 
 
 def _unlink(files: list[Path]) -> None:

@@ -114,13 +114,13 @@ class Branch:
         logits = apply_stages(["before_penalties"], processors, logits, companions, self)
         if isinstance(logits, DeadEnd):
             return logits
-        logits, blamed = penalties.apply(logits) if penalties else logits, None
+        logits, masked_by = penalties.apply(logits) if penalties else logits, None
         if self._rejected:
             tokens, rejecter = self._rejected
             logits = logits.shifted(np.array(tokens), np.full(len(tokens), -np.inf, np.float32))
-            blamed = rejecter.request_field
+            masked_by = rejecter.request_field
         return apply_stages(
-            ["with_masks", "after_masks"], processors, logits, companions, self, blamed
+            ["with_masks", "after_masks"], processors, logits, companions, self, masked_by
         )
 
     def forced(self) -> Sequence[int]:

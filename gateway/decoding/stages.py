@@ -26,9 +26,9 @@ def apply_stages(
     logits: Logits,
     companions: Mapping[int, Floats],
     branch: "Branch",
-    blamed: str | None = None,
+    masked_by: str | None = None,
 ) -> Logits:
-    """`blamed` is a field that has already forbidden tokens of this row."""
+    """`masked_by` is a field that has already forbidden tokens of this row."""
     places = [place for place, each in enumerate(processors) if each.runs_at in stages]
     if not places or isinstance(logits, DeadEnd):
         return logits
@@ -42,7 +42,10 @@ def apply_stages(
             raise GatewayError(f"{processor} needs the row that the engine gave to the search.")
         if (peak := values.max()) == -np.inf:
             earlier = reversed(processors[: place + 1])
-            fields = [blamed, *(it.request_field for it in earlier if it.runs_at == "with_masks")]
+            fields = [
+                masked_by,
+                *(it.request_field for it in earlier if it.runs_at == "with_masks"),
+            ]
             return DeadEnd(values, str(processor), [*filter(None, fields)])
         if not np.isfinite(peak) and np.isfinite(logits.values.max()):
             raise GatewayError(f"{processor} set a logit to {peak}.")

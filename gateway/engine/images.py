@@ -15,7 +15,7 @@ from gateway.errors import shutting_down
 from gateway.generation import Generation
 from gateway.images import Image, SplitImage, Tile, Vision
 from gateway.plugins.attribution import attribute_errors
-from gateway.utils.pictures import decode
+from gateway.utils.image_files import decode
 
 Parts: TypeAlias = Sequence[Tile | Sequence[int]]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gateway.generation import Generation
 from gateway.images import Image
 from gateway.settings.schema import Limits, Settings
-from gateway.utils.pictures import measure
+from gateway.utils.image_files import measure
 
 FETCH_SECONDS = 20
 MOST_REDIRECTS = 5

@@ -115,7 +115,7 @@ class Compiler:
         return self._grammar(replace(constraint, rules=rules), abandoned)
 
     def _enforceable(self, rule: Constraint, abandoned: threading.Event) -> Constraint:
-        """The rule, or as much of it as can be enforced. Tried alone, so that it gets the blame."""
+        """The rule, or as much of it as can be enforced. Tried alone, so that an error names it."""
         for looser in () if rule.strict else ever_looser(rule.value):
             with suppress(ValueError):
                 self._grammar(rule, abandoned)

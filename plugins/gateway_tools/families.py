@@ -29,9 +29,8 @@ KNOWN = [
     Format(  # Hermes, Qwen 2.5 and 3, Granite 4, SmolLM3
         trigger="<tool_call>",
         call=f"<tool_call>\n{NAMED}{{#option}}</tool_call>",
-        variants=[
-            f"<tool_call>{NAMED}{{#option}}</tool_call>"
-        ],  # As SmolLM3 writes after thinking.
+        # As SmolLM3 writes after thinking.
+        variants=[f"<tool_call>{NAMED}{{#option}}</tool_call>"],
         options=["\n", ""],
         separator="\n",
         hint="within <tool_call></tool_call>",

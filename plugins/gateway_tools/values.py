@@ -30,7 +30,7 @@ class Values:
     def __init__(self, format: Format, rules: Rules, *, is_rigid: bool) -> None:
         """`is_rigid` allows only the usual white space."""
         self.param = "tools"
-        """The field that a schema's fault is blamed on."""
+        """The field that an error in a schema names."""
         self._format, self._rules = format, rules
         self._names: dict[object, str] = {}
         self._pending = deque[tuple[str, Callable[[], str]]]()

@@ -38,7 +38,7 @@ def expected():
 @pytest.fixture(scope="module", params=BACKENDS)
 def client(request):
     """The server of the docs' example."""
-    [config] = map(yaml.safe_load, examples("docs/reranking.md", "yaml"))
+    [config] = map(yaml.safe_load, examples("docs/embeddings.md", "yaml"))
     for model in config["models"].values():
         model["backend"] = request.param
     with running(config) as client:
@@ -101,6 +101,6 @@ def test_each_kind_of_model_says_what_it_is_for(client):
 
 
 def test_the_docs_embed_rerank_and_answer_in_a_schema(client, capsys):
-    [code] = examples("docs/reranking.md", "python")
+    _, code = examples("docs/embeddings.md", "python")
     exec(code.replace("http://127.0.0.1:8000", client.url), {"__name__": "example"})
     assert capsys.readouterr().out == "The ferry leaves the harbour at 6.\nhour=6\n"

@@ -6,12 +6,8 @@ from typing import Any
 
 from gateway.images import Image
 
-SIZING = {
-    "min_pixels",
-    "max_pixels",
-    "resized_height",
-    "resized_width",
-}  # Qwen's clients send them.
+# Qwen's clients send these, beside the URL or within its object.
+SIZING = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 
 
 def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
@@ -37,9 +33,9 @@ def _read(part: Any, path: str) -> Any:
     match part:
         case Image():
             return part if part.param else replace(part, param=path)
-        case {"type": "image_url"} if asked := SIZING & part.keys():
-            raise Image(param=path).refusal(f"{min(asked)} is not supported. Resize the file")
-        case {"type": "image_url", "image_url": dict(inner)} if asked := SIZING & inner.keys():
+        case {"type": "image_url", "image_url": inner} if asked := SIZING.intersection(
+            part | inner if isinstance(inner, dict) else part
+        ):
             raise Image(param=path).refusal(f"{min(asked)} is not supported. Resize the file")
         case {"type": "image_url", "image_url": str(url)}:
             return Image(url, path)

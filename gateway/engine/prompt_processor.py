@@ -1,0 +1,127 @@
+"""From a prompt of any kind to what the model is fed: tokens, embeddings and images' tiles."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gateway.backend import Capacity
+from gateway.decoding.token_list import common_prefix
+from gateway.engine.images import ImageEncoder, PromptTile
+from gateway.engine.prompt import EncodedPrompt
+from gateway.errors import RequestError, SettingError
+from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
+from gateway.images import Image
+from gateway.settings.schema import ModelSettings
+from gateway.text.prompt import PromptEncoder
+from gateway.text.template import PLAIN_TEMPLATE
+from gateway.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("gateway")
+
+
+class PromptProcessor:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        settings: ModelSettings,
+        images: ImageEncoder | None,
+    ) -> None:
+        self._tokenizer, self._capacity, self._images = tokenizer, capacity, images
+        self._encoder = PromptEncoder(tokenizer, settings.chat_template)
+        if self._encoder.source is PLAIN_TEMPLATE:
+            logger.warning("The model has no chat template, so chats get a plain one.")
+        self._placeholder = _token_id(settings.placeholder_token, tokenizer)
+        self.chat_stops = self._encoder.chat_stops
+
+    def encode(self, generation: Generation, abandoned: threading.Event) -> EncodedPrompt:
+        """Once `abandoned` is set, it decodes no further image."""
+        prompt = generation.prompt
+        assert not isinstance(prompt, Texts)
+        if isinstance(prompt, Embeddings):
+            if generation.report_prompt:
+                raise RequestError("prompt_embeds: they have no tokens.", param="prompt_embeds")
+            width = self._capacity.embedding_width
+            if prompt.ids and prompt.rows.size != len(prompt.ids) * (width or 0):
+                read = (id for id in prompt.ids if id != self._placeholder)
+                self.check_ids(read, "prompt_token_ids")
+            encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
+        else:
+            encoded = self._encode_text(prompt, generation, abandoned)
+        if self._capacity.can_trim:
+            return encoded
+        # A repeat reads the last token again. A chat's next turn may not even keep the opening of
+        # this reply, since templates write past turns differently.
+        lasting = len(encoded.keys) - 1
+        if isinstance(prompt, Chat) and prompt.add_generation_prompt:
+            with suppress(RequestError):
+                closed = replace(prompt, add_generation_prompt=False)
+                history = self._encode_text(closed, generation, abandoned)
+                lasting = common_prefix(encoded.keys[:lasting], history.keys)
+        return replace(encoded, checkpoint=lasting or None)
+
+    def too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {size}, which leaves no room for a reply in this model's context of "
+            f"{self._capacity.context_length} tokens.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+    def check_ids(self, ids: Iterable[int], param: str) -> None:
+        if problem := self._tokenizer.unknown_id(ids):
+            raise RequestError(f"{param}: {problem}", param=param)
+
+    def _encode_text(
+        self,
+        prompt: Chat | str | tuple[int, ...],
+        generation: Generation,
+        abandoned: threading.Event,
+    ) -> EncodedPrompt:
+        try:
+            if generation.images and isinstance(prompt, Chat):
+                return EncodedPrompt.of_parts(self._with_images(prompt, generation, abandoned))
+            ids = self._encoder.encode(prompt, self._capacity.context_length)
+        except OverflowError as error:
+            raise self.too_long(f"{error} characters", field_of(prompt)) from None
+        self.check_ids(ids, field_of(prompt))
+        return EncodedPrompt.of_tokens(ids)
+
+    def _with_images(
+        self, chat: Chat, generation: Generation, abandoned: threading.Event
+    ) -> Iterator[PromptTile | Sequence[int]]:
+        first = next(iter(generation.images.values()))
+        if not (images := self._images):
+            raise first.refusal("a stepped request takes no image")
+        if generation.report_prompt:
+            raise first.refusal("an image has no tokens to report")
+        limit, length = self._capacity.context_length, 0
+        for each in self._encoder.encode_around(chat, generation.images, images.placeholder, limit):
+            if abandoned.is_set():
+                raise first.refusal("nobody waits for it any more")
+            for part in images.parts(each, generation) if isinstance(each, Image) else [each]:
+                if (length := length + self._checked_length(part)) > limit:
+                    raise self.too_long(f"over {limit} tokens with its images", "messages")
+                yield part
+
+    def _checked_length(self, part: PromptTile | Sequence[int]) -> int:
+        if not isinstance(part, PromptTile):
+            return len(part)
+        if part.tile.is_bidirectional and part.tile.length > self._capacity.batch_tokens:
+            problem = f"it needs the model's batch_tokens to be at least {part.tile.length}"
+            raise part.source.image.refusal(problem)
+        return part.tile.length
+
+
+def _token_id(token: int | str | None, tokenizer: Tokenizer) -> int | None:
+    if not isinstance(token, str):
+        return token
+    if not token or token.encode() not in tokenizer.pieces:
+        raise SettingError(("placeholder_token",), f"the model has no token {token!r}.")
+    return tokenizer.pieces.index(token.encode())
+
+
+def field_of(prompt: AnyPrompt) -> str:
+    return {Chat: "messages", Embeddings: "prompt_embeds"}.get(type(prompt), "prompt")
