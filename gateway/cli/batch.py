@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
-from gateway.cli.batch_files import Line, read_lines, resume
+from gateway.cli.batch_files import Line, read_lines, resuming
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
@@ -57,18 +57,22 @@ def run(flags: Namespace) -> int:
         if not flags.input.is_file():  # It is read twice, which a pipe cannot be.
             raise StartupError(f"there is no file {flags.input}.")
         wanted = {line.id for line in read_lines(flags.input)}
-        with configured(flags) as gateway, flags.output.open("ab+") as output:
-            done = {id: is_fine for id, is_fine in resume(output, wanted).items() if id in wanted}
-            with tqdm(total=len(wanted), initial=len(done), unit="request", disable=None) as bar:
+        with (
+            configured(flags) as gateway,
+            resuming(flags.output, wanted) as (output, done),
+            tqdm(total=len(wanted), initial=len(done), unit="request", disable=None) as bar,
+        ):
 
-                def record(result: Json) -> None:
-                    output.write(to_json(result) + b"\n")
-                    output.flush()
-                    done[result["id"]] = not result["error"]
-                    bar.update()
+            def record(result: Json) -> None:
+                output.write(to_json(result) + b"\n")
+                output.flush()
+                done[result["id"]] = not result["error"]
+                bar.update()
 
-                if len(done) < len(wanted):
-                    asyncio.run(_run_all(gateway, _pending(flags.input, done), record))
+            if len(done) < len(wanted):
+                asyncio.run(_run_all(gateway, _pending(flags.input, done), record))
+    except asyncio.CancelledError:
+        return 128 + signal.SIGTERM
     except OSError as error:
         raise StartupError(str(error)) from error
     failed = len(done) - sum(done.values())
@@ -119,6 +123,8 @@ async def _run_all(
         for result, request in pending:
             record(result | await _answer(http, request) if request else result)
 
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     isolate_models(gateway)
     app = with_middleware(create_app(gateway), gateway)
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
@@ -129,7 +135,12 @@ async def _run_all(
 
 async def _answer(http: "httpx.AsyncClient", request: BatchRequest) -> Json:
     url, headers = f"http://localhost{request.url}", {"content-type": "application/json"}
-    reply = await http.post(url, content=to_json(request.body), headers=headers)
+    try:
+        reply = await http.post(url, content=to_json(request.body), headers=headers)
+    finally:
+        # A route answers its own cancellation with a 503, which must not count as a result.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
     body, id = reply.json(), reply.headers["x-request-id"]
     error = None if reply.is_success else {key: body["error"][key] for key in ("code", "message")}
     return {

@@ -1,6 +1,7 @@
 """`gateway chat`"""
 
 import re
+import select
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
@@ -16,7 +17,8 @@ from gateway.pipeline.pipeline import read_generation
 from gateway.workers.isolated import isolate_models
 
 FIELDS = {"temperature": float, "top_p": float, "seed": int, "max_tokens": int}
-GREETING = "Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."
+GREETING = "This is {}. Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."
+PASTE_SECONDS = 0.02
 # A model must not be able to drive the terminal.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 DIM = "\x1b[2m{}\x1b[0m"
@@ -43,10 +45,16 @@ def add_parser(commands: Commands) -> ArgumentParser:
 def run(flags: Namespace) -> int:
     if "://" in (flags.source or ""):
         flags.upstream_model, flags.model = flags.model, None
-    given = {name: getattr(flags, name) for name in FIELDS} | {"model": flags.model}
+    given = {name: getattr(flags, name) for name in FIELDS} | {"model": flags.model, "n": 1}
     opening: Messages = [{"role": "system", "content": flags.system}] if flags.system else []
     with configured(flags) as gateway:
         isolate_models(gateway)
+        aliases = [alias for each in gateway.models for alias in each.settings.aliases]
+        if flags.model and flags.model not in (*gateway.registry.names(None), *aliases, "default"):
+            raise StartupError(
+                f"--model: the settings have no '{flags.model}'. To run a model from the hub, "
+                "give it without a flag."
+            )
         try:
             model = gateway.registry.find(flags.model or "default", None)
             read_generation(gateway, ChatRequest, given | {"messages": [_user("")]})
@@ -57,6 +65,7 @@ def run(flags: Namespace) -> int:
                     return host.deltas(read_generation(gateway, ChatRequest, body))
 
                 if sys.stdin.isatty():
+                    print(GREETING.format(flags.model or model.name), file=sys.stderr)
                     _converse(ask, opening)
                 else:
                     _print_reply(ask([*opening, _user(_piped_text())]), [])
@@ -69,13 +78,14 @@ def _converse(ask: Callable[[Messages], Iterable[Delta]], opening: Messages) -> 
     with suppress(ImportError):
         import readline  # noqa: F401  (It gives `input` editing, and earlier lines.)
 
-    print(GREETING, file=sys.stderr)
     messages, said = opening, list[str]()
     while True:
         text = ""
         said.clear()
         try:
-            if (text := input(">>> ")).strip() == "/clear":
+            if (text := _read_message()).strip() == "/bye":
+                return None
+            if text.strip() == "/clear":
                 messages = opening
             elif text.strip():
                 _print_reply(ask([*messages, _user(text)]), said)
@@ -87,6 +97,14 @@ def _converse(ask: Callable[[Messages], Iterable[Delta]], opening: Messages) -> 
             print(f"gateway: {CONTROL.sub('', str(error))}", file=sys.stderr)
         if said:
             messages = [*messages, _user(text), {"role": "assistant", "content": "".join(said)}]
+
+
+def _read_message() -> str:
+    """Lines that arrive together were pasted, and are one message."""
+    lines = [input(">>> ")]
+    while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
+        lines.append(input("... "))
+    return "\n".join(lines)
 
 
 def _print_reply(deltas: Iterable[Delta], said: list[str]) -> None:

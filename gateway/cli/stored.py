@@ -2,11 +2,16 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from huggingface_hub import HFCacheInfo
 
 
 @dataclass(frozen=True)
@@ -32,21 +37,32 @@ def _downloads() -> Iterator[Stored]:
     from huggingface_hub import CacheNotFound, scan_cache_dir  # It is slow to import.
 
     with suppress(CacheNotFound):
-        for each in scan_cache_dir().repos:
+        scan = scan_cache_dir()
+        for each in scan.repos:
             if each.repo_type == "model":
-                delete = partial(shutil.rmtree, each.repo_path)
+                # The hub deletes by commit, and a copy of a repository has the same commits.
+                delete = partial(_delete_download, replace(scan, repos=frozenset({each})))
                 yield Stored(each.repo_id, "downloaded", each.size_on_disk, delete)
 
 
+def _delete_download(scan: "HFCacheInfo") -> None:
+    """Through the hub's library, since the weights may be in a store that repositories share."""
+    [repository] = scan.repos
+    scan.delete_revisions(*(each.commit_hash for each in repository.revisions)).execute()
+    if repository.repo_path.exists():  # It had no revision, or the library only logged an error.
+        shutil.rmtree(repository.repo_path)
+
+
 def _conversions() -> Iterator[Stored]:
+    """Each with its encoder for images, and with what a killed conversion left."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gateway"
-    for file in cache.glob("gguf-v*/*.gguf"):
-        model = file.with_name(file.name.removeprefix("mmproj-"))
-        if model != file and model.exists():  # An encoder is listed with its model.
-            continue
-        files = [it for it in (file, file.with_name(f"mmproj-{file.name}")) if it.exists()]
+    by_name = defaultdict[str, list[Path]](list)
+    for file in cache.glob("gguf-v*/*"):
+        if file.suffix in (".gguf", ".partial", ".unquantized"):
+            by_name[file.stem.removeprefix("mmproj-")].append(file)
+    for name, files in by_name.items():
         size = sum(each.stat().st_size for each in files)
-        yield Stored(file.stem, "converted", size, partial(_unlink, files))
+        yield Stored(name, "converted", size, partial(_unlink, files))
 
 
 def _unlink(files: list[Path]) -> None:

@@ -68,7 +68,8 @@ class Sources:
         elif flags.get("name"):
             raise StartupError("--name is for a model that the settings do not name already.")
         models = self._data["models"]
-        first = ("models", next(iter(models), "") if isinstance(models, dict) else "")
+        names = list(models) if isinstance(models, dict) else []
+        first = ("models", flags["model"] if flags.get("model") in names else [*names, ""][0])
         given = {name for name in FLAGS if flags.get(name) or variables[name]}
         for name in FLAGS[1:]:
             for value, origin in (
@@ -113,7 +114,7 @@ class Sources:
         laid: KeyPath = ()
         for depth, wanted in enumerate(path, 1):
             # A variable cannot spell `Llama-3.2`, so LLAMA_3_2 stands for it.
-            alike = (key for key in section if _fold(key) == _fold(wanted))
+            alike = (key for key in section if _fold(str(key)) == _fold(wanted))
             key = wanted if wanted in section else next(alike, wanted)
             laid = (*laid, key)
             if depth == len(path):
@@ -121,6 +122,9 @@ class Sources:
             elif key not in section or isinstance(section[key], bool):
                 section[key], self._origins[laid] = {}, origin
             elif not isinstance(section[key], dict):
+                if origin == COMMAND_LINE and isinstance(section[key], list):
+                    whole = ".".join(path[:depth])
+                    raise StartupError(f"--set: {whole} is a list. Give the whole of it.")
                 return  # Validation will report what stands in the way.
             section = section[key]
 
@@ -130,6 +134,8 @@ def _meaning(
 ) -> Iterator[tuple[tuple[str, ...], object]]:
     """The settings that a flag stands for. `model` is the path of the first."""
     if flag == "draft":
+        if model[1] == DRAFT:
+            raise StartupError(f"--draft needs the name '{DRAFT}', which the model has.")
         # It is lazy, since the model that it drafts for has a copy of its own.
         yield ("models", DRAFT), {"source": value, "lazy": True}
         if "quantization" in given and not re.search(r":|gguf", value, re.IGNORECASE):
@@ -146,7 +152,7 @@ def _assignment(text: str) -> tuple[tuple[str, ...], object]:
     try:
         if all(path := tuple(key.split("."))) and (parsed := yaml.safe_load(value)) is not None:
             return path, parsed
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):  # The second is for a date that does not exist.
         pass
     raise StartupError(f"--set {key}: it should be KEY=VALUE, with a value as in the YAML file.")
 

@@ -38,9 +38,8 @@ def convert_once(
     if not all(map(Path.exists, needed)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not all(
-                map(Path.exists, needed)
-            ):  # Another process may have held the lock to make it.
+            # Another process may have held the lock to make it.
+            if not all(map(Path.exists, needed)):
                 logger.info("Converting it, once, to %s", path)
                 _convert(folder, architecture, quantization, path)
     return path

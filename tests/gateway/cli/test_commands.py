@@ -14,6 +14,7 @@ from functools import partial
 
 import pytest
 from huggingface_hub import scan_cache_dir
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from gateway import StartupError
 from gateway.cli import main, parse_arguments
@@ -49,6 +50,9 @@ def test_flags_stand_for_settings(config, monkeypatch):
     assert (settings.limits.n, model.defaults) == (4, {"stop": ["a=b", "é"]})
     assert settings_for(config) == settings_for("--config", config)
     assert not settings_for(config).server.api_keys
+    for wrong in "--set a=2024-13-45", "--api-key a --set server.api_keys.0=b", "--draft a":
+        with pytest.raises(StartupError, match=r"^--(set|draft)"):
+            settings_for("--name", "draft", *wrong.split())
     for wrong in ["--name", "a"], ["--config", config], ["--set", "limits.n"], ["--set", "a=["]:
         with pytest.raises(StartupError, match=wrong[0]):
             settings_for(config, *wrong)
@@ -96,6 +100,8 @@ def test_a_piped_chat_with_a_server_prints_only_the_reply(serve, monkeypatch, ca
     assert bytes(id for id in runner.fed if id < 256).startswith(b"system: Be.user: A\nBassistant:")
     assert chat("--temperature", "9") == chat() == 2
     assert "temperature: should be" in capsys.readouterr().err
+    assert main(["chat", "--model", "maker/other"]) == 2
+    assert "give it without a flag" in capsys.readouterr().err
 
 
 def test_a_chat_in_a_terminal_has_history_editing_and_ctrl_c(serve):
@@ -133,13 +139,19 @@ def test_a_chat_in_a_terminal_has_history_editing_and_ctrl_c(serve):
             wait_until(lambda: not client.gateway.models[0].load)
             type_and_read(b"\x10\x10\n", rb"2J\s+>>> ")
             type_and_read(b"/clear\n", rb"clear\s+>>> ")
-            type_and_read(b"New\n", rb"2J\s+>>> ")
+            type_and_read(b"New\nlines\n", rb"2J\s+>>> ")
             os.write(terminal, b"\x04")
             assert process.wait(60) == 0
         finally:
             process.kill()
     first, reply, second, stopped, third = seen[2]
-    assert (first, reply, second, third, seen[3]) == ("Hello", "Hi\x1b[2J", "on", "Hello", ["New"])
+    assert (first, reply, second, third, seen[3]) == (
+        "Hello",
+        "Hi\x1b[2J",
+        "on",
+        "Hello",
+        ["New\nlines"],
+    )
     assert len(stopped) >= 5
 
 
@@ -179,29 +191,37 @@ def test_a_batch_answers_as_a_server_does_and_reports_each_bad_line(
     ]
     assert all(map(str.startswith, errors, starts))
 
-    before = output.read_bytes()
-    input.write_text("\n".join([line("new"), *lines[:1], lines[-1]]))
+    answers = [it for it in results_in(output) if not it["error"]]
+    output.write_bytes(output.read_bytes() + b"\r\n")
+    input.write_text("\n".join([line("d"), *lines[:1], lines[-1]]))
     assert main(command) == 0
-    assert [it["custom_id"] for it in results_in(output)[7:]] == ["new"]
+    *kept, mended = results_in(output)
+    assert (kept, mended["custom_id"], mended["error"]) == (answers, "d", None)
+    before = output.read_bytes()
     for content in line("other").encode(), line("a").encode("utf-16"):
         input.write_bytes(content)
         assert main(command) == 2
-    assert output.read_bytes().startswith(before)
+    assert output.read_bytes() == before
     input.write_text(line("a"))
     assert main([*command[:-1], str(input)]) == 2
     assert input.read_text() == line("a")
 
 
 @pytest.mark.slow
-def test_a_killed_batch_resumes_and_loses_or_repeats_nothing(config, tmp_path):
+@pytest.mark.parametrize("cause", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_killed_batch_resumes_and_loses_or_repeats_nothing(config, tmp_path, cause):
     names = [str(n) for n in range(160)]
     (input := tmp_path / "in").write_text(
         "\n".join(line(it, prompt=it, max_tokens=20) for it in names)
     )
     command = ["batch", config, "--input", str(input), "--output", str(output := tmp_path / "out")]
-    with subprocess.Popen([*GATEWAY, *command]) as process:
+    # A job in a script's background starts with SIGINT ignored.
+    start = "import signal, gateway.cli; signal.signal(2, signal.default_int_handler)"
+    program = [sys.executable, "-c", f"{start}; exit(gateway.cli.main())"]
+    with subprocess.Popen([*program, *command], stderr=subprocess.PIPE) as process:
         wait_until(lambda: output.exists() and output.stat().st_size, 60)
-        process.kill()
+        process.send_signal(cause)
+        assert (process.communicate(timeout=60)[1], abs(process.returncode) % 128) == (b"", cause)
     kept = output.read_bytes()
     assert kept.count(b"\n") < len(names)
     output.write_bytes(kept + kept[:50])
@@ -217,7 +237,15 @@ def test_pull_models_and_rm(toy, tmp_path, monkeypatch, capsys):
         (snapshot := tmp_path / "hub" / f"models--a--{name}" / "snapshots" / ("0" * 40)).mkdir(
             parents=True
         )
-        (snapshot / "model.safetensors").write_bytes(bytes(2_000_000))
+        (blob := snapshot.parents[1] / "blobs" / "e").parent.mkdir()
+        blob.write_bytes(bytes(2_000_000))
+        (snapshot / "model.safetensors").symlink_to("../../blobs/e")
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob),
+            xet_hash=name[-1] * 64,
+            cache_dir=tmp_path / "hub",
+            expected_size=2_000_000,
+        )
 
     def listed():
         capsys.readouterr()
@@ -245,3 +273,4 @@ def test_pull_models_and_rm(toy, tmp_path, monkeypatch, capsys):
     assert listed() == before
     assert rm("y\n", "a/b") == rm("", converted[0][3], "--yes") == 0
     assert listed() == [second, converted[1]]
+    assert scan_cache_dir(tmp_path / "hub").size_on_disk == 2_000_000
