@@ -26,6 +26,7 @@ class ReplyReader:
         self._upstream = upstream
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
         self._calls: dict[int, list[ToolCall]] = {}  # For each choice, its calls' first pieces.
+        self._unnamed: dict[int, ToolCall] = {}  # For each choice, an id that came alone.
         self._has_text = self._has_tokens = self._said_done = False
 
     async def events(self, response: httpx.Response) -> AsyncGenerator[Event, None]:
@@ -102,10 +103,11 @@ class ReplyReader:
     def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
         """What the server's own features add, such as reasoning or a beam's score."""
         extra = dict(choice.model_extra or {}) if self._profile.has_plugins else {}
+        calls = (self._call(choice.index, each) for each in message.tool_calls or ())
         said = {
             **(message.model_extra or {}),
             "reasoning_content": message.reasoning_content or message.reasoning,
-            "tool_calls": [self._call(choice.index, each) for each in message.tool_calls or ()],
+            "tool_calls": list(filter(None, calls)),
         }
         if said := {key: value for key, value in said.items() if value}:
             extra["delta"] = said
@@ -114,13 +116,18 @@ class ReplyReader:
             extra["logprobs"] = choice.logprobs
         return extra
 
-    def _call(self, choice: int, call: ToolCall) -> dict[str, Any]:
+    def _call(self, choice: int, call: ToolCall) -> dict[str, Any] | None:
         """Some servers give no index, or 0 to every call. Some repeat the id and the name."""
+        if early := self._unnamed.pop(choice, None):
+            call.id = call.id or early.id
         begun = self._calls.setdefault(choice, [])
         piece = {"arguments": call.function.arguments or ""}
         for index in reversed(range(len(begun))):
             if _continues(begun[index], call):
                 return {"index": index, "function": piece}
+        if not (call.function.name or call.function.arguments):  # A call's first delta names it.
+            self._unnamed[choice] = call
+            return None
         begun.append(call)
         id, name = call.id or f"call_{secrets.token_hex(12)}", call.function.name or ""
         head = {"index": len(begun) - 1, "id": id, "type": "function"}

@@ -105,9 +105,8 @@ class HostedModel(Model):
 
     def require_working(self) -> None:
         if self.failure:
-            raise copy.copy(
-                self.failure
-            )  # One that is raised again and again grows a long traceback.
+            # One that is raised again and again grows a long traceback.
+            raise copy.copy(self.failure)
 
     @contextmanager
     def running_on(self, backend: str, generator: Generator) -> Iterator[None]:

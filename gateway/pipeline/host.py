@@ -3,15 +3,15 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gateway.core import Core
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, RequestError
 from gateway.events import Delta
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
@@ -25,6 +25,15 @@ MOST_AT_ONCE = 128
 def most_at_once(gateway: Core) -> int:
     """How many of a batch's requests to have open: enough to fill an engine, and not its queue."""
     return min(MOST_AT_ONCE, *(model.settings.max_requests for model in gateway.models))
+
+
+@contextmanager
+def naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.args = (f"Item {index} of the list: {error}",)
+        raise
 
 
 class Host:
@@ -73,8 +82,9 @@ class Host:
 
         async def work() -> None:
             for at, generation in pending:
-                async with self._gateway.generate(generation) as reply:
-                    results[at] += [it async for it in reply.events if isinstance(it, Delta)]
+                with naming_prompt(at):
+                    async with self._gateway.generate(generation) as reply:
+                        results[at] += [it async for it in reply.events if isinstance(it, Delta)]
 
         async def work_together() -> None:
             self._track()

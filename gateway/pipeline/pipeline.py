@@ -17,7 +17,7 @@ from gateway.core import Core
 from gateway.errors import RequestError, SettingError
 from gateway.generation import Chat, Embeddings, Generation, Texts
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
-from gateway.pipeline.host import Host
+from gateway.pipeline.host import Host, naming_prompt
 from gateway.pipeline.output import Output, piece_of, whole_of
 from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids
 from gateway.settings.schema import Settings
@@ -140,7 +140,11 @@ class Pipeline:
             )
         if stream:
             raise RequestError("stream: a list of prompts has only whole replies.", param="stream")
-        return list(map(whole_of, self._host.all_deltas(list(map(read, bodies)))))
+        generations = []
+        for at, body in enumerate(bodies):
+            with naming_prompt(at):
+                generations.append(read(body))
+        return list(map(whole_of, self._host.all_deltas(generations)))
 
     def _stream(self, generation: Generation) -> Iterator[Output]:
         with closing(self._host.deltas(generation)) as deltas:

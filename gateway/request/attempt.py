@@ -168,14 +168,15 @@ class Attempt:
     def _check_kind(self) -> None:
         generator, prompt, name = self._model.generator, self._generation.prompt, self._model.name
         if not isinstance(prompt, Texts):
-            is_able, wanted = generator.generates, "generates no text"
+            route = "/v1/embeddings" if generator.embeds else "/v1/rerank"
+            is_able, wanted = generator.generates, f"generates no text. Use {route}"
         elif prompt.query is None:
             is_able, wanted = generator.embeds, "has no embeddings. Ask an embedding model"
         else:
             is_able, wanted = generator.reranks, "does not rerank. Ask a cross-encoder"
         if not is_able:
-            kind = "is a reranker, for /v1/rerank" if generator.reranks else "generates text"
-            kind = "is an embedding model, for /v1/embeddings" if generator.embeds else kind
+            kind = "is a reranker" if generator.reranks else "generates text"
+            kind = "is an embedding model" if generator.embeds else kind
             raise RequestError(f"The model '{name}' {kind}, and {wanted}.", param="model")
         for image in () if generator.sees_images else self._generation.images.values():
             raise image.refusal(f"the model '{name}' cannot see images on {self._model.backend}")

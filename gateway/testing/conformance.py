@@ -70,10 +70,9 @@ def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
         tolerance = max(loaded.tolerance if tolerance is None else tolerance, LEAST_TOLERANCE)
         logger.info("Logprobs count as equal within %g", tolerance)
         if isinstance(loaded, Runner):
-            for each in runner_checks.CHECKS:
+            for each in runner_checks.checks_for(loaded):
                 yield _judged(each, partial(_on_driver, each, loaded), tolerance)
-        generates = isinstance(loaded, Runner) or loaded.generates
-        for whole in generator_checks.CHECKS if generates else generator_checks.EMBEDDING_CHECKS:
+        for whole in generator_checks.checks_for(loaded):
             run = partial(_on_generator, whole, loaded, plan.settings, loop)
             yield _judged(whole, run, tolerance)
         if isinstance(loaded, Runner):

@@ -1,12 +1,13 @@
 """What every backend must do with whole generations. A check's docstring is its name."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from gateway.backend import Generator
+from gateway.backend import Generator, Runner
 from gateway.decoding.arrays import Floats
 from gateway.decoding.search import Decoding
 from gateway.errors import RequestError
@@ -169,8 +170,7 @@ async def batched_vectors_equal_single_ones(client: Client) -> None:
 
 async def adapters_share_no_prefix(client: Client) -> None:
     """an adapter changes a reply, and shares no prefix"""
-    if not (name := min(client.generator.adapters, default=None)):
-        raise NotApplicableError("it has no adapters")
+    name = min(client.generator.adapters)
     prompt = f"Adapted: {_phrase(0, 12)}"
     base, adapted = await client.ask(prompt), await client.ask(prompt, adapter=name)
     require(adapted.usage and not adapted.usage.cached_tokens, "it read the base's prefix")
@@ -178,12 +178,16 @@ async def adapters_share_no_prefix(client: Client) -> None:
     client.same((await client.ask(prompt)).tokens(0), base.tokens(0), "after an adapter")
 
 
-EMBEDDING_CHECKS = [batched_vectors_equal_single_ones]
 CHECKS = [
     cached_equals_cold,
     together_equals_alone,
     choices_have_their_own_logprobs,
     limits_and_stops_hold,
-    adapters_share_no_prefix,
     cancelling_frees_everything,
 ]
+
+
+def checks_for(loaded: Runner | Generator) -> list[Callable[[Client], Coroutine[None, None, None]]]:
+    if isinstance(loaded, Generator) and not loaded.generates:
+        return [batched_vectors_equal_single_ones]
+    return [*CHECKS, adapters_share_no_prefix] if loaded.adapters else [*CHECKS]

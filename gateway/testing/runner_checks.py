@@ -1,10 +1,11 @@
 """The runner's contract. A check's docstring is its name, and `Driver.verify` follows each."""
 
 import random
+from collections.abc import Callable
 
 import numpy as np
 
-from gateway.backend import Feed
+from gateway.backend import Feed, Runner
 from gateway.decoding import bitmasks
 from gateway.decoding.arrays import Floats
 from gateway.decoding.draws import Draw
@@ -160,8 +161,6 @@ def embeddings_equal_their_tokens(driver: Driver) -> None:
 def adapters_keep_apart(driver: Driver) -> None:
     """an adapter changes only its own sequences"""
     runner = driver.runner
-    if not runner.adapters:
-        raise NotApplicableError("it has no adapters")
     names = [None, *sorted(runner.adapters)[:2]]
     driver.needs(sequences=len(names), length=8)
     tokens = driver.words(4)
@@ -184,8 +183,8 @@ def adapters_keep_apart(driver: Driver) -> None:
 
 def images_are_read(driver: Driver) -> None:
     """an image reads the same batched and forked"""
-    if not (vision := (runner := driver.runner).vision):
-        raise NotApplicableError("it reads no images")
+    runner, vision = driver.runner, driver.runner.vision
+    assert vision
     pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
     split = vision.split(pixels, None)
     index, tile = next(it for it in enumerate(split.parts) if isinstance(it[1], Tile))
@@ -248,6 +247,9 @@ CHECKS = [
     trim_then_feed,
     embeddings_equal_their_tokens,
     any_order_of_calls,
-    adapters_keep_apart,
-    images_are_read,
 ]
+
+
+def checks_for(runner: Runner) -> list[Callable[[Driver], None]]:
+    further = {adapters_keep_apart: runner.adapters, images_are_read: runner.vision}
+    return [*CHECKS, *(check for check, applies in further.items() if applies)]

@@ -14,6 +14,7 @@ TOKENS = 32
 USUAL = {"temperature": 0.8, "seed": 1}
 FIELDS = {
     "plain": {},
+    "plain again": {},  # It shows the noise.
     "bad_words": {
         "bad_words": ["tapestry", "delve", "a testament to", *(f"x{n}" for n in range(97))]
     },

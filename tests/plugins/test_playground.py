@@ -274,6 +274,7 @@ def test_a_third_partys_fields_get_controls_and_json_goes_as_typed(serve, visit,
         mood: Literal["calm", "wild"] = "calm"
         motto: str = ""
         marks: list[int] = []
+        zest: float = 0
 
     seen, big = [], 9007199254740993
     mine = plugin(
@@ -284,6 +285,8 @@ def test_a_third_partys_fields_get_controls_and_json_goes_as_typed(serve, visit,
     page.get_by_text("Plugins' fields").click()
     page.get_by_label("mood").select_option("wild")
     page.get_by_label("motto").fill('"$&')
+    page.get_by_label("zest").fill("-.5")
+    page.get_by_label("tool_choice").fill("none")
     page.get_by_label("marks").fill(f"[{big}")
     page.check("[name=constrain]")
     schema = {
@@ -302,6 +305,7 @@ def test_a_third_partys_fields_get_controls_and_json_goes_as_typed(serve, visit,
     assert capsys.readouterr().out == '{"b": 1, "2024": 2}\n'
     for each in seen:
         assert {"mood": "wild", "motto": '"$&', "marks": [big]}.items() <= each.fields.items()
+        assert {"zest": -0.5, "tool_choice": "none"}.items() <= each.fields.items()
         assert (
             each.sampling.seed == each.fields["response_format"].json_schema.schema_["x-id"] == big
         )

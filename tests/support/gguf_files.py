@@ -48,7 +48,8 @@ def as_gguf(folder):
     {"mamba": _describe_mamba, "minicpm": _describe_minicpm}.get(name, _describe_gemma)(
         writer, config
     )
-    write_tokenizer(writer, folder, SimpleNamespace(vocabulary=config.vocab_size, family=name))
+    architecture = SimpleNamespace(vocabulary=config.vocab_size, family=name, has_vision=False)
+    write_tokenizer(writer, folder, architecture)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):

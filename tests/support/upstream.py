@@ -5,7 +5,7 @@ import select
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -73,8 +73,10 @@ class Handler(BaseHTTPRequestHandler):
         self.seen = SimpleNamespace(body=body, headers=self.headers, path=self.path, left=False)
         self.seen.at, self.seen.connection = time.monotonic(), self.client_address
         self.server.seen.append(self.seen)
-        with suppress(ConnectionError):
+        try:
             (self.server.acts.popleft() if self.server.acts else self.server.usual)(self)
+        except ConnectionError:
+            self.seen.left = True
 
     def begin(self, status, **headers):
         self.send_response(status)

@@ -26,23 +26,32 @@ export function showFields(names, description) {
 export function reflectFields(dialect) {
   for (const control of controls()) {
     control.disabled = control.parentNode.hidden = !control.parentNode.classList.contains(dialect);
-    requireJson(control, control.value && !("isText" in control.dataset));
+    requireJson(control, control.value && !isText(control), asJson(control));
   }
 }
 
 export function givenFields() {
   const given = controls().filter((control) => control.value && !control.disabled);
-  return Object.fromEntries(given.map(({ dataset, value }) => [dataset.field, "isText" in dataset ? value : new Raw(value)]));
+  return Object.fromEntries(given.map((each) => [each.dataset.field, isText(each) ? each.value : new Raw(asJson(each))]));
+}
+
+function isText({ dataset, value }) {
+  return dataset.takes === "text" || (dataset.takes === "either" && !/^\s*[{["]/.test(value));
+}
+
+function asJson({ value }) {
+  return value.replace(/^\s*(-?)\./, (_, sign) => `${sign}0.`);
 }
 
 function labelFor(name, schema) {
-  const kinds = (schema.anyOf ?? [schema]).filter((kind) => kind.type !== "null");
+  const kinds = (schema.anyOf ?? schema.oneOf ?? [schema]).filter((kind) => kind.type !== "null");
   const listed = kinds.map((kind) => kind.enum ?? (kind.type === "boolean" ? [true, false] : "const" in kind && [kind.const]));
   const control = element(listed.every(Boolean) ? "select" : "input");
   if (listed.every(Boolean)) {
     control.append(new Option("default", ""), ...listed.flat().map((value) => new Option(value, JSON.stringify(value))));
-  } else if (kinds.some((kind) => kind.type === "string") && !kinds.some((kind) => kind.type === "object")) {
-    control.dataset.isText = "";
+  } else if (kinds.some((kind) => kind.type === "string")) {
+    control.dataset.takes = kinds.some((kind) => kind.$ref || ["object", "array"].includes(kind.type)) ? "either" : "text";
+    if (control.dataset.takes === "either") control.placeholder = "text, or JSON";
   } else {
     const isNumber = kinds.every((kind) => ["number", "integer"].includes(kind.type));
     control.placeholder = isNumber ? (schema.default ?? "a number") : "JSON";

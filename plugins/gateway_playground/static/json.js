@@ -13,10 +13,10 @@ export function stringify(value, indent) {
 }
 
 /** Marks a control as invalid unless it has JSON, and returns what is wrong. */
-export function requireJson(control, isNeeded) {
+export function requireJson(control, isNeeded, text = control.value) {
   let problem = "";
   try {
-    if (isNeeded) JSON.parse(control.value);
+    if (isNeeded) JSON.parse(text);
   } catch (error) {
     problem = error.message;
   }

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -81,7 +82,9 @@ def test_the_parameter_count_that_picks_the_default_is_right(tiny):
     assert Architecture.read(tiny).parameters == pytest.approx(counted, rel=0.01)
 
 
-def test_a_checkpoint_is_converted_once_and_again_when_it_changes(copy, capsys):
+def test_a_checkpoint_is_converted_once_and_again_when_it_changes(copy, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(weights, "tqdm", partial(weights.tqdm, delay=0))
     first = convert(copy)
     assert "Converting: 100%" in capsys.readouterr().err
     assert first.parent == Path(os.environ["XDG_CACHE_HOME"]) / "gateway/gguf-v1"

@@ -34,6 +34,11 @@ REPLIES = {
         {"reasoning": "Hm"},
         *calls(piece("{}", "a", index=0, **A), piece("[", "b", index=0, **B), piece("]", index=0)),
     ),
+    "the id before the name": chunks(
+        {"reasoning": "Hm"},
+        *calls(piece(None, index=0, **A), piece("{", "a", index=0), piece("}", index=0)),
+        *calls(piece("", index=1, **B), piece("[]", "b", index=1)),
+    ),
     "no index": chunks(
         {"reasoning_content": "Hm"}, *calls(piece("{", "a", **A), piece("}"), piece("[]", "b", **B))
     ),

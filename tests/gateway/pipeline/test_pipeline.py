@@ -240,5 +240,7 @@ def test_a_list_of_prompts_runs_past_the_queues_limit_and_keeps_its_order(toy):
         ]
         chats = [["Hi"], ["Hi", "Yes?", "Hm"]]
         assert pipeline.chat(chats, **usual) == [pipeline.chat(it, **usual) for it in chats]
-        with pytest.raises(RequestError, match="no room"):
+        with pytest.raises(RequestError, match=r"Item 1 of the list: .*no room"):
             pipeline.generate(["One", "a" * 2000], **usual)
+        with pytest.raises(RequestError, match=r"Item 2 of the list: prompt: "):
+            pipeline.generate(["One", "Two", ""], **usual)

@@ -83,7 +83,9 @@ def test_a_long_history_is_rendered_whole_only_twice(monkeypatch):
     messages = [*turns, {"role": "system", "content": "Be brief."}, *turns, *user("Go")]
     sizes, render = [], template._render
     monkeypatch.setattr(
-        template, "_render", lambda turns, chat: sizes.append(len(turns)) or render(turns, chat)
+        template,
+        "_render",
+        lambda turns, *rest, **named: sizes.append(len(turns)) or render(turns, *rest, **named),
     )
     assert "Be brief." in template.render(Chat(tuple(messages)))
     assert sum(size > 20 for size in sizes) == 2

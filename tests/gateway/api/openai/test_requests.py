@@ -70,7 +70,7 @@ def test_a_bad_field_is_named(fake, prompt, fields, param):
         ({"messages": [{"role": "user", "tool_calls": []}]}, "messages[0]"),
         ({"prompt": "Go", "min_tokens": 1, "stop_token_ids": list(range(259))}, "min_tokens"),
         ({"messages": user(5)}, "messages[0].content"),
-        ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content"),
+        ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0]"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content"),
         ({"messages": user("Hi"), "top_logprobs": 2}, "top_logprobs"),
         (
