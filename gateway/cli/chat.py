@@ -57,7 +57,7 @@ def run(flags: Namespace) -> int:
             )
         try:
             model = gateway.registry.find(flags.model or "default", None)
-            read_generation(gateway, ChatRequest, given | {"messages": [_user("")]})
+            read_generation(gateway, ChatRequest, given | {"messages": [*opening, _user("")]})
             with closing(Host(gateway, model)) as host:
 
                 def ask(messages: Messages) -> Iterable[Delta]:
@@ -93,7 +93,7 @@ def _converse(ask: Callable[[Messages], Iterable[Delta]], opening: Messages) -> 
             return print()
         except KeyboardInterrupt:
             print()
-        except GatewayError as error:
+        except (GatewayError, UnicodeError) as error:
             print(f"gateway: {CONTROL.sub('', str(error))}", file=sys.stderr)
         if said:
             messages = [*messages, _user(text), {"role": "assistant", "content": "".join(said)}]

@@ -1,5 +1,6 @@
 """`Pipeline`: one model, called like a function."""
 
+import json
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -178,10 +179,20 @@ def read_generation(
         kind, gateway.fields[kind.dialect], gateway.settings.limits, ignore_unknown=False
     )
     body, fields = reader.validate(given)
+    for name in given.keys() & {"prompt", "messages"}:
+        _require_unicode(given[name], name)
     generation, *others = body.generations(fields, max_tokens=None)
     if others:
         raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
     return generation
+
+
+def _require_unicode(value: object, param: str) -> None:
+    """Python reads bytes that are not UTF-8 as lone surrogates, which no tokenizer takes."""
+    try:
+        json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: None).encode()
+    except UnicodeError:
+        raise RequestError(f"{param}: the text is not valid UTF-8.", param=param) from None
 
 
 def _is_list_of(kind: Any, given: object) -> bool:

@@ -244,3 +244,6 @@ def test_a_list_of_prompts_runs_past_the_queues_limit_and_keeps_its_order(toy):
             pipeline.generate(["One", "a" * 2000], **usual)
         with pytest.raises(RequestError, match=r"Item 2 of the list: prompt: "):
             pipeline.generate(["One", "Two", ""], **usual)
+        for ask in (pipeline.generate, pipeline.chat):
+            with pytest.raises(RequestError, match="not valid UTF-8"):
+                ask(b"caf\xe9".decode(errors="surrogateescape"), **usual)
