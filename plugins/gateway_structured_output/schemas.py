@@ -11,6 +11,7 @@ from gateway_structured_output.formats import restate_format, restate_pattern
 from gateway_structured_output.logic import ANNOTATIONS, Overlaps, Schema, negate
 from gateway_structured_output.numeric import tighten_numbers
 from gateway_structured_output.references import References
+from gateway_structured_output.release import guard_escapes
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -76,6 +77,7 @@ class _Rewriter:
         _check_counts(schema)
         restated = [
             *restate_pattern(schema),
+            *guard_escapes(schema),
             *restate_format(schema),
             *_restate_one_of(schema, original, self._overlaps),
             *_restate_dependencies(schema),

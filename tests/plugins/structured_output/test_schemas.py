@@ -111,6 +111,16 @@ def accepts(schema):
     return None if matcher.is_error() else test
 
 
+def test_a_pattern_holds_after_a_character_that_json_escapes():
+    chance, letters = random.Random(0), 'a\n"\\'
+    atoms = ["a", r"\n", "\n", r"\x0a", '"', r"\\", r"[\n]", '["]', r"[a\\]", ".", r"[^a]"]
+    texts = ["".join(each) for size in range(4) for each in product(letters, repeat=size)]
+    for _ in range(40):
+        pattern = "".join(chance.choice(atoms) + chance.choice(["", "", "+", "?"]) for _ in "123")
+        takes = accepts({"type": "string", "pattern": f"^{pattern}$"})
+        assert list(filter(takes, texts)) == [it for it in texts if re.fullmatch(pattern, it)]
+
+
 def random_schema(chance, depth):
     def some(make):
         return [make() for _ in range(chance.randint(2, 3))]
