@@ -132,7 +132,7 @@ def test_an_image_is_encoded_with_its_requests_adapter_whichever_ran_last(tiny, 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_conformance_suite_covers_images(tiny, backend):
-    report = check(**float32(tiny, backend))
+    report = check(**float32(tiny, backend, cache_tokens=512))
     assert report, report
     assert [it.outcome for it in report.results if "an image" in it.name] == ["pass"]
 

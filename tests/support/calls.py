@@ -4,10 +4,10 @@ import json
 import re
 
 import numpy as np
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner
 from tests.support.agents import both_ways, tool, vocabulary
+from tests.support.lazy import chat_templates
 
 QUESTION, RESULT = "Please go on.", "It is done."
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
@@ -97,7 +97,7 @@ def rendered(source, calls, tools):
     question = {"role": "user", "content": QUESTION}
     turn = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": made}
     results = [{"role": "tool", "tool_call_id": it["id"], "content": RESULT} for it in made]
-    [text], _ = render_jinja_template(
+    [text], _ = chat_templates.render_jinja_template(
         [[question, turn, *results]], tools, chat_template=source, **TOKENIZER.template_variables
     )
     return text.rpartition(QUESTION)[2].partition(RESULT)[0]

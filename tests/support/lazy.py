@@ -14,3 +14,4 @@ class Lazy:
 
 
 torch, transformers = Lazy("torch"), Lazy("transformers")
+chat_templates = Lazy("transformers.utils.chat_template_utils")

@@ -3,10 +3,10 @@
 import json
 
 import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from gateway.testing.scripted import TOKENIZER
 from gateway_tools.history import INSTRUCTIONS
+from tests.support.lazy import chat_templates
 from tests.support.schemas import record
 
 CITY = record(city={"type": "string", "description": "Its name, as in <Zürich> & 'Bern'."})
@@ -48,7 +48,9 @@ def theirs(source, messages, chat_template_kwargs=None, **options):
     options["add_generation_prompt"] = not options.get("continue_final_message")
     options |= {**TOKENIZER.template_variables, **(chat_template_kwargs or {})}
     try:
-        return render_jinja_template([messages], chat_template=source, **options)[0][0]
+        return chat_templates.render_jinja_template([messages], chat_template=source, **options)[0][
+            0
+        ]
     except (jinja2.TemplateError, TypeError, ValueError):
         return None
 

@@ -91,6 +91,7 @@ def test_large_rows_take_less_memory_than_their_text():
 
 
 @pytest.mark.parametrize("layout", ["[%b]", "[[%b]]", "[[[%b]]]", "[%b,true]", "[[1],%b]"])
+@pytest.mark.slow
 def test_no_layout_of_embeddings_becomes_python_numbers(layout):
     raw = bytearray(b'{"prompt_embeds": %b}' % (layout.encode() % b",".join([b"1.5"] * 2**21)))
 

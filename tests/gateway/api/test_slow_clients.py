@@ -86,6 +86,7 @@ def test_more_silent_connections_than_files_lock_nobody_out(sent):
 
 
 @pytest.mark.parametrize("prompts", [1, 2])
+@pytest.mark.slow
 def test_generation_pauses_for_a_client_that_does_not_read_and_gives_way_to_others(serve, prompts):
     client = serve(ScriptedRunner(sequences=prompts), plugins=MISBEHAVING)
     body = LONG | {"prompt": ["Go"] * prompts, "max_tokens": 2500}

@@ -55,6 +55,7 @@ def test_no_word_of_a_conversation_is_lost_or_moved(agent, quirk):
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)
+@pytest.mark.slow
 def test_a_conversation_that_the_template_takes_is_not_changed(agent, quirk):
     client, compared = agent(source := QUIRKS[quirk]), 0
     for seed in range(60):

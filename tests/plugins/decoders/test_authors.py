@@ -74,6 +74,7 @@ def failures(make):
     return {each.name for each in report.results if each.outcome == "fail"}
 
 
+@pytest.mark.slow
 def test_the_check_passes_a_sound_processor_and_names_each_fault():
     assert not failures(Counting)
     assert failures(SharesItsState) == {"its forks are independent", "drafts change nothing"}

@@ -141,6 +141,7 @@ def random_schema(chance, depth):
     return {name: keywords[name]() for name in chance.sample(list(keywords), chance.randint(1, 2))}
 
 
+@pytest.mark.slow
 def test_restated_schemas_mean_what_they_meant():
     values = [None, "x", 1, 1.5, [], {}]
     values += [{key: value} for key in "ab" for value in (1, "x")]

@@ -76,6 +76,7 @@ CALL = '<tool_call>\n{"name": "set_lamp", "arguments": {"state": "on"}}\n</tool_
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_the_calls_that_a_template_renders_are_admitted_and_read_back(family):
     kind, verdicts = check(FAMILIES[family])
     assert kind == "native"
