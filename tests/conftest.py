@@ -90,6 +90,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Otherwise the collector would scan the libraries' objects again and again."""
     gc.freeze()
+    gc.set_threshold(10_000, 10, 100)
 
 
 def pytest_unconfigure():

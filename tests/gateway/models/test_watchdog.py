@@ -1,6 +1,7 @@
 """A step that never ends, in the server's own process."""
 
 import asyncio
+import gc
 import os
 import re
 import signal
@@ -37,7 +38,11 @@ def config(backend="slow", *, server=(), **model):
 
 @pytest.fixture(autouse=True)
 def _no_collection(monkeypatch):
+    """A collection of the test process's large heap would pass for a hang."""
     monkeypatch.setattr("gateway.models.pool.return_memory", lambda: None)
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize("backend", ["slow", "stepped"])
