@@ -1,7 +1,7 @@
 """No grammar harms the server, and forced text is spelt right on any tokenizer."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,12 @@ def tried(monkeypatch):
 
 
 def helpers():
-    return {each for each in psutil.Process().children() if trials.COMMAND[-1] in each.cmdline()}
+    """Those of an earlier test's server may be ending meanwhile."""
+    found = set()
+    for each in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            found |= {each} if trials.COMMAND[-1] in each.cmdline() else set()
+    return found
 
 
 def slow_schema(name):
@@ -120,7 +125,7 @@ def test_a_helper_that_has_died_is_replaced_and_none_outlives_the_server(serve):
     before = helpers()
     with serving():
         wait_until(lambda: helpers() - before)
-    assert helpers() == before
+    assert not helpers() - before
 
 
 @pytest.mark.parametrize(
