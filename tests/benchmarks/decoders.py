@@ -13,8 +13,7 @@ from tests.support.reference import SMOL
 TOKENS = 32
 USUAL = {"temperature": 0.8, "seed": 1}
 FIELDS = {
-    "plain": {},
-    "plain again": {},  # It shows the noise.
+    "no field": {},  # It shows the noise.
     "bad_words": {
         "bad_words": ["tapestry", "delve", "a testament to", *(f"x{n}" for n in range(97))]
     },
@@ -39,10 +38,10 @@ def main():
         text = " ".join(" ".join(topics.values()).split())[: 8 * flags.context]
         ids = httpx.post(f"{server.url}/tokenize", json={"prompt": text}).json()["tokens"]
         ask = partial(complete, server.url, [ids[: flags.context]], TOKENS, **USUAL)
-        speeds = race(
-            {name: (TOKENS, partial(ask, **it)) for name, it in FIELDS.items()}, flags.rounds
-        )
-    print_ratios(speeds, [(name, "plain") for name in FIELDS if name != "plain"])
+        # In pairs, since a shared machine's speed drifts within seconds.
+        for name, fields in FIELDS.items():
+            pair = {"plain": (TOKENS, ask), name: (TOKENS, partial(ask, **fields))}
+            print_ratios(race(pair, flags.rounds), [(name, "plain")])
 
 
 if __name__ == "__main__":

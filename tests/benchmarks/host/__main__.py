@@ -24,6 +24,7 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 500}
 # Each has its streams, its prompts' length, and its fields.
 WORKLOADS = {
     "greedy": (32, 100, {}),
+    "greedy, no prompt lookup": (32, 100, {"prompt_lookup": False}),
     "greedy, context 30,000": (32, 30_000, {}),
     "top-p 0.9": (32, 100, {"temperature": 1, "top_p": 0.9, "seed": 1}),
     "greedy, 5 logprobs": (32, 100, {"logprobs": 5}),
