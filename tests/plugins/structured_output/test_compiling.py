@@ -1,5 +1,6 @@
 """No grammar harms the server, and forced text is spelt right on any tokenizer."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -55,14 +56,26 @@ def test_large_bounds_compile_once_for_a_whole_batch(serve, tried):
     assert len(tried) == 1
 
 
-def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve, tried):
-    client = serve(plugins={"structured_output": {"compile_seconds": 1.5}}, limits=ROOMY)
+def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(
+    serve, tried, monkeypatch
+):
+    def pausing(process, question, gives_up, ask=trials.Process.ask):
+        """A fast machine would finish even the largest schema before the deadline."""
+
+        def pause():
+            process._popen.send_signal(signal.SIGSTOP)
+            return gives_up()
+
+        return ask(process, question, pause if question[0] == "json" else gives_up)
+
+    monkeypatch.setattr(trials.Process, "ask", pausing)
+    client = serve(plugins={"structured_output": {"compile_seconds": 3}}, limits=ROOMY)
     with ThreadPoolExecutor(1) as pool:
         refused = pool.submit(client.error, prompt="Go", guided_json=slow_schema("a"))
         wait_until(lambda: tried)
         assert client.text(prompt="Go", guided_regex="A") == "A"
         assert not refused.done()
-        assert "over 1.5 seconds" in refused.result()["message"]
+        assert "over 3 seconds" in refused.result()["message"]
 
 
 @pytest.mark.slow
