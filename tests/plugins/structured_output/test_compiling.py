@@ -1,6 +1,6 @@
 """No grammar harms the server, and forced text is spelt right on any tokenizer."""
 
-import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -17,6 +17,12 @@ from tests.support.schemas import record
 from tests.support.server import wait_until
 
 ROOMY = {"schema_bytes": 10**7}
+HELPER_THAT_STALLS_ON_SCHEMAS = """
+import llguidance, pathlib, sys, time
+real = llguidance.grammar_from
+llguidance.grammar_from = lambda kind, text: time.sleep(600) if kind == "json" else real(kind, text)
+exec(pathlib.Path(sys.argv[1]).read_text())
+"""
 
 
 @pytest.fixture
@@ -27,6 +33,13 @@ def tried(monkeypatch):
     return texts
 
 
+@pytest.fixture
+def slow_schemas(monkeypatch):
+    """A fast machine compiles even the largest real schema in a second."""
+    command = [sys.executable, "-c", HELPER_THAT_STALLS_ON_SCHEMAS, trials.COMMAND[-1]]
+    monkeypatch.setattr(trials, "COMMAND", command)
+
+
 def helpers():
     """Those of an earlier test's server may be ending meanwhile."""
     found = set()
@@ -34,12 +47,6 @@ def helpers():
         with suppress(psutil.NoSuchProcess):
             found |= {each} if trials.COMMAND[-1] in each.cmdline() else set()
     return found
-
-
-def slow_schema(name):
-    options = [{"const": f"{name}{number}"} for number in range(24000)]
-    definitions = {"a": {"oneOf": options}}
-    return {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": definitions}
 
 
 def test_the_cache_keeps_the_latest_grammars(serve, tried):
@@ -56,22 +63,11 @@ def test_large_bounds_compile_once_for_a_whole_batch(serve, tried):
     assert len(tried) == 1
 
 
-def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(
-    serve, tried, monkeypatch
-):
-    def pausing(process, question, gives_up, ask=trials.Process.ask):
-        """A fast machine would finish even the largest schema before the deadline."""
-
-        def pause():
-            process._popen.send_signal(signal.SIGSTOP)
-            return gives_up()
-
-        return ask(process, question, pause if question[0] == "json" else gives_up)
-
-    monkeypatch.setattr(trials.Process, "ask", pausing)
-    client = serve(plugins={"structured_output": {"compile_seconds": 3}}, limits=ROOMY)
+@pytest.mark.usefixtures("slow_schemas")
+def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(serve, tried):
+    client = serve(plugins={"structured_output": {"compile_seconds": 3}})
     with ThreadPoolExecutor(1) as pool:
-        refused = pool.submit(client.error, prompt="Go", guided_json=slow_schema("a"))
+        refused = pool.submit(client.error, prompt="Go", guided_json={"const": "a"})
         wait_until(lambda: tried)
         assert client.text(prompt="Go", guided_regex="A") == "A"
         assert not refused.done()
@@ -79,13 +75,14 @@ def test_a_slow_grammar_is_stopped_at_the_deadline_while_others_are_served(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("slow_schemas")
 def test_a_grammar_stops_compiling_when_its_last_client_leaves(serve, tried, caplog):
     before = helpers()
-    client = serve(plugins={"structured_output": {"compile_seconds": 3600}}, limits=ROOMY)
+    client = serve(plugins={"structured_output": {"compile_seconds": 3600}})
     [model] = client.gateway.models
     with ExitStack() as stack:
         first, *_ = (
-            stack.enter_context(client.unread(prompt="Go", guided_json=slow_schema(name)))
+            stack.enter_context(client.unread(prompt="Go", guided_json={"const": name}))
             for name in "aabcdefghijk"
         )
         wait_until(lambda: model.load == 12 and len(tried) == trials.MOST_AT_ONCE)
