@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -19,6 +20,8 @@ from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, Client, float32, running
 
 os.environ["TRITON_INTERPRET"] = "1"  # Kernels then run on CPU tensors.
+# A job in a script's background starts with SIGINT ignored, and the tests' programs inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ENGINES = {"torch", "transformers", "llama_cpp"}
 MODEL_FIXTURES = {"reference", "both", "mini_folder", "toy", "load"}

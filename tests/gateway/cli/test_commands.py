@@ -215,10 +215,7 @@ def test_a_killed_batch_resumes_and_loses_or_repeats_nothing(config, tmp_path, c
         "\n".join(line(it, prompt=it, max_tokens=20) for it in names)
     )
     command = ["batch", config, "--input", str(input), "--output", str(output := tmp_path / "out")]
-    # A job in a script's background starts with SIGINT ignored.
-    start = "import signal, gateway.cli; signal.signal(2, signal.default_int_handler)"
-    program = [sys.executable, "-c", f"{start}; exit(gateway.cli.main())"]
-    with subprocess.Popen([*program, *command], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([*GATEWAY, *command], stderr=subprocess.PIPE) as process:
         wait_until(lambda: output.exists() and output.stat().st_size, 60)
         process.send_signal(cause)
         assert (process.communicate(timeout=60)[1], abs(process.returncode) % 128) == (b"", cause)
