@@ -3,6 +3,7 @@
 These names are the public API. Every module beneath is private.
 """
 
+from gateway.affinity import Affinity
 from gateway.api.body import RequestObject
 from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
@@ -26,6 +27,7 @@ from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vector
 from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.hookspecs import hookimpl
 from gateway.images import Image, SplitImage, Tile, Vision
+from gateway.models.budget import MemoryBudget, memory_budget
 from gateway.models.model import Model
 from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
@@ -40,6 +42,7 @@ PLUGIN_API_VERSION = 1
 
 __all__ = [
     "PLUGIN_API_VERSION",
+    "Affinity",
     "Alternative",
     "Aside",
     "Backend",
@@ -72,6 +75,7 @@ __all__ = [
     "LogitsProcessor",
     "Markup",
     "MaskProcessor",
+    "MemoryBudget",
     "Model",
     "ModelSettings",
     "ModelThread",
@@ -104,5 +108,6 @@ __all__ = [
     "Vision",
     "hookimpl",
     "interleave",
+    "memory_budget",
     "read_embeddings",
 ]

@@ -38,6 +38,17 @@ class Capacity:
     """False where state cannot be rolled back, as in a recurrent model."""
     embedding_width: int | None = None
     """The width of the rows that it takes in place of tokens. None if it takes none."""
+    _: KW_ONLY
+    can_save: bool = False
+    """Whether it has `save` and `restore`, and where it cannot always trim, checkpoints."""
+    window: int | None = None
+    """Set if some layers keep only this many positions, so that `trim` has a limited reach."""
+    idle_tokens: int | None = None
+    """Set if tokens slow every pass just by being held. Finished prompts beyond this are saved."""
+
+    @property
+    def trims_freely(self) -> bool:
+        return self.can_trim and self.window is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +86,8 @@ class Runner(ABC):
     """Set if it reads images."""
     adapters: Set[str] = frozenset()
     """The names of those of the model's `adapters` that it has loaded."""
+    fingerprint: str | None = None
+    """Must change with all that a saved state depends on. Without it, none is written to disk."""
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -109,6 +122,26 @@ class Runner(ABC):
     def can_trim_to(self, sequence: int, length: int) -> bool:
         """Override this where a sliding window may have dropped what that position attends to."""
         return self.capacity.can_trim
+
+    def save(self, sequence: int) -> memoryview:
+        """A copy of all that a sequence holds. Needed, with the next two, where `can_save`."""
+        raise NotImplementedError
+
+    def state_size(self, sequence: int) -> int:
+        """About how many bytes `save` would give."""
+        raise NotImplementedError
+
+    def restore(self, sequence: int, state: memoryview) -> None:
+        """Fill an empty sequence from a state. If this raises, the engine releases the sequence."""
+        raise NotImplementedError
+
+    def checkpoint(self, sequence: int) -> memoryview:
+        """A copy of the part of a sequence that `trim` cannot take back to where it is now."""
+        raise NotImplementedError
+
+    def roll_back(self, sequence: int, length: int, checkpoint: memoryview) -> None:
+        """Keep the first `length` tokens, with the checkpoint that was taken after those."""
+        raise NotImplementedError
 
     def clock(self) -> float:
         """Seconds, by which the engine measures what a pass costs. A simulation overrides it."""

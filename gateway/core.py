@@ -21,12 +21,14 @@ from gateway.backend import Backend, Generator, Runner
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.generation import Generation
+from gateway.models.budget import loading
 from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
 from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
+from gateway.prompt_cache.cache import PromptCache
 from gateway.request.attempt import Attempt, Reply
 from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data
@@ -91,8 +93,9 @@ class Core(Gateway):
         for plugin, backend in self.plugins.gather("gateway_backend"):
             if self.backends.setdefault(backend.name, backend) is not backend:
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
+        self._prompt_cache = PromptCache(settings.prompt_cache)
         self.plans = {
-            name: ModelPlan(name, model, self.backends, self.fields)
+            name: ModelPlan(name, model, self.backends, self.fields, self._prompt_cache)
             for name, model in settings.models.items()
         }
         self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
@@ -181,7 +184,7 @@ class Core(Gateway):
     @contextmanager
     def open_runner(self, name: str) -> Iterator[Runner | None]:
         with ExitStack() as stack:
-            with self._loading:
+            with self._turn_to_load(name):
                 _, loaded = stack.enter_context(self.plans[name].open())
             yield loaded if isinstance(loaded, Runner) else None
 
@@ -211,9 +214,17 @@ class Core(Gateway):
             yield model
 
     @contextmanager
+    def _turn_to_load(self, name: str) -> Iterator[None]:
+        with self._loading:
+            self._prompt_cache.make_way()
+            loaded = {each.name for each in self.models if each.state == "loaded"}
+            with loading(name, self.settings, loaded):
+                yield
+
+    @contextmanager
     def _open(self, model: HostedModel) -> Iterator[None]:
         with ExitStack() as stack:
-            with self._loading:
+            with self._turn_to_load(model.name):
                 backend, generator = stack.enter_context(self.loaders[model.name]())
             stack.enter_context(model.running_on(backend, generator))
             for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):

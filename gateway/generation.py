@@ -79,6 +79,8 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cache_breakpoints: tuple[str, ...] = field(default=(), kw_only=True)
+    """Texts in its messages, each ending where the client expects a later prompt to diverge."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,3 +141,5 @@ class Generation:
     """The name of one of the model's `adapters`."""
     images: Mapping[str, Image] = field(default_factory=dict)
     """By the mark that stands for each in the text of a chat's messages."""
+    cache_on_disk: bool = True
+    """False if its state may be kept only in memory."""

@@ -6,16 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from huggingface_hub import constants
 
+from gateway.settings.schema import PromptCacheSettings
 from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
 from gateway_common.cores import usable_cores
 from tests.support.agents import Speaker
 from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
 from tests.support.lazy import torch, transformers
+from tests.support.process import PROMPTS_VARIABLE
 from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, Client, float32, running
 
@@ -33,6 +36,7 @@ MODEL_PATHS = [
     "backends/test_adapters.py",
     "backends/test_auto.py",
     "backends/test_conformance.py",
+    "backends/test_conversations.py",
     "backends/test_damage.py",
     "backends/test_folders.py",
     "backends/test_images.py",
@@ -100,6 +104,18 @@ def pytest_unconfigure():
     gc.unfreeze()  # Or Triton would report its objects as leaked.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Gives each test an empty disk tier. As a hook, this comes before any fixture's server."""
+    folder = item.config._tmp_path_factory.getbasetemp() / "prompts" / uuid4().hex
+    os.environ[PROMPTS_VARIABLE] = str(folder)
+
+
+@pytest.fixture
+def prompts_folder():
+    return Path(os.environ[PROMPTS_VARIABLE])
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """Conversions are made afresh, and the developer's own settings stay out."""
@@ -110,7 +126,14 @@ def _isolated(tmp_path_factory):
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
         for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
-            patch.delenv(name)
+            if name != PROMPTS_VARIABLE:
+                patch.delenv(name)
+        # Settings that are made in this process read no variables.
+        patch.setattr(
+            PromptCacheSettings,
+            "parent_directory",
+            lambda it: Path(it.directory or os.environ[PROMPTS_VARIABLE]),
+        )
         yield
 
 

@@ -48,13 +48,17 @@ def fetch_if_there(repository: str, name: str, commit: str) -> None:
 
 
 def cached_files(repository: str, revision: str | None) -> list[str]:
+    return files_in(snapshot) if (snapshot := cached_snapshot(repository, revision)) else []
+
+
+def cached_snapshot(repository: str, revision: str | None) -> Path | None:
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         # With no patterns to match, it takes a snapshot that has only some of the files.
         snapshot = snapshot_download(
             repository, revision=revision, local_files_only=True, allow_patterns=[]
         )
-        return files_in(Path(snapshot))
-    return []
+        return Path(snapshot)
+    return None
 
 
 def list_files(repository: str, revision: str | None) -> list[str]:

@@ -1,12 +1,16 @@
 """The options that mean the same on every local backend, and the capacity that they give."""
 
+import logging
+
 from pydantic import BaseModel, Field
 
 from gateway import Capacity, SettingError
+from gateway_common.cache_memory import Room
 from gateway_common.recipe import Pooling
 
-# A model's full context can need more memory than its weights, so that is left for the asking.
-DEFAULT_CONTEXT_LIMIT = 16384
+logger = logging.getLogger("gateway")
+
+CONTEXT_WITHOUT_A_LIMIT = 2**17
 SMALLEST_DEFAULT_CACHE = 8192
 # Bounds the memory that scoring a prompt takes.
 BATCH_LOGITS = 64
@@ -19,21 +23,35 @@ class Sizes(BaseModel):
     batch_tokens: int | None = Field(None, ge=1, le=2**16)
     pooling: Pooling | None = None
 
+    def batch_tokens_on(self, *, gpu: bool) -> int:
+        """Streams wait while a batch runs, so a CPU prefills in smaller chunks."""
+        return self.batch_tokens or (2048 if gpu else 256)
 
-def plan_capacity(
-    sizes: Sizes, context_length: int | None, *, trained: int | None, on_gpu: bool
-) -> Capacity:
+
+def check_context(sizes: Sizes, context_length: int | None, trained: int | None) -> None:
     """`trained` is the most that the model can read, where it has a limit."""
     if context_length and trained and context_length > trained:
         raise SettingError(("context_length",), f"the model reads at most {trained} tokens.")
-    limit = sizes.cache_tokens or DEFAULT_CONTEXT_LIMIT
-    context_length = context_length or min(trained or limit, limit)
-    tokens = sizes.cache_tokens or max(context_length, SMALLEST_DEFAULT_CACHE)
-    if tokens < context_length:
+    if context_length and sizes.cache_tokens and sizes.cache_tokens < context_length:
         problem = f"should be at least the context_length, {context_length}."
         raise SettingError(("options", "cache_tokens"), problem)
-    # Streams wait while a batch runs, so a CPU prefills in smaller chunks.
-    batch_tokens = min(sizes.batch_tokens or (2048 if on_gpu else 256), tokens)
+
+
+def plan_capacity(
+    sizes: Sizes, context_length: int | None, room: Room, *, trained: int | None, on_gpu: bool
+) -> Capacity:
+    if sizes.cache_tokens:
+        room = Room(sizes.cache_tokens, "that is options.cache_tokens")
+    if not context_length:
+        own = trained or sizes.cache_tokens or CONTEXT_WITHOUT_A_LIMIT
+        context_length = min(own, room.tokens)
+        reduced = f"reduced from {own} to {context_length} tokens: {room.reason}"
+        logger.info(
+            "The context is %s. Set context_length to change it.",
+            reduced if context_length < own else f"the model's own, {own} tokens",
+        )
+    tokens = sizes.cache_tokens or max(context_length, min(SMALLEST_DEFAULT_CACHE, room.tokens))
+    batch_tokens = min(sizes.batch_tokens_on(gpu=on_gpu), tokens)
     return Capacity(
         context_length=context_length,
         tokens=tokens,

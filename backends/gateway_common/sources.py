@@ -1,5 +1,6 @@
 """The kinds of `source`, and where a checkpoint's files are."""
 
+import glob
 import os
 import re
 from contextlib import suppress
@@ -49,6 +50,22 @@ def weight_files(settings: ModelSettings) -> list[str] | None:
     with suppress(StartupError):  # Fetching its config will say why.
         return _weights_among(hub.list_files(settings.source, settings.revision))
     return None
+
+
+def weight_bytes(settings: ModelSettings) -> int | None:
+    """0 for another server's model, and None for one that has not been downloaded."""
+    if is_url(settings):
+        return 0
+    path = Path(os.path.expanduser(settings.source))
+    if path.is_file():  # It may be the first of several parts.
+        stem = re.sub(r"\d{5}(-of-\d{5}\.gguf)$", r"?????\1", glob.escape(path.name))
+        return sum(part.stat().st_size for part in path.parent.glob(stem))
+    from gateway_common import hub  # Its HTTP client is slow to import.
+
+    repository = settings.source.partition(":")[0]
+    folder = path if path.is_dir() else hub.cached_snapshot(repository, settings.revision)
+    names = _weights_among(files_in(folder)) if folder else []
+    return sum((folder / name).stat().st_size for name in names) if folder and names else None
 
 
 def files_in(folder: Path) -> list[str]:

@@ -23,12 +23,14 @@ class Adapters:
 
     def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
         self._handles: dict[str, Any] = {}
+        self.sources: list[Path] = []
         for name, source in settings.adapters.items():
             with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
                 if source.lower().endswith(".gguf"):
-                    path = _ready_made(source)
+                    self.sources.append(path := _ready_made(source))
                 else:
-                    layers = read_peft(peft_folder(source), settings)
+                    self.sources.append(peft := peft_folder(source))
+                    layers = read_peft(peft, settings)
                     _write(layers, model, path := Path(folder) / "adapter.gguf")
                 handle = llama.llama_adapter_lora_init(model.handle, bytes(path))
                 failure = "llama.cpp cannot apply it to this base"

@@ -4,7 +4,7 @@ import ctypes
 
 from llama_cpp._ggml import libggml
 
-CPU, GPUS = (0,), (1, 2)  # The second kind of GPU shares the host's memory.
+GPUS, INTEGRATED_GPUS = (1, 2), (2,)  # ggml's kinds of device.
 
 
 def free_memory(kinds: tuple[int, ...]) -> list[int]:

@@ -44,6 +44,9 @@ class LoadedModel:
             stack.callback(encoder.close)
             self.tokenizer = read_tokenizer(self.handle, encoder)
             self._resources = stack.pop_all()
+        blocks = llama.llama_model_n_layer(self.handle)
+        self.gpu_share = min(layers / blocks, 1) if layers > 0 else float(layers < 0)
+        """Of its layers, where it `is_on_gpu`."""
         self.tolerance = TOLERANCES.get(llama.llama_model_ftype(self.handle), COARSE_TOLERANCE)
         if options.kv_cache_type not in (None, "f32", "f16"):
             self.tolerance = max(self.tolerance, COARSE_TOLERANCE)

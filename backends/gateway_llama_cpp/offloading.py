@@ -6,7 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from gateway import SettingError
-from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT
+from gateway_common.cache_memory import USUAL_TOKENS
 from gateway_llama_cpp import devices
 from gateway_llama_cpp.native import logger
 from gateway_llama_cpp.options import Options
@@ -33,7 +33,7 @@ def plan_offloading(
     room = min(
         own * sum(shares) / share for own, share in zip(rooms, shares, strict=False) if share
     )
-    tokens = options.cache_tokens or max(context_length or 0, DEFAULT_CONTEXT_LIMIT)
+    tokens = options.cache_tokens or max(context_length or 0, USUAL_TOKENS)
     sizes = _layer_bytes(path, tokens, options.kv_cache_type or "f16")
     layers = sum(total <= room for total in accumulate(reversed(sizes)))
     logger.info("%d of %d layers fit on the GPU", layers, len(sizes))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gateway import Feed
 
 
@@ -39,6 +41,19 @@ class Positions:
     def is_within_an_image(self, sequence: int, length: int) -> bool:
         """Its rows share one position in the cache, so they cannot be told apart there."""
         return any(it.start < length < it.end for it in self._spans.get(sequence, ()))
+
+    def trailer(self, sequence: int) -> bytes:
+        """For the end of a saved state: the sequence's spans, and then their number."""
+        spans = self._spans.get(sequence, ())
+        return np.array([*(it for span in spans for it in span), len(spans)], np.int64).tobytes()
+
+    def restore(self, sequence: int, state: memoryview) -> memoryview:
+        """Returns the state without its trailer."""
+        count = int(np.frombuffer(state[-8:], np.int64)[0])
+        start = len(state) - 8 * (len(Span._fields) * count + 1)
+        rows = np.frombuffer(state[start:-8], np.int64).reshape(count, len(Span._fields))
+        self._spans[sequence] = tuple(Span(*row) for row in rows.tolist())
+        return state[:start]
 
     def fork(self, source: int, target: int) -> None:
         self._spans[target] = self._spans.get(source, ())

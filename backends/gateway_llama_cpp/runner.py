@@ -8,54 +8,59 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import Capacity, Feed, Logits, ModelSettings, Runner, StartupError, Vision
+from gateway import Feed, Logits, ModelSettings, Runner, StartupError
 from gateway_common.passes import in_passes
 from gateway_common.sanity import require_numbers
-from gateway_common.sizing import plan_capacity
 from gateway_common.threads import on_a_temporary_thread
 from gateway_llama_cpp.adapters import Adapters
 from gateway_llama_cpp.architecture import read_architecture
+from gateway_llama_cpp.context import fingerprint, open_context
 from gateway_llama_cpp.input_rows import InputRows, as_entries
-from gateway_llama_cpp.memory import sequences_that_fit
+from gateway_llama_cpp.memory import CacheShape
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.positions import Positions
+from gateway_llama_cpp.states import PARTIAL, WHOLE, get_state, set_state, state_size
+from gateway_llama_cpp.vision import MtmdVision
 from gateway_llama_cpp.vocabulary import suppressed_tokens
+from gateway_llama_cpp.windows import SharedWindows
+
+NO_FREE_CELLS = 1  # A batch that gets this code has changed nothing.
 
 
 class LlamaRunner(Runner):
     def __init__(
-        self, model: LoadedModel, settings: ModelSettings, options: Options, vision: Vision | None
+        self,
+        model: LoadedModel,
+        settings: ModelSettings,
+        options: Options,
+        vision: MtmdVision | None,
     ) -> None:
-        handle, context_length = model.handle, settings.context_length
+        handle = model.handle
         if llama.llama_model_has_encoder(handle) or llama.llama_model_is_diffusion(handle):
             raise StartupError("it is not a causal language model.")
         self._model, self.vision = model, vision
         self.tokenizer, self.tolerance = model.tokenizer, model.tolerance
         self.architecture = read_architecture(handle)
         self._input_rows = InputRows(handle, model.path)
-        trained = llama.llama_model_n_ctx_train(handle)
-        has_state = llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
-        if has_state and "max_sequences" not in options.model_fields_set:
-            fitting = min(sequences_that_fit(model), options.max_sequences)
-            options = options.model_copy(update={"max_sequences": fitting})
-        self._window = llama.llama_model_n_swa(handle)
         self._suppressed = suppressed_tokens(handle)
-        self.capacity = replace(
-            plan_capacity(options, context_length, trained=trained, on_gpu=model.is_on_gpu),
-            can_trim=not has_state,
-            embedding_width=self._input_rows.width,
-        )
         self._lora, self.adapters = Adapters(model, settings), set(settings.adapters)
         self._positions = Positions()
-        self._context, self._batch = model.open_context(
-            _settings(model, self.capacity, has_vision=bool(vision))
+        shape = on_a_temporary_thread(lambda: CacheShape.measure(model))
+        capacity, self._context, self._batch = open_context(
+            model, shape, settings.context_length, options, sees=bool(vision)
         )
+        self.capacity = replace(capacity, embedding_width=self._input_rows.width)
+        files = [*self._lora.sources, *([vision.path] if vision else [])]
+        self.fingerprint = repr((fingerprint(model, capacity, files), list(settings.adapters)))
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
-        if not self._memory:
-            raise StartupError("it does not generate text. To embed with it, set `pooling`.")
-        require_numbers(on_a_temporary_thread(lambda: self.forward([Feed(0, 0, [0], 1)]))[0].values)
+        self._windows: SharedWindows | None = None
+        window = capacity.window if shape.has_ring else None
+        first = Feed(0, capacity.context_length if window else 0, [0], 1)
+        require_numbers(on_a_temporary_thread(lambda: self.forward([first]))[0].values)
+        if window:
+            self._windows = SharedWindows(self._context, window, first.position)
         self.release(0)
         logger.info(
             "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s",
@@ -83,13 +88,19 @@ class LlamaRunner(Runner):
             wanted += indexes[len(indexes) - feed.logits :]
         for index in wanted:
             llama.llama_batch_ext_set_output_logits(batch, index, True)
-        if code := llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch):
+        code = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code == NO_FREE_CELLS and self._windows:
+            self._windows.free_old_cells()
+            code = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code:
             raise RuntimeError(f"llama.cpp failed a batch with code {code}: {take_errors()}")
         return [self._row(index) for index in wanted]
 
     def fork(self, source: int, target: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         self._positions.fork(source, target)
+        if self._windows:
+            self._windows.forked |= {source, target}
 
     def trim(self, sequence: int, length: int) -> None:
         position = self._positions.of_token(sequence, length)
@@ -101,20 +112,43 @@ class LlamaRunner(Runner):
         """llama.cpp may reuse the cells that have left a sequence's window."""
         if self._positions.is_within_an_image(sequence, length):
             return False
-        if not (self.capacity.can_trim and self._window):
+        if not (self.capacity.can_trim and (window := self.capacity.window)):
             return self.capacity.can_trim
         oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return 0 <= oldest <= max(self._positions.of_token(sequence, length) - self._window + 1, 0)
+        return 0 <= oldest <= max(self._positions.of_token(sequence, length) - window + 1, 0)
 
     def release(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         self._positions.trim(sequence, 0)
+        if self._windows:
+            self._windows.forked.discard(sequence)
+
+    def save(self, sequence: int) -> memoryview:
+        return get_state(self._context, sequence, WHOLE, self._positions.trailer(sequence))
+
+    def state_size(self, sequence: int) -> int:
+        return state_size(self._context, sequence, WHOLE)
+
+    def restore(self, sequence: int, state: memoryview) -> None:
+        self._set_state(sequence, WHOLE, self._positions.restore(sequence, state))
+
+    def checkpoint(self, sequence: int) -> memoryview:
+        return get_state(self._context, sequence, PARTIAL)
+
+    def roll_back(self, sequence: int, length: int, checkpoint: memoryview) -> None:
+        self._set_state(sequence, PARTIAL, checkpoint)
+        self.trim(sequence, length)
 
     def close(self) -> None:
         self._model.close()
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         return self._input_rows.embed(tokens)
+
+    def _set_state(self, sequence: int, flags: int, state: memoryview) -> None:
+        if self._windows:  # A failure for want of cells would empty the sequence.
+            self._windows.free_old_cells()
+        set_state(self._context, sequence, flags, state)
 
     def _add(self, feed: Feed) -> list[int]:
         """Puts a feed into the batch, and returns its indexes there."""
@@ -134,18 +168,3 @@ class LlamaRunner(Runner):
         if len(self._suppressed):
             row[self._suppressed] = -np.inf
         return Logits(row)
-
-
-def _settings(
-    model: LoadedModel, capacity: Capacity, *, has_vision: bool
-) -> llama.llama_context_params:
-    settings = model.context_settings()
-    settings.swa_full = True  # Or a window's cache would have no room to keep prefixes.
-    settings.n_ctx = capacity.tokens
-    settings.n_seq_max = capacity.sequences
-    # llama.cpp asserts that a batch could hold a token, and a row, for every sequence.
-    settings.n_batch = max(capacity.batch_tokens, capacity.sequences)
-    settings.n_outputs_max = max(capacity.batch_logits, capacity.sequences)
-    # Rows that attend to each other cannot be cut across the parts of a pass.
-    settings.n_ubatch = settings.n_batch if has_vision else min(settings.n_batch, 512)
-    return settings

@@ -24,6 +24,7 @@ class MtmdVision(Vision):
                 "this build of llama-cpp-python lacks libmtmd, which reads images. Install it "
                 "again with `pip install --force-reinstall --no-deps --no-cache-dir`."
             ) from error
+        self.path = path
         self._mtmd: Any = mtmd_cpp
         mtmd = self._mtmd
         mtmd.mtmd_log_set(log_callback, ctypes.c_void_p())

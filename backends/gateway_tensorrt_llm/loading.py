@@ -5,8 +5,8 @@ from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture
+from gateway_common.cache_memory import USUAL_TOKENS
 from gateway_common.sampling import publishers_sampling
-from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT
 from gateway_common.sources import checkpoint_folder, local_path
 from gateway_common.vocabulary import load_tokenizer
 from gateway_tensorrt_llm.abilities import Abilities
@@ -90,4 +90,4 @@ def _context_length(settings: ModelSettings, options: Options, config: Any) -> i
     if settings.context_length and settings.context_length > limit:
         problem = f"the model, with these options, reads at most {limit} tokens."
         raise SettingError(("context_length",), problem)
-    return min(settings.context_length or DEFAULT_CONTEXT_LIMIT, limit, trained - 1)
+    return min(settings.context_length or USUAL_TOKENS, limit, trained - 1)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ class Adapters:
     def __init__(self, model: Any, settings: ModelSettings) -> None:
         modules = dict(model.named_modules())
         by_layer = defaultdict[str, dict[str, tuple[Tensor, Tensor]]](dict)
+        self.sources: list[Path] = []
         for name, source in settings.adapters.items():
             with naming_adapter(name):
-                for layer, lora in read_peft(peft_folder(source), settings).items():
+                self.sources.append(folder := peft_folder(source))
+                for layer, lora in read_peft(folder, settings).items():
                     _require_fit(layer, modules.get(layer), lora)
                     tensor = partial(torch.tensor, dtype=model.dtype, device=model.device)
                     by_layer[layer][name] = tensor(lora.down), tensor(lora.up)

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicLayer
 
 from gateway import Capacity, Feed, Tokenizer
 from gateway_torch.runner import TorchRunner
+from gateway_torch.states import StateCodec
 
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -37,6 +39,12 @@ class GeneralRunner(TorchRunner):
         self._pace = pace
         self._arguments = set(inspect.signature(model.forward).parameters)
         self._states: dict[int, Any] = {}
+        self._codec = StateCodec()
+
+    @torch.inference_mode()
+    def learn_to_save(self, sequence: int) -> None:
+        """From a sequence that holds some tokens."""
+        self._codec.allow_classes_of(self._states[sequence])
 
     @torch.inference_mode()
     def fork(self, source: int, target: int) -> None:
@@ -44,6 +52,33 @@ class GeneralRunner(TorchRunner):
 
     def release(self, sequence: int) -> None:
         self._states.pop(sequence, None)
+
+    @torch.inference_mode()
+    def save(self, sequence: int) -> memoryview:
+        return self._codec.pack(self._states[sequence])
+
+    def state_size(self, sequence: int) -> int:
+        return self._codec.size(self._states[sequence])
+
+    @torch.inference_mode()
+    def restore(self, sequence: int, state: memoryview) -> None:
+        self._states[sequence] = self._codec.unpack(state)
+
+    @torch.inference_mode()
+    def checkpoint(self, sequence: int) -> memoryview:
+        return self._codec.pack(self._states[sequence], self._plain_layers(sequence))
+
+    @torch.inference_mode()
+    def roll_back(self, sequence: int, length: int, checkpoint: memoryview) -> None:
+        for layer in (layers := self._plain_layers(sequence)):
+            layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+        self._states[sequence] = self._codec.unpack(checkpoint, layers)
+
+    def _plain_layers(self, sequence: int) -> list[Any]:
+        """Those that keep every token, and so can be trimmed."""
+        [cache] = self._states[sequence].values()
+        layers = getattr(cache, "layers", ())
+        return [it for it in layers if type(it) is DynamicLayer and it.is_initialized]
 
     def _logits(self, feeds: Sequence[Feed]) -> Tensor:
         return torch.cat([rows for feed in feeds for rows in self._advance(feed)])

@@ -1,5 +1,6 @@
 """The keys and values of every layer, and how many tokens of them a GPU has room for."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -31,6 +32,14 @@ class KvCache:
         if depth == len(self.layers):
             self.layers.append(self._layer(entries))
         return self.layers[depth].index_copy_(0, blocks, entries)
+
+    def parts_of(self, state: memoryview) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each layer, and a view of its entries in a sequence's saved state."""
+        tokens = state.nbytes // self.token_bytes
+        sizes = [tokens * layer[0].nbytes for layer in self.layers]
+        parts = torch.frombuffer(state, dtype=torch.uint8).split_with_sizes(sizes)
+        for layer, part in zip(self.layers, parts, strict=True):
+            yield layer, part.view(layer.dtype).view(tokens, *layer.shape[1:])
 
     def _layer(self, like: Tensor) -> Tensor:
         return like.new_empty((self.spare + 1, *like.shape[1:]))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -19,11 +20,13 @@ from transformers import (
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture, rope_of
+from gateway_common.cache_memory import USUAL_TOKENS
 from gateway_common.cores import usable_cores
+from gateway_common.fingerprints import stamps
 from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
-from gateway_common.sizing import DEFAULT_CONTEXT_LIMIT, plan_capacity
+from gateway_common.sizing import check_context, plan_capacity
 from gateway_common.threads import on_a_temporary_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_torch.adapters import Adapters
@@ -64,7 +67,7 @@ def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
     model = checkpoint.model(
         AutoModelForSequenceClassification if recipe.reranks else AutoModel, config
     )
-    trained = _settle_context(config, checkpoint.settings.context_length) or DEFAULT_CONTEXT_LIMIT
+    trained = _settle_context(config, checkpoint.settings.context_length) or USUAL_TOKENS
     # RoBERTa and its kin count positions from after the padding's id.
     if (padding := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
         trained -= padding + 1
@@ -87,7 +90,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     config = checkpoint.fetch(AutoConfig)
     trained = _settle_context(config.get_text_config(decoder=True), wanted)
     on_gpu = checkpoint.device.type != "cpu"
-    capacity = plan_capacity(options, wanted, trained=trained, on_gpu=on_gpu)
+    check_context(options, wanted, trained)
     source = checkpoint.tokenizer()
     kind = type(config)
     has_vision = (
@@ -109,16 +112,25 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     if has_vision:
         vision, template = _load_vision(checkpoint, model, lora, threads)
         tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
-    runner = Paths(model, tokenizer, options, threads).fastest(capacity)
+    plan = partial(plan_capacity, options, wanted, trained=trained, on_gpu=on_gpu)
+    runner = Paths(model, tokenizer, options, threads).fastest(plan)
+    runner.fingerprint = _fingerprint(checkpoint, model, runner, lora)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
     runner.architecture = read_architecture(config.get_text_config(decoder=True))
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
         *(type(model).__name__, str(model.dtype).removeprefix("torch."), model.device, runner.way),
-        *(capacity.context_length, runner.capacity.tokens, threads),
+        *(runner.capacity.context_length, runner.capacity.tokens, threads),
     )
     return runner
+
+
+def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: Adapters) -> str:
+    files = stamps([checkpoint.folder, *lora.sources]), list(checkpoint.settings.adapters)
+    rope = rope_of(model.config.get_text_config(decoder=True))  # `_settle_context` may change it.
+    versions = torch.__version__, transformers.__version__
+    return repr((versions, files, rope, type(runner).__name__, model.dtype, model.device))
 
 
 def _load_vision(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class PackedRunner(TorchRunner):
         threads: int,
         like: KvCache | None = None,
     ) -> None:
-        super().__init__(model, tokenizer, replace(capacity, can_trim=True), threads)
+        super().__init__(model, tokenizer, replace(capacity, can_trim=True, can_save=True), threads)
         self.cache = KvCache(capacity.tokens, like)
         self._blocks = BlockTable(capacity.tokens, capacity.sequences)
 
@@ -42,6 +43,24 @@ class PackedRunner(TorchRunner):
 
     def release(self, sequence: int) -> None:
         self._blocks.trim(sequence, 0)
+
+    @torch.inference_mode()
+    def save(self, sequence: int) -> memoryview:
+        blocks = torch.tensor(self._blocks.tables[sequence], device=self._device)
+        state = np.empty(self.state_size(sequence), np.uint8).data
+        for layer, part in self.cache.parts_of(state):
+            part.copy_(layer[blocks])
+        return state
+
+    def state_size(self, sequence: int) -> int:
+        return len(self._blocks.tables[sequence]) * self.cache.token_bytes
+
+    @torch.inference_mode()
+    def restore(self, sequence: int, state: memoryview) -> None:
+        self._blocks.extend(sequence, state.nbytes // self.cache.token_bytes)
+        blocks = torch.tensor(self._blocks.tables[sequence], device=self._device)
+        for layer, part in self.cache.parts_of(state):
+            layer.index_copy_(0, blocks, part.to(self._device))
 
     def close(self) -> None:
         self.cache.layers.clear()

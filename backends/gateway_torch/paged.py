@@ -91,6 +91,12 @@ class PagedRunner(PackedRunner):
         super().fork(source, target)
         self._table[target] = self._table[source]
 
+    @torch.inference_mode()
+    def restore(self, sequence: int, state: memoryview) -> None:
+        super().restore(sequence, state)
+        blocks = self._blocks.tables[sequence]
+        self._table[sequence, : len(blocks)] = torch.tensor(blocks, device=self._device)
+
     def close(self) -> None:
         self._graphs.clear()
         super().close()

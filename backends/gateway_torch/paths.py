@@ -1,6 +1,7 @@
 """Finds the fastest way to run a model that still gives the model's own results, by trying each."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,10 @@ import transformers
 from transformers import DynamicCache
 
 from gateway import Capacity, Feed, SettingError, StartupError, Tokenizer
+from gateway_common.cache_memory import USUAL_TOKENS, CacheCost, Room, room_on_gpu, room_on_host
 from gateway_torch.attention import IMPLEMENTATION
 from gateway_torch.general import GeneralRunner, Pace
-from gateway_torch.kv_cache import KvCache, grown_to_fit
+from gateway_torch.kv_cache import KvCache, free_bytes, grown_to_fit
 from gateway_torch.options import Options
 from gateway_torch.packed import PackedRunner
 from gateway_torch.runner import TorchRunner
@@ -23,6 +25,8 @@ logger = logging.getLogger("gateway.torch")
 ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 PAGED_DEVICE = "cuda"
 LONG_TRIAL = 80  # More keys than the kernel takes at once.
+COPIES = 4  # On the general path, a fork copies its state, and so does each step for a moment.
+UNKNOWN_ROOM = Room(USUAL_TOKENS, "it is not known how much memory a token takes")
 
 
 @dataclass
@@ -32,10 +36,15 @@ class Paths:
     options: Options
     threads: int
 
-    def fastest(self, capacity: Capacity) -> TorchRunner:
+    def fastest(self, plan: Callable[[Room], Capacity]) -> TorchRunner:
+        """`plan` gives the capacity, once it is known how many tokens there is room for."""
         model = self.model
         trial = Trial(self._general(Pace.REREAD), torch.finfo(model.dtype).eps)
-        capacity = replace(capacity, embedding_width=trial.embedding_width())
+        width = trial.embedding_width()
+
+        def capacity(room: Room) -> Capacity:
+            return replace(plan(room), embedding_width=width)
+
         # Token by token is how transformers itself generates, so that shows what rounding does.
         by_tokens = trial.error(self._general(Pace.TOKENS))
         has_state = by_tokens < trial.gross
@@ -45,16 +54,27 @@ class Paths:
             own = model.config.get_text_config(decoder=True)._attn_implementation
             _set_attention(model, IMPLEMENTATION)
             if trial.error(tried := self._packed(ROOM)) < 2 * limit:
-                return self._with_a_cache(capacity, tried.cache, 2 * limit)
+                room = self._room(tried.cache.token_bytes)
+                return self._with_a_cache(capacity(room), tried.cache, 2 * limit)
             _set_attention(model, own)
         # transformers 4 gives some hybrids a wrong state after a short first feed.
         if has_state and not transformers.__version__.startswith("4."):
             # Some models, given several tokens, start their recurrence afresh.
             takes_chunks = trial.error(self._general(Pace.CHUNKS)) < limit
-            return self._general(Pace.CHUNKS if takes_chunks else Pace.TOKENS, capacity)
+            runner = self._general(Pace.CHUNKS if takes_chunks else Pace.TOKENS)
+            can_save = trial.saving_error(runner) < 2 * limit
+            room = self._room(COPIES * trial.token_bytes(runner)) if can_save else UNKNOWN_ROOM
+            runner.capacity = replace(capacity(room), can_trim=False, can_save=can_save)
+            return runner
         if trial.error(self._general(Pace.REREAD)) < trial.gross:
-            return self._general(Pace.REREAD, capacity)
+            return self._general(Pace.REREAD, capacity(UNKNOWN_ROOM))
         raise StartupError("it is not a causal language model: its logits depend on later tokens.")
+
+    def _room(self, token_bytes: float) -> Room:
+        cost, device = CacheCost(token_bytes), self.model.device
+        if device.type != "cuda":
+            return room_on_host(cost)
+        return room_on_gpu(cost, free_bytes(device), self.options.cache_memory_fraction)
 
     def _with_a_cache(self, capacity: Capacity, like: KvCache, limit: float) -> TorchRunner:
         if self.model.device.type != PAGED_DEVICE:
@@ -87,7 +107,7 @@ class Paths:
             raise ValueError("the logits are wrong")
         return runner
 
-    def _general(self, pace: Pace, capacity: Capacity = ROOM) -> TorchRunner:
+    def _general(self, pace: Pace, capacity: Capacity = ROOM) -> GeneralRunner:
         return GeneralRunner(self.model, self.tokenizer, capacity, self.threads, pace)
 
     def _packed(self, capacity: Capacity, like: KvCache | None = None) -> PackedRunner:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import Capacity, Feed, StartupError
+from gateway_torch.general import GeneralRunner
 from gateway_torch.runner import TorchRunner
 
 logger = logging.getLogger("gateway.torch")
@@ -54,6 +55,35 @@ class Trial:
         finally:
             runner.release(0)
             runner.release(1)
+
+    def saving_error(self, runner: GeneralRunner) -> float:
+        """That of going on from a checkpoint, in a sequence that has been saved and restored."""
+        ids, cut = self._ids, len(self._ids) // 2
+        try:
+            first = _run(runner, Feed(0, 0, ids[:cut], cut))
+            runner.learn_to_save(0)
+            checkpoint = runner.checkpoint(0)
+            _run(runner, Feed(0, cut, ids[:3], 1))
+            runner.learn_to_save(0)
+            runner.restore(1, runner.save(0))
+            runner.roll_back(1, cut, checkpoint)
+            rest = _run(runner, Feed(1, cut, ids[cut:], len(ids) - cut))
+            return self._difference(np.concatenate((first, rest)))
+        except Exception:
+            logger.debug("Its state cannot be saved", exc_info=True)
+            return np.inf
+        finally:
+            runner.release(0)
+            runner.release(1)
+
+    def token_bytes(self, runner: TorchRunner) -> float:
+        """How much a state that can be saved grows with each token."""
+        sizes = []
+        for count in (4, len(self._ids)):
+            _run(runner, Feed(0, 0, self._ids[:count], 1))
+            sizes.append(runner.state_size(0))
+            runner.release(0)
+        return (sizes[1] - sizes[0]) / (len(self._ids) - 4)
 
     def _difference(self, logits: NDArray[np.float32]) -> float:
         errors = (logits - self._expected).std(axis=1) / self._expected.std(axis=1)

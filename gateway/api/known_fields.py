@@ -7,7 +7,6 @@ BOOKKEEPING = frozenset(
         "metadata",
         "prompt_cache_key",
         "prompt_cache_options",
-        "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
         "store",

@@ -2,20 +2,22 @@
 
 from argparse import ArgumentParser, Namespace
 
-from gateway.cli.flags import Commands
+from gateway.cli.flags import CONFIG_FLAGS, Commands
 from gateway.cli.stored import stored_models
 from gateway.errors import StartupError, nearest
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
-    parser = commands.add_parser("rm", help="delete downloaded or converted models")
+    parser = commands.add_parser(
+        "rm", parents=[CONFIG_FLAGS], help="delete downloads, conversions or saved prompts"
+    )
     parser.add_argument("names", nargs="+", metavar="NAME", help="as `gateway models` lists it")
     parser.add_argument("--yes", action="store_true", help="do not ask first")
     return parser
 
 
 def run(flags: Namespace) -> int:
-    models = stored_models()
+    models = stored_models(flags.config)
     for name in set(flags.names) - (known := {each.name for each in models}):
         hint = f"Did you mean '{it}'?" if (it := nearest(name, known)) else "See `gateway models`."
         raise StartupError(f"there is no model '{name}' here. {hint}")

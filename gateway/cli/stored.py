@@ -1,6 +1,5 @@
-"""The models on this machine's disk: downloads from the hub, and conversions."""
+"""The models on this machine's disk: downloads from the hub, conversions, and saved prompts."""
 
-import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,6 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from gateway.settings.schema import cache_directory
+from gateway.settings.sources import Sources
 
 if TYPE_CHECKING:
     from huggingface_hub import HFCacheInfo
@@ -25,8 +27,10 @@ class Stored:
         return f"{spell_size(self.size):>9}  {self.kind:10}  {self.name}"
 
 
-def stored_models() -> list[Stored]:
-    return sorted([*_downloads(), *_conversions()], key=lambda it: it.name.split("/")[-1].lower())
+def stored_models(config: str | None) -> list[Stored]:
+    """`config` is a file of settings, which may name another folder for prompts."""
+    found = [*_downloads(), *_conversions(), *_prompts(config)]
+    return sorted(found, key=lambda it: it.name.split("/")[-1].lower())
 
 
 def spell_size(size: int) -> str:
@@ -55,9 +59,8 @@ def _delete_download(scan: "HFCacheInfo") -> None:
 
 def _conversions() -> Iterator[Stored]:
     """Each with its encoder for images, and with what a killed conversion left."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gateway"
     by_name = defaultdict[str, list[Path]](list)
-    for file in cache.glob("gguf-v*/*"):
+    for file in cache_directory().glob("gguf-v*/*"):
         if file.suffix in (".gguf", ".partial", ".unquantized"):
             by_name[file.stem.removeprefix("mmproj-")].append(file)
     for name, files in by_name.items():
@@ -65,6 +68,18 @@ def _conversions() -> Iterator[Stored]:
         yield Stored(name, "converted", size, partial(_unlink, files))
 
 
+def _prompts(config: str | None) -> Iterator[Stored]:
+    with (sources := Sources({"config": config})).locating_errors():
+        parent = sources.settings().prompt_cache.parent_directory()
+    for folder in parent.glob("prompts-v*/*"):
+        sizes = {}
+        for file in folder.glob("*"):
+            with suppress(FileNotFoundError):  # A running server has deleted it.
+                sizes[file] = file.stat().st_size
+        if sizes:
+            yield Stored(folder.name, "prompts", sum(sizes.values()), partial(_unlink, [*sizes]))
+
+
 def _unlink(files: list[Path]) -> None:
     for file in files:
-        file.unlink()
+        file.unlink(missing_ok=True)

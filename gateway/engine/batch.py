@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gateway.backend import Capacity, Feed
-from gateway.engine.prefix_cache import Slot
 from gateway.engine.request import Request
 from gateway.engine.sequence import Sequence
+from gateway.engine.slots import Slot
 
 # A decoding request gets one token from each pass, so large passes would make its stream stutter.
 LONG_PREFILL_SHARE = 1 / 4
@@ -53,7 +53,8 @@ def _feed(request: Request, sequence: Sequence, slot: Slot, tokens: int, rows: i
     end = min(goal, start + tokens, sequence.next_row + rows)
     embeddings = None
     if start < len(prompt.keys):
-        end = min(end, prompt.boundary_after(start) or end)
+        stops = (at for at in slot.planned if at > start and not prompt.cuts_a_tile(at))
+        end = min(end, prompt.boundary_after(start) or end, next(stops, end))
         embeddings = prompt.embeddings_between(start, end)
     if end <= start:
         return None

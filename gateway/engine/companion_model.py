@@ -9,7 +9,8 @@ import numpy as np
 from gateway.backend import Feed, Runner
 from gateway.decoding.arrays import CacheKeys
 from gateway.decoding.logits import Logits
-from gateway.engine.prefix_cache import PrefixCache, Slot
+from gateway.engine.prefix_cache import PrefixCache
+from gateway.engine.slots import Reuse, Slot
 from gateway.errors import shutting_down
 
 
@@ -50,7 +51,7 @@ class CompanionModel:
         capacity, batch, pending = self._runner.capacity, dict[Slot, CacheKeys](), 0
         while waiting and len(batch) < min(capacity.sequences, capacity.batch_logits):
             tokens, scope = waiting[0]
-            slot = self._cache.acquire(tokens[:-1], scope)
+            slot = self._cache.acquire(tokens[:-1], scope, Reuse(len(tokens)))
             pending += len(tokens) - slot.length
             # One that has much to prefill may share it with one that is already in the batch.
             if batch and (len(tokens) - slot.length > 1 or not self._cache.fits(pending)):

@@ -13,6 +13,7 @@ from gateway.errors import GatewayError
 from gateway.events import Event, Usage
 from gateway.generation import Generation
 from gateway.images import Vision
+from gateway.prompt_cache.store import SnapshotStore
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 
@@ -22,7 +23,9 @@ class Engine(Generator):
 
     tokenizer: Tokenizer
 
-    def __init__(self, runner: Runner, settings: ModelSettings) -> None:
+    def __init__(
+        self, runner: Runner, settings: ModelSettings, store: SnapshotStore | None = None
+    ) -> None:
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
@@ -30,7 +33,7 @@ class Engine(Generator):
         self._images = ImageEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
         self.adapters, self.sees_images = runner.adapters, self._images is not None
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings, self._images)
-        self._worker = Worker(runner, settings)
+        self._worker = Worker(runner, settings, store)
 
     @asynccontextmanager
     async def generate(

@@ -104,9 +104,8 @@ class InputProcessor:
         # Only the text after the last image can be written again.
         ids = prompt.keys[prompt.tiles[-1].end if prompt.tiles else 0 :].astype(np.int32)
         kept = len(prompt.keys) - max(processor.reopen_prompt(ids) for processor in processors)
-        checkpoint = prompt.checkpoint and min(prompt.checkpoint, kept - 1)
         text = b"".join(self._tokenizer.pieces[token] for token in prompt.keys[kept:].tolist())
-        return replace(prompt, keys=prompt.keys[:kept], checkpoint=checkpoint or None), text
+        return replace(prompt, keys=prompt.keys[:kept], lasting=min(prompt.lasting, kept - 1)), text
 
     def _companions(
         self, prompt: EncodedPrompt, generation: Generation, processors: list[LogitsProcessor]

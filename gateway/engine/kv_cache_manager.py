@@ -1,11 +1,15 @@
 """Gives each request's sequences their slots in the KV cache."""
 
+from dataclasses import replace
+
 from gateway.backend import Runner
 from gateway.decoding.token_list import common_prefix
-from gateway.engine.prefix_cache import PrefixCache, Slot
+from gateway.engine.prefix_cache import PrefixCache
 from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.request import Request
 from gateway.engine.sequence import Sequence
+from gateway.engine.slots import Reuse, Slot
+from gateway.engine.swapping import Swapper
 
 
 class KVCacheManager:
@@ -15,8 +19,8 @@ class KVCacheManager:
     Of those with one prompt, the first prefills their common prefix, and the rest fork from it.
     """
 
-    def __init__(self, runner: Runner, *, reuse: bool) -> None:
-        self.cache = PrefixCache(runner, reuse=reuse)
+    def __init__(self, runner: Runner, *, reuse: bool, swapper: Swapper | None) -> None:
+        self.cache = PrefixCache(runner, reuse=reuse, swapper=swapper)
 
     def hand_over(self, request: Request, previous: list[Sequence]) -> None:
         """Passes the slots of a request's last step to the sequences that inherit them."""
@@ -46,13 +50,35 @@ class KVCacheManager:
                 request.unplaced += [] if [prefill] in request.unplaced else [[prefill]]
         for first, *others in list(request.unplaced):
             prefix = first.tokens.array[: first.common_prefix]
-            first.slot = self.cache.acquire(prefix, scope, first.slot)
+            reuse = Reuse(
+                first.prompt.lasting, first.prompt.forks, request.generation.cache_on_disk
+            )
+            first.slot = self.cache.acquire(prefix, scope, reuse, first.slot)
             if first.slot.length >= first.common_prefix:
                 for sequence in others:
                     sequence.slot = self.cache.fork(first.slot)
                 request.unplaced.remove([first, *others])
         if logprobs and prefill.slot:
             prefill.slot.logprobs = logprobs
+
+    def swap_in(self, request: Request, pending: int) -> bool:
+        """Restores the snapshots that were found for it. Says whether it must wait for the disk.
+
+        All running requests together have `pending` tokens to feed.
+        """
+        swaps, is_waiting = self.cache.swaps, False
+        for slot in [it.slot for it in request.sequences if it.slot and it.slot in swaps]:
+            is_waiting |= self.cache.swap_in(slot, pending)
+        if request.unplaced:
+            self.place(request)
+        return is_waiting
+
+    def suspend(self, request: Request) -> None:
+        """Gives up every slot, all of whose tokens the request will want again."""
+        for slot in (each.slot for each in request.sequences if each.slot):
+            if request.is_decoding:
+                slot.reuse = replace(slot.reuse, lasting=slot.length)
+        self.free(request, keep=True)
 
     def free(self, request: Request, *, keep: bool) -> None:
         """Gives up every slot, for the prefix cache to `keep` or not. The step can be resumed."""
@@ -70,7 +96,7 @@ class KVCacheManager:
         if self.cache.can_trim(slot, sequence.reusable):
             self.cache.trim(slot, sequence.reusable)
         else:
-            self.cache.release(slot)
+            self._give_up(slot, keep=bool(slot.checkpoints))  # Placing it will find those.
             sequence.slot = None
 
     def _find_unplaced(self, request: Request) -> None:

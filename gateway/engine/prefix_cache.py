@@ -1,168 +1,254 @@
-"""Owns the KV cache's slots: those that requests are using, and the idle ones kept for reuse."""
+"""Finds each prompt the best start that a slot or a snapshot has, and decides which slots go."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import logging
 
 import numpy as np
 
 from gateway.backend import Runner
 from gateway.decoding.arrays import CacheKeys
 from gateway.decoding.token_list import common_prefix
+from gateway.engine.checkpoints import MOST_CHECKPOINTS, Checkpoints
 from gateway.engine.prompt import PromptLogprobs
+from gateway.engine.slot_pool import SlotPool
+from gateway.engine.slots import Reuse, Slot
+from gateway.engine.swapping import SwapIn, Swapper
+from gateway.prompt_cache.snapshot import Checkpoint, Snapshot, size_of, thinned
 
-NO_TOKENS: CacheKeys = np.empty(0, np.int64)
-
-
-@dataclass(slots=True, eq=False)
-class Slot:
-    """One of the runner's sequences, and the tokens that the KV cache holds for it."""
-
-    id: int
-    tokens: CacheKeys
-    scope: str
-    logprobs: PromptLogprobs | None = None
-    length: int = 0
+logger = logging.getLogger("gateway")
 
 
-class PrefixCache:
-    def __init__(self, runner: Runner, *, reuse: bool = True) -> None:
-        self._runner = runner
-        self._capacity = runner.capacity
+class PrefixCache(SlotPool):
+    def __init__(
+        self, runner: Runner, *, reuse: bool = True, swapper: Swapper | None = None
+    ) -> None:
+        super().__init__(runner)
         self._reuse = reuse
-        self._free = list(reversed(range(self._capacity.sequences)))
-        self._live: dict[int, Slot] = {}
-        self._idle: dict[int, Slot] = {}  # Least recently used first.
-        # How many leading positions two sequences hold in common, by descent from one fork.
-        self._shared = np.zeros((self._capacity.sequences,) * 2, np.int32)
-        self.used = 0
-        self.live_shrinks = 0
-        """How often a request has given up tokens, which is what makes room for another."""
+        self._swapper = swapper
+        self._checkpoints = Checkpoints(runner)
+        self.swaps: dict[Slot, SwapIn] = {}
+        """For live slots, what `swap_in` is to bring."""
 
-    def acquire(self, tokens: CacheKeys, scope: str, current: Slot | None = None) -> Slot:
+    def acquire(
+        self, tokens: CacheKeys, scope: str, reuse: Reuse, current: Slot | None = None
+    ) -> Slot:
         """A live slot that holds as long a prefix of `tokens` as any of its scope can supply.
 
         `current` holds a prefix already. It is returned, or released if another does better.
         """
-        source, length = self._longest_prefix(
-            tokens, scope, longer_than=current.length if current else 0
-        )
-        if source is None:
-            return current or self._allocate(scope)
+        longer_than = current.length if current else 0
+        source, length, shared = self._longest_prefix(tokens, scope, longer_than)
+        if current and not source:
+            return current
         if current:
             self.release(current)
-        spare = self._free or len(self._idle) > 1
-        if source.id in self._idle and (length == source.length or not spare):
-            slot = self._live[source.id] = self._idle.pop(source.id)
-        else:
-            if source.id in self._idle:
-                self._idle[source.id] = self._idle.pop(source.id)
-            slot = self.fork(source)
-        self.trim(slot, length)
+        slot = self._take(source, tokens, length) if source else self._allocate(scope)
+        slot.reuse = reuse
+        if self._reuse:
+            slot.planned = self._checkpoints.plan(slot, len(tokens), shared)
+        if self._swapper:
+            self._limit_idle()
+            self._look_for_snapshot(slot, tokens)
         return slot
+
+    def swap_in(self, slot: Slot, pending: int) -> bool:
+        """Restores a slot's snapshot if it fits beside all `pending` tokens.
+
+        Says whether to ask again before the slot is fed, as while a file is being read.
+        """
+        swap, swapper = self.swaps[slot], self._swapper
+        if not swapper or not swapper.is_worthwhile(swap, slot):
+            del self.swaps[slot]
+            return False
+        room = self.room_beside(each for each in self._live.values() if each is not slot)
+        if room < max(swap.entry.index.length, slot.length + pending):
+            return False
+        if not (snapshot := swapper.fetch(swap)) and swap.is_waiting:
+            return True
+        del self.swaps[slot]
+        tokens = swap.hasher.tokens
+        if not snapshot or not self._restore(slot, snapshot, tokens[: swap.length]):
+            swapper.store.reject(swap.entry)
+            self._look_for_snapshot(slot, tokens)
+        slot.planned = self._checkpoints.plan(slot, len(tokens), 0)
+        return slot in self.swaps
+
+    def swap_out_newest(self) -> bool:
+        """Gives up the idle slot that was used last. Says whether there was one."""
+        if newest := next(reversed(self._idle.values()), None):
+            if newest.reuse.may_write:
+                self._save(newest, others=[])
+            self.release(newest)
+        return newest is not None
 
     def recall(self, logprobs: PromptLogprobs, scope: str) -> None:
         """Adds what other prompts with the same beginning have found."""
-        for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
+        for slot in self._slots() if self._reuse else ():
             if slot.logprobs and slot.scope == scope:
                 logprobs.learn_from(slot.logprobs)
 
-    def fork(self, source: Slot) -> Slot:
-        slot = self._allocate(source.scope)
-        if source.length:
-            self._runner.fork(source.id, slot.id)
-        slot.tokens, slot.length, slot.logprobs = source.tokens, source.length, source.logprobs
-        shared = self._shared[source.id].copy()
-        shared[source.id] = source.length
-        self._shared[slot.id, :] = self._shared[:, slot.id] = shared
-        return slot
-
-    def checkpoint(self, slot: Slot) -> None:
-        """Keep a copy of a live slot as it is now, if there is a sequence to spare."""
-        peers = (idle for idle in self._idle.values() if idle.scope == slot.scope)
-        kept = any(np.array_equal(idle.tokens, slot.tokens) for idle in peers)
-        if self._reuse and not kept and (self._free or self._idle):
-            self.retire(self.fork(slot))
-
-    def extend(self, slot: Slot, tokens: CacheKeys) -> None:
-        """Record that the runner has been fed, and that `slot` now holds `tokens`."""
-        self.used += len(tokens) - slot.length
-        slot.tokens, slot.length = tokens, len(tokens)
+    def checkpoint(self, slot: Slot, count: int) -> None:
+        """Call it before a live slot is fed `count` tokens. It keeps the state, if that is due."""
+        if not self._reuse or not self._checkpoints.is_due(slot, count):
+            return
+        if not self._capacity.can_save:
+            peers = (idle for idle in self._idle.values() if idle.scope == slot.scope)
+            kept = any(np.array_equal(idle.tokens, slot.tokens) for idle in peers)
+            if not kept and (self._free or self._idle):
+                self.retire(self.fork(slot))
+            return
+        try:
+            slot.checkpoints += (Checkpoint(slot.length, self._runner.checkpoint(slot.id)),)
+        except Exception:
+            logger.warning("The backend failed to take a checkpoint.", exc_info=True)
+        if len(slot.checkpoints) > MOST_CHECKPOINTS:
+            slot.checkpoints = thinned(slot.checkpoints, slot.reuse.forks)
+        self._limit_checkpoints()
 
     def can_trim(self, slot: Slot, length: int) -> bool:
-        return length == slot.length or self._runner.can_trim_to(slot.id, length)
-
-    def trim(self, slot: Slot, length: int) -> None:
-        if length < slot.length:
-            self._runner.trim(slot.id, length)
-            self._forget(slot, length)
+        return self._checkpoints.can_trim(slot, length)
 
     def retire(self, slot: Slot) -> None:
         """Keep a live slot for later prompts, unless it would be of no use to them."""
-        covered = self._capacity.can_trim and not self._own(slot)
-        if not self._reuse or not slot.length or covered:
+        is_covered = self._capacity.trims_freely and not self._positions.own(slot)
+        if not self._reuse or not slot.length or is_covered:
             self.release(slot)
         else:
+            self.swaps.pop(slot, None)
             self._idle[slot.id] = self._live.pop(slot.id)
             self.live_shrinks += 1
 
     def release(self, slot: Slot) -> None:
-        self._runner.release(slot.id)
-        self._forget(slot, 0)
-        del (self._live if slot.id in self._live else self._idle)[slot.id]
-        self._free.append(slot.id)
-
-    def fits(self, tokens: int) -> bool:
-        """Whether the live slots can grow by `tokens`, at the idle ones' expense if need be."""
-        is_free = self.used + tokens <= self._capacity.tokens
-        return is_free or tokens <= self.room_beside(self._live.values())
-
-    def room_beside(self, slots: Iterable[Slot]) -> int:
-        """How many tokens would fit if only these slots were kept."""
-        lengths = {slot.id: slot.length for slot in slots}
-        ids = np.array([*lengths], np.intp)
-        inherited = np.tril(self._shared[np.ix_(ids, ids)]).max(axis=1, initial=0).sum()
-        return self._capacity.tokens - sum(lengths.values()) + int(inherited)
+        self.swaps.pop(slot, None)
+        super().release(slot)
 
     def make_room(self, tokens: int) -> None:
         """Evict until `tokens` more fit. Ends go first, since beginnings are reused the most."""
         while (excess := self.used + tokens - self._capacity.tokens) > 0:
-            oldest = next(iter(self._idle.values()))
+            self._save(oldest := next(iter(self._idle.values())))
             cut = max(excess, self._capacity.batch_tokens)
-            if cut < self._own(oldest) and self.can_trim(oldest, oldest.length - cut):
+            if cut < self._positions.own(oldest) and self.can_trim(oldest, oldest.length - cut):
                 self.trim(oldest, oldest.length - cut)
             else:
                 self.release(oldest)
 
     def _longest_prefix(
-        self, tokens: CacheKeys, scope: str, longer_than: int
-    ) -> tuple[Slot | None, int]:
-        best, best_length = None, longer_than
-        for slot in (*self._idle.values(), *self._live.values()) if self._reuse else ():
+        self, tokens: CacheKeys, scope: str, longer_than: int, among: list[Slot] | None = None
+    ) -> tuple[Slot | None, int, int]:
+        """A slot, the length that it can supply, and the most tokens that any slot has."""
+        best, best_length, most_shared = None, longer_than, 0
+        for slot in (self._slots() if among is None else among) if self._reuse else ():
             if slot.scope != scope or min(slot.length, len(tokens)) <= best_length:
                 continue
             if slot.tokens[best_length] != tokens[best_length]:
                 continue
-            length = common_prefix(slot.tokens, tokens)
-            if length > best_length and self.can_trim(slot, length):
+            most_shared = max(most_shared, shared := common_prefix(slot.tokens, tokens))
+            if shared > best_length < (length := self._checkpoints.reach(slot, shared)):
                 best, best_length = slot, length
-        return best, best_length
+        return best, best_length, most_shared
+
+    def _take(self, source: Slot, tokens: CacheKeys, length: int) -> Slot:
+        """A conversation's next turn takes over its slot. Other prompts fork it, if they can."""
+        is_idle, slot = source.id in self._idle, source
+        is_next_turn = length >= min(source.reuse.lasting, source.length)
+        if is_idle and (is_next_turn or not (self._free or len(self._idle) > 1)):
+            if not is_next_turn:
+                self._save(source)
+            self._live[source.id], source.is_saved = self._idle.pop(source.id), False
+        else:
+            if is_idle:
+                self._idle[source.id] = self._idle.pop(source.id)
+            slot = self.fork(source)
+        if not self._go_back(slot, length):
+            source.checkpoints = ()
+        return slot
+
+    def _go_back(self, slot: Slot, length: int) -> bool:
+        """To a length within its reach. It ends up empty if there is no room, or on a failure."""
+        if not self.can_trim(slot, length) and (found := self._checkpoints.serving(slot, length)):
+            # A window that comes from a checkpoint is shared with no other sequence.
+            window = max(found.length - (self._capacity.window or 0), 0)
+            copied = min(self._positions.shared_from(slot, window), found.length - window)
+            if not self.fits(copied):
+                self._empty(slot)
+                return True
+            self.make_room(copied)
+            try:
+                self._runner.roll_back(slot.id, found.length, found.state)
+            except Exception:
+                logger.warning("The backend failed to roll back to a checkpoint.", exc_info=True)
+                self._empty(slot)
+                return False
+            self._forget(slot, found.length)
+            self._positions.unshare(slot, window)
+        if not (is_within_reach := self.can_trim(slot, length)):
+            self._empty(slot)
+        self.trim(slot, length)
+        return is_within_reach
+
+    def _restore(self, slot: Slot, snapshot: Snapshot, tokens: CacheKeys) -> bool:
+        """Leaves the slot with `tokens`, which the snapshot serves, or empty."""
+        self._empty(slot)
+        self.make_room(length := snapshot.index.length)
+        try:
+            self._runner.restore(slot.id, snapshot.state)
+        except Exception:
+            logger.warning("The backend failed to restore a saved prompt.", exc_info=True)
+            self._empty(slot)
+            return False
+        self._positions.used += length
+        slot.tokens, slot.length, slot.checkpoints = tokens, length, snapshot.checkpoints
+        is_restored = self._go_back(slot, len(tokens))
+        self._limit_checkpoints()
+        return is_restored
+
+    def _look_for_snapshot(self, slot: Slot, tokens: CacheKeys) -> None:
+        if self._swapper and (swap := self._swapper.find(tokens, slot)):
+            self.swaps[slot] = swap
+
+    def _save(self, slot: Slot, others: list[Slot] | None = None) -> None:
+        """Before an idle slot loses tokens."""
+        if self._swapper and not slot.is_saved:
+            if others is None:  # One that counts as saved may be relying on this one.
+                others = [it for it in self._slots() if it is not slot and not it.is_saved]
+            _, elsewhere, _ = self._longest_prefix(slot.tokens, slot.scope, 0, others)
+            prefixes = self._checkpoints.reach_when_restored(slot)
+            slot.is_saved = self._swapper.swap_out(slot, prefixes, elsewhere)
+
+    def _evict(self, slot: Slot) -> None:
+        self._save(slot)
+        self.release(slot)
+
+    def _limit_idle(self) -> None:
+        """Where idle tokens slow every pass. The latest conversation stays, however long."""
+        limit = self._capacity.idle_tokens
+        while limit is not None and len(self._idle) > 1 and self.used > limit:
+            if self.used - self._positions.held_by(self._live.values()) <= limit:
+                return
+            self._save(oldest := next(iter(self._idle.values())))
+            if not oldest.is_saved:
+                return
+            self.release(oldest)
+
+    def _limit_checkpoints(self) -> None:
+        """Thins out the slots that have the most, and then swaps out idle ones."""
+        if not (store := self._swapper and self._swapper.store):
+            return
+        store.checkpoint_bytes = self._checkpoint_bytes()
+        allowance = store.cache.checkpoint_allowance(store)
+        while store.checkpoint_bytes > allowance:
+            most = max(self._slots(), key=lambda slot: len(slot.checkpoints))
+            if len(most.checkpoints) > 2:
+                most.checkpoints = thinned(most.checkpoints, most.reuse.forks)
+            elif oldest := next((it for it in self._idle.values() if it.checkpoints), None):
+                self._evict(oldest)
+            else:
+                return
+            store.checkpoint_bytes = self._checkpoint_bytes()
+
+    def _checkpoint_bytes(self) -> int:
+        return size_of({each for slot in self._slots() for each in slot.checkpoints})
 
     def _allocate(self, scope: str) -> Slot:
         if not self._free:
-            self.release(next(iter(self._idle.values())))
-        slot = Slot(self._free.pop(), NO_TOKENS, scope)
-        self._live[slot.id] = slot
-        return slot
-
-    def _own(self, slot: Slot) -> int:
-        """How many positions this slot alone holds."""
-        return slot.length - int(self._shared[slot.id].max())
-
-    def _forget(self, slot: Slot, length: int) -> None:
-        self.live_shrinks += slot.id in self._live
-        self.used -= min(self._own(slot), slot.length - length)
-        shared = np.minimum(self._shared[slot.id], length)
-        self._shared[slot.id, :] = self._shared[:, slot.id] = shared
-        slot.tokens, slot.length = slot.tokens[:length], length
-        if slot.logprobs and length < len(slot.logprobs.keys):
-            slot.logprobs = slot.logprobs.cut(length)
+            self._evict(next(iter(self._idle.values())))
+        return super()._allocate(scope)

@@ -24,9 +24,11 @@ LARGEST_VALUE = float(np.finfo(np.float16).max)
 class EncodedPrompt:
     keys: CacheKeys
     embeddings: Floats | None = None
-    checkpoint: int | None = None
-    """Where to keep a copy of the state for later prompts, on a model that cannot trim."""
     tiles: Sequence[PromptTile] = ()
+    lasting: int = 0
+    """The prefix that the conversation's next turn should keep."""
+    forks: tuple[int, ...] = ()
+    """Where else later prompts may diverge. Known only for a model that takes checkpoints."""
 
     @classmethod
     def of_parts(cls, parts: Iterable[PromptTile | Sequence[int]]) -> Self:
@@ -76,11 +78,14 @@ class EncodedPrompt:
     def _boundaries(self) -> list[int]:
         changes = np.flatnonzero(np.diff(self.keys < 0, append=False)) + 1
         ends = (tile.end for tile in self.tiles)
-        return sorted([*changes.tolist(), *ends, *filter(None, [self.checkpoint])])
+        return sorted([*changes.tolist(), *ends])
 
     def tile_at(self, position: int) -> PromptTile | None:
         index = bisect_right(self.tiles, position, key=lambda tile: tile.end)
         return next((it for it in self.tiles[index : index + 1] if it.start <= position), None)
+
+    def cuts_a_tile(self, length: int) -> bool:
+        return bool((tile := self.tile_at(length)) and tile.start < length)
 
     def embeddings_between(self, start: int, end: int) -> Floats | None:
         """None if these positions hold tokens."""

@@ -3,11 +3,12 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from gateway.backend import Capacity
-from gateway.decoding.token_list import common_prefix
+from gateway.decoding.arrays import CacheKeys
+from gateway.engine.checkpoints import has_checkpoints
+from gateway.engine.fork_points import ForkPoints, end_of_history, length_of_opening
 from gateway.engine.images import ImageEncoder, PromptTile
 from gateway.engine.prompt import EncodedPrompt
 from gateway.errors import RequestError, SettingError
@@ -34,6 +35,7 @@ class PromptProcessor:
         if self._encoder.source is PLAIN_TEMPLATE:
             logger.warning("The model has no chat template, so chats get a plain one.")
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
+        self._fork_points = ForkPoints()
         self.chat_stops = self._encoder.chat_stops
 
     def encode(self, generation: Generation, abandoned: threading.Event) -> EncodedPrompt:
@@ -50,17 +52,20 @@ class PromptProcessor:
             encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
         else:
             encoded = self._encode_text(prompt, generation, abandoned)
-        if self._capacity.can_trim:
-            return encoded
-        # A repeat reads the last token again. A chat's next turn may not even keep the opening of
-        # this reply, since templates write past turns differently.
-        lasting = len(encoded.keys) - 1
-        if isinstance(prompt, Chat) and prompt.add_generation_prompt:
-            with suppress(RequestError):
-                closed = replace(prompt, add_generation_prompt=False)
-                history = self._encode_text(closed, generation, abandoned)
-                lasting = common_prefix(encoded.keys[:lasting], history.keys)
-        return replace(encoded, checkpoint=lasting or None)
+        keys, forks = encoded.keys, tuple[int, ...]()
+        lasting = len(keys) - 1  # A repeat reads the last token again.
+        if isinstance(prompt, Chat):
+
+            def encode(chat: Chat) -> CacheKeys:
+                return self._encode_text(chat, generation, abandoned).keys
+
+            if has_checkpoints(self._capacity):
+                forks = self._fork_points.of(prompt, keys, generation.cache_scope, encode)
+            if prompt.add_generation_prompt and self._capacity.trims_freely:
+                lasting = min(lasting, len(keys) - length_of_opening(prompt, encode))
+            elif prompt.add_generation_prompt:
+                lasting = min(lasting, end_of_history(prompt, keys, encode))
+        return replace(encoded, lasting=max(lasting, 0), forks=forks)
 
     def too_long(self, size: str, param: str) -> RequestError:
         return RequestError(

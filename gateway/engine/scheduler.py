@@ -12,22 +12,27 @@ from gateway.engine.kv_cache_manager import KVCacheManager
 from gateway.engine.pass_costs import FixedCosts, PassCosts
 from gateway.engine.request import Request
 from gateway.engine.step import advance
+from gateway.engine.swapping import Swapper
 from gateway.errors import RequestError
 from gateway.plugins.attribution import to_gateway_error
+from gateway.prompt_cache.store import SnapshotStore
 
 # The search for a request that fits is made at every step, so it has to be short.
 MOST_PASSED = 64
-IMAGE_POLL_SECONDS = 0.005
+FILE_POLL_SECONDS = 0.005
 
 
 class Scheduler:
     """Runs all the requests that fit, taken in a fair order."""
 
-    def __init__(self, runner: Runner, *, deterministic: bool = False) -> None:
+    def __init__(
+        self, runner: Runner, store: SnapshotStore | None = None, *, deterministic: bool = False
+    ) -> None:
         self._runner = runner
         self._capacity = runner.capacity
         self._deterministic = deterministic
-        self._manager = KVCacheManager(runner, reuse=not deterministic)
+        self._swapper = Swapper(runner, store) if store else None
+        self._manager = KVCacheManager(runner, reuse=not deterministic, swapper=self._swapper)
         self._cache = self._manager.cache
         self._order = FairOrder()
         self._running: dict[Request, None] = {}  # In order of admission.
@@ -47,6 +52,10 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         if request in self._order:
             self._remove(request)
+
+    def swap_out_newest(self) -> bool:
+        """For when the model is about to go. Says whether a prompt was left in the KV cache."""
+        return self._cache.swap_out_newest()
 
     def set_paused(self, request: Request, is_paused: bool) -> None:
         if request.is_paused != is_paused:
@@ -70,17 +79,26 @@ class Scheduler:
             self._preempt()
         if len(self._running) < len(self._order):
             self._admit()
+        reading = self._swap_in() if self._cache.swaps else set()
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
-        in_turn = [request for request in self._running if not request.is_paused]
+        in_turn = [it for it in self._running if not (it.is_paused or it in reading)]
         decoding = [request for request in in_turn if request.is_decoding]
         self._add_drafts(decoding)
         in_turn.sort(key=lambda request: request.served_at + request.pending)
         awaits_file = bool(self._runner.vision) and self._encode_one_tile(in_turn)
         if batch := plan_batch(in_turn, self._capacity, is_decoding=bool(decoding)):
             self._advance(self._forward(batch))
-        elif awaits_file:
-            time.sleep(IMAGE_POLL_SECONDS)
+        elif awaits_file or reading:
+            time.sleep(FILE_POLL_SECONDS)
+
+    def _swap_in(self) -> set[Request]:
+        """Returns the requests that are waiting for the disk."""
+        placing = [request for request in self._running if request.unplaced]
+        waiting = {it for it in placing if self._manager.swap_in(it, self._pending())}
+        while not self._fits():  # One that failed has lost the prefix that it shared.
+            self._preempt()
+        return waiting
 
     def _encode_one_tile(self, in_turn: list[Request]) -> bool:
         """So that no stream waits for more than one. Says whether a file is still being decoded."""
@@ -108,7 +126,7 @@ class Scheduler:
         if not any(request.speculation for request in decoding):
             return
         size = sum([request.pending for request in decoding])
-        room, pending = self._widest - size, sum([request.pending for request in self._running])
+        room, pending = self._widest - size, self._pending()
         while room > 0 and not self._cache.fits(pending + room):
             room //= 2
         self._planner.add_drafts(decoding, size, room)
@@ -117,7 +135,10 @@ class Scheduler:
         return sum([request.width for request in self._running])
 
     def _fits(self) -> bool:
-        return self._cache.fits(sum([request.pending for request in self._running]))
+        return self._cache.fits(self._pending())
+
+    def _pending(self) -> int:
+        return sum([request.pending for request in self._running])
 
     def _preempt(self) -> Request:
         """Stops the least deserving running request. The prefix cache keeps what it can of it."""
@@ -181,8 +202,8 @@ class Scheduler:
         self._manager.place(request)
 
     def _stop(self, request: Request) -> None:
-        self._running.pop(request, None)
-        self._manager.free(request, keep=True)
+        del self._running[request]
+        self._manager.suspend(request)
 
     def _refuse(self, request: Request) -> None:
         limit = self._capacity.tokens
@@ -196,11 +217,12 @@ class Scheduler:
         requests = dict.fromkeys(chunk.request for chunk in batch)
         size = sum([len(feed.tokens) for feed in feeds])
         for chunk in batch:
-            if chunk.feed.position == chunk.sequence.prompt.checkpoint:
-                self._cache.checkpoint(chunk.slot)
+            if not chunk.feed.tile_offset:  # No sequence rolls back to within an image.
+                self._cache.checkpoint(chunk.slot, len(chunk.feed.tokens))
         self._cache.make_room(size)
         is_decode = all(each.is_decoding for each in requests) and size <= self._widest
-        self._timed = (size, self._runner.clock()) if is_decode else None
+        began = self._runner.clock()
+        self._timed = (size, began) if is_decode else None
         try:
             rows = list(self._runner.forward(feeds))
             if len(rows) != (wanted := sum([feed.logits for feed in feeds])):
@@ -212,6 +234,8 @@ class Scheduler:
                 request.fail(error)
                 self._remove(request)
             return []
+        if self._swapper and size == self._capacity.batch_tokens:
+            self._swapper.note_prefill(size, self._runner.clock() - began)
         self._clock += size
         start = 0
         for chunk in batch:
@@ -248,6 +272,7 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         self._order.remove(request)
-        self._stop(request)
+        self._running.pop(request, None)
+        self._manager.free(request, keep=True)
         self._blocked = None
         request.close()

@@ -7,8 +7,8 @@ import numpy as np
 from gateway.decoding.branch import CoreBranch
 from gateway.decoding.logits import Logits
 from gateway.decoding.token_list import TokenList
-from gateway.engine.prefix_cache import Slot
 from gateway.engine.prompt import EncodedPrompt
+from gateway.engine.slots import Slot
 
 
 @dataclass(slots=True, eq=False)

@@ -17,11 +17,12 @@ _steps: dict[int, tuple[ModelSettings, float]] = {}
 class Watched:
     """Enter it for each step."""
 
-    def __init__(self, settings: ModelSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: ModelSettings, grace: float = 0) -> None:
+        """A step's first `grace` seconds do not count."""
+        self._settings, self._grace = settings, grace
 
     def __enter__(self) -> None:
-        _steps[threading.get_ident()] = self._settings, time.monotonic()
+        _steps[threading.get_ident()] = self._settings, time.monotonic() + self._grace
 
     def __exit__(self, *_: object) -> None:
         del _steps[threading.get_ident()]

@@ -1,5 +1,6 @@
 """The engine's thread, and the queues between it and the event loop."""
 
+import logging
 import threading
 from collections import defaultdict
 from contextlib import suppress
@@ -13,19 +14,25 @@ from gateway.engine.watchdog import Watched
 from gateway.errors import GatewayError, shutting_down
 from gateway.events import Event
 from gateway.plugins.attribution import to_gateway_error
+from gateway.prompt_cache.store import SAVING_SECONDS, SnapshotStore
 from gateway.settings.schema import ModelSettings
 from gateway.utils.flow import FlowQueue
+
+logger = logging.getLogger("gateway")
 
 Output: TypeAlias = Event | GatewayError
 OutputQueue: TypeAlias = FlowQueue[Output]
 
 
 class Worker:
-    def __init__(self, runner: Runner, settings: ModelSettings) -> None:
-        self._runner = runner
+    def __init__(
+        self, runner: Runner, settings: ModelSettings, store: SnapshotStore | None
+    ) -> None:
+        self._runner, self._store = runner, store
         self._deterministic = settings.deterministic
         self._watched = Watched(settings)
-        self._scheduler = Scheduler(runner, deterministic=self._deterministic)
+        self._watched_saving = Watched(settings, grace=SAVING_SECONDS)
+        self._scheduler = Scheduler(runner, store, deterministic=self._deterministic)
         self._scheduled: list[Request] = []
         # Guards the four below. The thread never holds it while the model runs.
         self._changed = threading.Condition()
@@ -85,9 +92,29 @@ class Worker:
                 requests, closing = self._read_changes(), self._closing
             with self._watched:
                 if closing:
+                    self._cancel_all()
                     self._fail(requests, shutting_down())
-                    return
+                    break
                 self._step(requests)
+        if self._store:
+            with self._watched_saving:
+                self._save_all(self._store)
+
+    def _cancel_all(self) -> None:
+        """Their prompts then count as finished, and are saved."""
+        with suppress(BaseException):
+            self._catch_up([])
+
+    def _save_all(self, store: SnapshotStore) -> None:
+        """The most recent prompts go first, since the time may run out."""
+        store.stop_writing_after(SAVING_SECONDS)
+        try:
+            while store.can_write and self._scheduler.swap_out_newest():
+                store.spill_newest()
+            while store.spill_newest():
+                pass
+        except BaseException:
+            logger.exception("Saving the prompts failed.")
 
     def _read_changes(self) -> list[Request]:
         if not self._is_stale:
@@ -123,7 +150,7 @@ class Worker:
         for sequence in range(self._runner.capacity.sequences):
             with suppress(BaseException):
                 self._runner.release(sequence)
-        self._scheduler = Scheduler(self._runner, deterministic=self._deterministic)
+        self._scheduler = Scheduler(self._runner, self._store, deterministic=self._deterministic)
         self._scheduled = []
 
     def _fail(self, requests: list[Request], error: GatewayError) -> None:

@@ -10,6 +10,7 @@ from gateway.errors import SettingError, StartupError
 from gateway.models.candidates import Candidates
 from gateway.models.defaults import Defaults
 from gateway.plugins.fields import PluginFields
+from gateway.prompt_cache.cache import PromptCache
 from gateway.settings.schema import ModelSettings
 
 logger = logging.getLogger("gateway")
@@ -24,8 +25,9 @@ class ModelPlan:
         settings: ModelSettings,
         backends: Mapping[str, Backend],
         fields: Mapping[str, PluginFields],
+        prompt_cache: PromptCache,
     ) -> None:
-        self._name = name
+        self._name, self._prompt_cache = name, prompt_cache
         self.settings = settings
         path = ("models", name)
         self.candidates = Candidates(settings, backends, path)
@@ -35,8 +37,12 @@ class ModelPlan:
     def load(self) -> Iterator[tuple[str, Generator]]:
         with self.open() as (backend, loaded), ExitStack() as stack:
             if isinstance(loaded, Runner):
+                store = None
+                if loaded.capacity.can_save and not self.settings.deterministic:
+                    opening = self._prompt_cache.open(self._name, loaded.fingerprint)
+                    store = stack.enter_context(opening)
                 with self._naming_errors():
-                    loaded = stack.enter_context(closing(Engine(loaded, self.settings)))
+                    loaded = stack.enter_context(closing(Engine(loaded, self.settings, store)))
             if loaded.tokenizer:
                 self.defaults.check_against(loaded.tokenizer)
             is_wanted = self.settings.model_defaults

@@ -36,7 +36,7 @@ Result: TypeAlias = Output | Iterator[Output] | list[Output]
 class Pipeline:
     """Loads a model, and frees it when it is closed, dropped, or Python exits. Thread-safe.
 
-    `settings` are a model's keys in the YAML file, and `plugins` is the file's section.
+    `settings` are a model's keys in the YAML file, and the other two are the file's sections.
     """
 
     def __init__(
@@ -44,13 +44,15 @@ class Pipeline:
         source: str | os.PathLike[str],
         *,
         plugins: Mapping[str, Any] | None = None,
+        prompt_cache: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         source = os.fspath(source)
         config = {"models": {name_of(source): {"source": source, **settings}}}
         for name in settings.keys() & {"lazy", "idle_seconds", "replicas"}:
             raise SettingError((name,), "a pipeline holds its model until it is closed.")
-        self._gateway = Core(validate_section(Settings, config | {"plugins": plugins or {}}, ()))
+        sections = {"plugins": plugins or {}, "prompt_cache": prompt_cache or {}}
+        self._gateway = Core(validate_section(Settings, {**config, **sections}, ()))
         isolate_models(self._gateway)
         self._host = Host(self._gateway)
         [self._model] = self._gateway.models

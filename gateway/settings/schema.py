@@ -109,6 +109,21 @@ class Limits(Section):
     request_seconds: float = Field(3600, gt=0, le=10**7)
 
 
+class PromptCacheSettings(Section):
+    memory_bytes: int | None = Field(None, ge=0)
+    disk: bool = True
+    directory: str | None = Field(None, min_length=1)
+    disk_bytes: int = Field(2**35, ge=0)
+    max_age_seconds: float = Field(86400, gt=0)
+
+    def parent_directory(self) -> Path:
+        return Path(os.path.expanduser(self.directory)) if self.directory else cache_directory()
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gateway"
+
+
 class Replicas(Section):
     min: int = Field(1, ge=0)
     max: int = Field(1, ge=1)
@@ -165,6 +180,7 @@ class ModelSettings(Section):
 class Settings(Section):
     server: ServerSettings = ServerSettings()
     limits: Limits = Limits()
+    prompt_cache: PromptCacheSettings = PromptCacheSettings()
     models: dict[str, ModelSettings] = Field(min_length=1)
     plugins: dict[str, bool | dict[str, Any]] = {}
 

@@ -13,7 +13,14 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from gateway.errors import KeyPath, SettingError, StartupError, suggest
 from gateway.settings.file import ConfigFile
-from gateway.settings.schema import DEFAULT_SOURCE, Limits, ModelSettings, ServerSettings, Settings
+from gateway.settings.schema import (
+    DEFAULT_SOURCE,
+    Limits,
+    ModelSettings,
+    PromptCacheSettings,
+    ServerSettings,
+    Settings,
+)
 from gateway.settings.section import validate_section
 
 logger = logging.getLogger("gateway")
@@ -42,6 +49,7 @@ class _Variables(BaseSettings):
 
     server: ServerSettings
     limits: Limits
+    prompt_cache: PromptCacheSettings
     models: dict[str, ModelSettings]
     plugins: dict[str, Any]
 

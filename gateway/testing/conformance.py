@@ -23,6 +23,8 @@ logger = logging.getLogger("gateway")
 SECONDS_FOR_A_CHECK = 600
 # Even exact backends sum in another order here and there.
 LEAST_TOLERANCE = 1e-5
+# Reading all of a model's own context can take hours, so that waits until it is asked for.
+LONGEST_BY_DEFAULT = 16384
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,13 @@ def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:
         logger.info("Logprobs count as equal within %g", tolerance)
         if isinstance(loaded, Runner):
             for each in runner_checks.checks_for(loaded):
-                yield _judged(each, partial(_on_driver, each, loaded), tolerance)
+                yield _judged(each, partial(_on_driver, each, loaded, plan.settings), tolerance)
         for whole in generator_checks.checks_for(loaded):
             run = partial(_on_generator, whole, loaded, plan.settings, loop)
             yield _judged(whole, run, tolerance)
         if isinstance(loaded, Runner):
             for each in capacity_checks.CHECKS:
-                yield _judged(each, partial(_on_driver, each, loaded), tolerance)
+                yield _judged(each, partial(_on_driver, each, loaded, plan.settings), tolerance)
 
 
 @contextmanager
@@ -107,8 +109,10 @@ def _judged(named: Callable[..., object], run: Callable[[Judge], None], toleranc
     return Result(name, "pass", "" if judge.largest is None else f"within {judge.largest:.1g}")
 
 
-def _on_driver(run: Callable[[Driver], None], runner: Runner, judge: Judge) -> None:
-    driver = Driver(runner, judge)
+def _on_driver(
+    run: Callable[[Driver], None], runner: Runner, settings: ModelSettings, judge: Judge
+) -> None:
+    driver = Driver(runner, judge, settings.context_length or LONGEST_BY_DEFAULT)
     driver.clear()
     run(driver)
     driver.verify()
@@ -130,5 +134,5 @@ def _on_generator(
     with closing(Engine(loaded, settings)) as engine:
         call(engine)
     if run is cancelling_frees_everything:
-        _on_driver(capacity_checks.fill, loaded, judge)
+        _on_driver(capacity_checks.fill, loaded, settings, judge)
     return None

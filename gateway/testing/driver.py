@@ -1,7 +1,9 @@
 """Drives a runner within its capacity, and holds each row against a lone reading of its tokens."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from gateway.backend import Feed, Runner
 from gateway.decoding.logits import Logits
@@ -10,11 +12,19 @@ from gateway.testing.judging import TEXT, Judge, NotApplicableError, require
 COMPARED_TOKENS = 10
 
 
+class Saved(NamedTuple):
+    tokens: list[int]
+    state: memoryview
+
+
 class Driver:
-    def __init__(self, runner: Runner, judge: Judge) -> None:
+    def __init__(self, runner: Runner, judge: Judge, longest: int | None = None) -> None:
+        """Where the context is over `longest` tokens, it uses only that much of the cache."""
         self.runner = runner
         self.judge = judge
         self.capacity = runner.capacity
+        if longest and self.capacity.context_length > longest:
+            self.capacity = replace(self.capacity, context_length=longest, tokens=longest)
         self.held: dict[int, list[int]] = {}
         self._text = runner.tokenizer.encode(TEXT, control=False)
         self._cursor = 0
@@ -69,6 +79,20 @@ class Driver:
             self.release(sequence)
             self.feed({sequence: kept}, logits=0)
 
+    def save(self, sequence: int) -> Saved:
+        return Saved(list(self.held[sequence]), _copied(self.runner.save(sequence)))
+
+    def restore(self, sequence: int, saved: Saved) -> None:
+        self.runner.restore(sequence, saved.state)
+        self.held[sequence] = list(saved.tokens)
+
+    def checkpoint(self, sequence: int) -> Saved:
+        return Saved(list(self.held[sequence]), _copied(self.runner.checkpoint(sequence)))
+
+    def roll_back(self, sequence: int, checkpoint: Saved) -> None:
+        self.runner.roll_back(sequence, len(checkpoint.tokens), checkpoint.state)
+        self.held[sequence] = list(checkpoint.tokens)
+
     def release(self, sequence: int) -> None:
         self.runner.release(sequence)
         self.held.pop(sequence, None)
@@ -117,3 +141,9 @@ class Driver:
             if not rest:
                 del pending[sequence]
         return feeds, histories
+
+
+def _copied(state: memoryview) -> memoryview:
+    """As it would come back from a file."""
+    require(isinstance(state, memoryview), f"a state is a {type(state).__name__}")
+    return memoryview(bytearray(state))

@@ -109,6 +109,7 @@ async def cached_equals_cold(client: Client) -> None:
     # A prompt that is scored is read in full.
     reread = await client.ask(_phrase(1, 9), scored=True)
     client.same(longer.tokens(), reread.tokens(), "a longer prompt")
+    client.same((await client.ask(_phrase(1, 6))).tokens(), cold.tokens(), "a shorter prompt")
 
 
 async def together_equals_alone(client: Client) -> None:

@@ -11,10 +11,15 @@ from gateway.decoding.arrays import Floats
 from gateway.decoding.draws import Draw
 from gateway.decoding.logits import Logits
 from gateway.decoding.penalties import Penalties
+from gateway.engine.checkpoints import has_checkpoints
 from gateway.generation import Sampling
 from gateway.images import Tile
 from gateway.testing.driver import Driver
 from gateway.testing.judging import TEXT, BreachError, NotApplicableError, require
+from gateway.testing.state_checks import (
+    restored_equals_recomputation,
+    rolled_back_equals_recomputation,
+)
 
 
 def tokens_spell_the_text(driver: Driver) -> None:
@@ -206,6 +211,10 @@ def images_are_read(driver: Driver) -> None:
             runner.forward([*[Feed(1, step, words[:1], 0)] * is_crowded, feed])
         if is_crowded:
             runner.fork(0, 2)
+        if is_crowded and runner.capacity.can_save:
+            state = runner.save(2)
+            runner.release(2)
+            runner.restore(2, state)
         return runner.forward([Feed(2 * is_crowded, 2 + tile.length, words[2:], 1)])[0]
 
     alone = read(rows, is_crowded=False)
@@ -251,5 +260,10 @@ CHECKS = [
 
 
 def checks_for(runner: Runner) -> list[Callable[[Driver], None]]:
-    further = {adapters_keep_apart: runner.adapters, images_are_read: runner.vision}
+    further = {
+        restored_equals_recomputation: runner.capacity.can_save,
+        rolled_back_equals_recomputation: has_checkpoints(runner.capacity),
+        adapters_keep_apart: runner.adapters,
+        images_are_read: runner.vision,
+    }
     return [*CHECKS, *(check for check, applies in further.items() if applies)]

@@ -91,6 +91,7 @@ class ScriptedRunner(Runner):
     """Tokens 0 to 255 are the bytes. An embedding row means the token that its values sum to."""
 
     tolerance = 0.0
+    fingerprint = "scripted"
 
     def __init__(
         self,
@@ -112,6 +113,8 @@ class ScriptedRunner(Runner):
         self.closed = False
         # A cell is a list of one token, so that forks share it by identity.
         self._cells: list[list[list[int]]] = [[] for _ in range(self.capacity.sequences)]
+        # With a window: the shortest length that each sequence can still be trimmed to.
+        self._shortest = [0] * self.capacity.sequences
 
     @property
     def fed(self) -> list[int]:
@@ -137,25 +140,56 @@ class ScriptedRunner(Runner):
             if feed.embeddings is not None:
                 assert feed.embeddings.shape == (len(new), self.capacity.embedding_width)
                 new = [round(float(row.sum())) for row in feed.embeddings]
+            self._leave_window(feed.sequence)
             cells += [[token] for token in new]
             assert len(cells) <= self.capacity.context_length
             tokens = [token for [token] in cells]
             ends = range(len(tokens) - feed.logits + 1, len(tokens) + 1)
             rows += [Logits(self.script(tokens[:end])) for end in ends]
-        if sum(map(len, self._cells)) > self.capacity.tokens:  # Counting exactly is slow.
-            assert self.cells_used <= self.capacity.tokens, "The cache is full."
+        self._check_room()
         return rows
 
     def fork(self, source: int, target: int) -> None:
         assert not self._cells[target]
         self._cells[target] = list(self._cells[source])
+        self._shortest[target] = self._shortest[source]
 
     def trim(self, sequence: int, length: int) -> None:
         assert self.capacity.can_trim
+        assert length >= self._shortest[sequence]
         del self._cells[sequence][length:]
+
+    def can_trim_to(self, sequence: int, length: int) -> bool:
+        return self.capacity.can_trim and length >= self._shortest[sequence]
 
     def release(self, sequence: int) -> None:
         self._cells[sequence].clear()
+        self._shortest[sequence] = 0
+
+    def save(self, sequence: int) -> memoryview:
+        assert self.capacity.can_save
+        return np.array(self._cells[sequence], np.int32).ravel().data
+
+    def state_size(self, sequence: int) -> int:
+        return 4 * len(self._cells[sequence])
+
+    def restore(self, sequence: int, state: memoryview) -> None:
+        assert not self._cells[sequence]
+        self._cells[sequence] = np.frombuffer(state, np.int32)[:, None].tolist()
+        self._leave_window(sequence)
+        self._check_room()
+
+    def checkpoint(self, sequence: int) -> memoryview:
+        assert self.capacity.can_save
+        return memoryview(zlib.crc32(self.save(sequence)).to_bytes(4))
+
+    def roll_back(self, sequence: int, length: int, checkpoint: memoryview) -> None:
+        cells, start = self._cells[sequence], max(length - (self.capacity.window or 0), 0)
+        cells[start:] = [[token] for [token] in cells[start:length]]
+        assert checkpoint == self.checkpoint(sequence), "It is another length's checkpoint."
+        self._shortest[sequence] = 0
+        self._leave_window(sequence)
+        self._check_room()
 
     def clock(self) -> float:
         return self._seconds
@@ -165,6 +199,14 @@ class ScriptedRunner(Runner):
 
     def close(self) -> None:
         self.closed = True
+
+    def _leave_window(self, sequence: int) -> None:
+        if self.capacity.window and len(self._cells[sequence]) > self.capacity.window:
+            self._shortest[sequence] = len(self._cells[sequence])
+
+    def _check_room(self) -> None:
+        if sum(map(len, self._cells)) > self.capacity.tokens:  # Counting exactly is slow.
+            assert self.cells_used <= self.capacity.tokens, "The cache is full."
 
 
 class ScriptedBackend:

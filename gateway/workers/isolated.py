@@ -13,6 +13,7 @@ from gateway.core import Core
 from gateway.errors import GatewayError, SettingError, StartupError
 from gateway.models.model import HostedModel
 from gateway.models.pool import unavailable
+from gateway.prompt_cache.store import SAVING_SECONDS
 from gateway.workers.client import ReplicaClient
 from gateway.workers.pipe import BlockingChannel, Channel, Verb
 from gateway.workers.process import ChildProcess
@@ -105,7 +106,7 @@ class IsolatedModel(ReplicaClient):
             self._channel.close()
 
     def close(self) -> None:
-        self._process.stop(EXIT_SECONDS)
+        self._process.stop(EXIT_SECONDS + SAVING_SECONDS)
 
     def _spawn(self) -> None:
         self._process = ChildProcess(self._log_format)

@@ -15,6 +15,7 @@ from gateway.errors import GatewayError, StartupError
 from gateway.settings.schema import Settings
 from gateway.workers.client import ReplicaClient
 from gateway.workers.protocol import Job, News, Started
+from gateway.workers.ray_router import ConversationRouter
 from gateway.workers.replica import Replica, settings_for_replica
 
 logger = logging.getLogger("gateway")
@@ -118,6 +119,7 @@ def deployed(settings: Settings, name: str) -> Iterator[tuple[str, Deployment]]:
             "target_ongoing_requests": replicas.target_requests,
         },
         max_ongoing_requests=model.max_requests,
+        request_router_config={"request_router_class": ConversationRouter},
         health_check_period_s=1,
         max_constructor_retry_count=2,
         # A replica that is no longer needed finishes what it has.

@@ -25,6 +25,9 @@ class Text(Cacheable):
     text: str
     citations: list[Any] = []
 
+    def as_part(self) -> Json:
+        return {"type": "text", "text": self.text, "cache_control": self.cache_control}
+
 
 class Source(RequestObject):
     type: Literal["base64", "url"]
@@ -139,8 +142,11 @@ class Message(RequestObject):
 def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterator[Json]:
     for at, message in enumerate(messages):
         _note_paths(message.content, f"messages[{at}]")
-    if instructions := BILLING_LINE.sub("", _joined(system)):
-        yield {"role": "system", "content": instructions}
+    if system and BILLING_LINE.match(system[0].text):
+        first = system[0].model_copy(update={"text": BILLING_LINE.sub("", system[0].text)})
+        system = [*[first] * bool(first.text), *system[1:]]
+    if _joined(system):
+        yield {"role": "system", "content": _parts(system)}
     # As at Anthropic, consecutive messages of one role are one turn.
     for role, turn in groupby(messages, lambda message: message.role):
         blocks = [block for message in turn for block in message.content]
@@ -174,16 +180,11 @@ def _note_paths(blocks: Sequence[Block], path: str) -> None:
 
 
 def _parts(blocks: Sequence[Block], opening: str = "") -> str | list[Json | Image]:
-    if not any(isinstance(block, Picture) for block in blocks):
+    is_marked = not opening and any(isinstance(it, Text) and it.cache_control for it in blocks)
+    if not is_marked and not any(isinstance(block, Picture) for block in blocks):
         return opening + _joined(blocks)
     parts: list[Json | Image] = [{"type": "text", "text": opening}] if opening else []
-    for block in blocks:
-        parts.append(
-            block.as_part()
-            if isinstance(block, Picture)
-            else {"type": "text", "text": _joined([block])}
-        )
-    return parts
+    return parts + [block.as_part() for block in blocks if isinstance(block, Text | Picture)]
 
 
 def _joined(blocks: Sequence[Block]) -> str:

@@ -1,4 +1,4 @@
-"""One model name over several models: by least load, with fallbacks, health checks and rests."""
+"""One model name over several models: by conversation and load, with fallbacks and rests."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from gateway import Gateway, Generation, Model, Outcome, SettingError, hookimpl
+from gateway import Affinity, Gateway, Generation, Model, Outcome, SettingError, hookimpl
 
 logger = logging.getLogger("gateway.routing")
 
@@ -38,6 +38,7 @@ class Routing:
         self._failures: Counter[str] = Counter()
         self._chosen_at: dict[str, int] = {}
         self._clock = count()
+        self._affinity = Affinity[str]()
 
     @hookimpl
     def gateway_model_names(self, configured: Sequence[str]) -> list[str]:
@@ -81,6 +82,11 @@ class Routing:
             return unwell, ranks[model.name], model.load, self._chosen_at.get(model.name, -1)
 
         in_turn = sorted((model for model in models if model.name in ranks), key=preference)
+        peers = [each for each in in_turn if preference(each)[:2] == preference(in_turn[0])[:2]]
+        if len(ranks) > len(tiers):  # Some tier has several replicas.
+            home = self._affinity.home(generation, {each.name: each.load for each in peers})
+            in_turn.sort(key=lambda model: model.name != home)
+            self._affinity.note(generation, in_turn[0].name)
         self._chosen_at[in_turn[0].name] = next(self._clock)
         return in_turn
 

@@ -30,7 +30,7 @@ def main():
             ids = [*ids, pipeline.model.generate_next_token(ids, CONFIG)]
         return ids[PROMPT_TOKENS:]
 
-    with Pipeline(flags.source, backend=flags.backend) as pipeline:
+    with Pipeline(flags.source, backend=flags.backend, prompt_cache={"disk": False}) as pipeline:
         workloads = {
             "generate": (NEW_TOKENS, lambda: whole(fresh_prompt())),
             "token by token": (NEW_TOKENS, lambda: loop(fresh_prompt())),

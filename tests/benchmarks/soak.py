@@ -17,7 +17,9 @@ def main():
     flags = parser.parse_args()
     logging.disable(logging.ERROR)
     model = float32(flags.source, flags.backend, threads=1)
-    with running(soak_config(model, request_seconds=120)) as client:
+    with running(
+        soak_config(model, request_seconds=120) | {"prompt_cache": {"disk": False}}
+    ) as client:
         soak = Soak(client, fault_rate=0.03, patience=2)
         for _ in range(2):
             outcomes = soak.run(1000, 64, kills=5)

@@ -9,7 +9,7 @@ import pytest
 from gateway import StartupError
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
 from tests.support.process import gateway_process
-from tests.support.server import Client, running, text_of, wait_until
+from tests.support.server import Client, running, text_of, user, wait_until
 from tests.support.upstream import answering, chunk, cut, listing, mock_upstream, stall, streaming
 
 ASK = {"model": "pool", "prompt": "Go"}
@@ -42,6 +42,33 @@ def remote(url):
 
 def served_by(client, times=1, **fields):
     return [client.reply(**ASK | fields)["model"] for _ in range(times)]
+
+
+def test_a_conversation_returns_to_its_replica_and_new_ones_spread(serve):
+    routing = {"routes": {"pool": [["fake", "b", "c"]]}}
+    client = serve(others={"b": {}, "c": {}}, plugins={"routing": routing})
+    system = {"role": "system", "content": "Be brief. " * 100}
+    chats = [[system, *user(f"Question {number}")] for number in range(4)]
+    homes = [client.reply(model="pool", messages=it, max_tokens=1)["model"] for it in chats]
+    assert homes == ["fake", "b", "c", "fake"]
+    for number in (2, 2, 0, 3, 1, 0):
+        chats[number] += [{"role": "assistant", "content": "Hm."}, *user("And then?")]
+        reply = client.reply(model="pool", messages=chats[number], max_tokens=1)
+        assert reply["model"] == homes[number]
+        usage = reply["usage"]
+        assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 40
+
+
+def test_a_conversation_leaves_a_replica_that_is_much_busier(fleet):
+    client, a, _ = fleet(["a", "b"])
+    long = {"prompt": "Once upon a time. " * 100}
+    assert served_by(client, 2, **long) == ["a", "a"]
+    with ExitStack() as streams:
+        for _ in range(5):
+            assert served_by(client, **long) == ["a"]
+            a.acts.append(streaming(chunk("x"), stall))
+            streams.enter_context(client.sdk.completions.create(**ASK | long, stream=True))
+        assert served_by(client, **long) == ["b"]
 
 
 def test_replicas_take_turns_and_a_busy_one_is_passed_over(fleet):

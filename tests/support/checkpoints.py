@@ -31,6 +31,9 @@ ARCHITECTURES = {
     "mamba": {"intermediate_size": 128},
     "rwkv": {"attention_hidden_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "bloom": {},
     "openai-gpt": {},
 }

@@ -36,29 +36,30 @@ def rewrite(source, target, add=lambda writer: None, **splitting):
 
 @cache
 def as_gguf(folder):
-    """A tiny Mamba, Gemma or MiniCPM, none of which the converter takes."""
+    """A tiny Mamba, Gemma, MiniCPM or Qwen 3.5, none of which the converter takes."""
     path, model = folder.with_suffix(".gguf"), Reference(folder).model
     config = model.config
     name = config.model_type.removesuffix("_text").replace("granite", "minicpm")
+    name = name.replace("3_5", "35")
     writer = gguf.GGUFWriter(path, name)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
-    {"mamba": _describe_mamba, "minicpm": _describe_minicpm}.get(name, _describe_gemma)(
-        writer, config
-    )
+    describers = {"mamba": _describe_mamba, "minicpm": _describe_minicpm, "qwen35": _describe_qwen}
+    describers.get(name, _describe_gemma)(writer, config)
     architecture = SimpleNamespace(vocabulary=config.vocab_size, family=name, has_vision=False)
     write_tokenizer(writer, folder, architecture)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):
             weight = -torch.exp(weight)
-        elif key.endswith("norm.weight") and name.startswith("gemma"):
-            weight = weight + 1
+        elif key.endswith("norm.weight") and name.startswith(("gemma", "qwen")):
+            weight = weight + ("linear_attn" not in key)
         elif key.endswith(("q_proj.weight", "k_proj.weight")) and name == "minicpm":
             half = config.hidden_size // config.num_attention_heads // 2
             weight = weight.view(-1, 2, half, config.hidden_size).transpose(1, 2).flatten(0, 2)
+        key = key.replace(".dt_bias", ".dt_proj.bias")
         target = names.get_name(key, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(target, weight.detach().squeeze().numpy())
     return finish(writer, path)
@@ -89,10 +90,28 @@ def _describe_minicpm(writer, config):
     writer.add_logit_scale(config.logits_scaling)
 
 
+def _describe_qwen(writer, config):
+    """With as many value heads as key heads, so that their order is transformers'."""
+    _describe_attention(writer, config)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_value_head_dim * config.linear_num_value_heads)
+    writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_dimension_count(rotated := config.head_dim // 4)
+    writer.add_rope_dimension_sections([rotated // 4, rotated // 8, rotated // 8, 0])
+
+
 def _describe_gemma(writer, config):
     _describe_attention(writer, config)
     writer.add_sliding_window(config.sliding_window)
-    writer.add_sliding_window_pattern(2)
+    writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     if config.model_type == "gemma2":
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
         writer.add_final_logit_softcapping(config.final_logit_softcapping)

@@ -17,6 +17,7 @@ import psutil
 from tests.support.server import Client
 
 COMMAND = [sys.executable, "-m", "gateway", "serve"]
+PROMPTS_VARIABLE = "GATEWAY_PROMPT_CACHE__DIRECTORY"
 
 
 @dataclass
@@ -30,9 +31,11 @@ class Process:
 
 
 @contextmanager
-def gateway_process(*arguments, **options):
+def gateway_process(*arguments, env=os.environ, **options):
+    """It has an empty disk tier of its own, unless it is in a test, which has one already."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
+        options["env"] = {PROMPTS_VARIABLE: folder, **env}
         with log.open("w") as file:
             popen = subprocess.Popen([*COMMAND, "--port", "0", *arguments], stderr=file, **options)
         try:

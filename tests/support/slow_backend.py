@@ -17,7 +17,7 @@ class Options(BaseModel):
 
 
 def load(settings, options):
-    runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32)
+    runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32, can_save=True)
     forward, runner.batches = runner.forward, deque(maxlen=1)
 
     def noting(feeds):

@@ -1,6 +1,6 @@
 """/v1/chat/completions"""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +15,7 @@ from gateway.generation import Chat, Generation
 from gateway.images import Image
 
 TEXT_PARTS = ("text", "refusal")
+BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
 
 
 def _join_parts(content: object) -> object:
@@ -36,6 +37,15 @@ def _join_parts(content: object) -> object:
         texts += gap, part[kind]
         gap = "\n"
     return "".join(texts)
+
+
+def _marked_texts(messages: list[Any]) -> Iterator[str]:
+    """Those of the parts after which the client wants a checkpoint."""
+    for message in messages:
+        for part in content if isinstance(content := message.get("content"), list) else ():
+            is_marked = isinstance(part, dict) and any(map(part.get, BREAKPOINT_KEYS))
+            if is_marked and isinstance(text := part.get("text"), str) and text:
+                yield text
 
 
 def _is_thought(part: object) -> bool:
@@ -101,6 +111,7 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
 
     _images: dict[str, Image] = {}
+    _marked: tuple[str, ...] = ()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -109,7 +120,7 @@ class ChatRequest(GenerationRequest):
             return handler(data)
         messages, images = set_images_apart(data["messages"])
         request = handler(data | {"messages": messages})
-        request._images = images
+        request._images, request._marked = images, tuple(_marked_texts(messages))
         return request
 
     def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
@@ -124,7 +135,8 @@ class ChatRequest(GenerationRequest):
             )
         opens = not continues and self.add_generation_prompt is not False
         messages = tuple(message.model_dump() for message in self.messages)
-        return [Chat(messages, opens, continues, self.chat_template_kwargs)]
+        variables = self.chat_template_kwargs
+        return [Chat(messages, opens, continues, variables, cache_breakpoints=self._marked)]
 
     def choice_opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}

@@ -36,6 +36,9 @@ class GenerationRequest(Sampling):
     cache_salt: str = Field(
         "", max_length=4096, description="Shares cached prefixes only with the same salt."
     )
+    prompt_cache_retention: str | None = Field(
+        None, description="`in_memory` keeps the prompt's state off the disk."
+    )
 
     @field_validator("max_tokens", mode="before")
     @classmethod
@@ -57,7 +60,10 @@ class GenerationRequest(Sampling):
         if self.max_completion_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": self.max_completion_tokens})
         shared = Generation("", self.model, sampling, self.dialect, fields)
-        shared = replace(shared, stream=self.stream, cache_scope=self.cache_salt)
+        on_disk = self.prompt_cache_retention not in ("in_memory", "in-memory")
+        shared = replace(
+            shared, stream=self.stream, cache_scope=self.cache_salt, cache_on_disk=on_disk
+        )
         return [replace(shared, prompt=prompt) for prompt in self.prompts()]
 
     @abstractmethod

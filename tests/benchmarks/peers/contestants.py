@@ -160,14 +160,14 @@ class Contestants:
         return Server(process.url, process.popen.pid)
 
 
-def start_llama_server(stack, given, gguf, options):
+def start_llama_server(stack, given, gguf, options, *, tuned=True):
     """`given` is the program's path, or the URL of one that is running."""
     if "://" in given:
         return LlamaServer(given)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [given, "-m", gguf, "--port", port, "-t", usable_cores(), "-c", CONTEXT]
-    command += ["-fa", "on", "--cache-ram", "0", *options]
+    command = [given, "-m", gguf, "--port", port, "-t", usable_cores(), *options]
+    command += ["-c", CONTEXT, "-fa", "on", "--cache-ram", "0"] if tuned else []
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = stack.enter_context(subprocess.Popen(map(str, command), **quiet))
     stack.callback(process.terminate)

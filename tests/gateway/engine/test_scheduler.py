@@ -3,95 +3,14 @@
 import copy
 import random
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from gateway import Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
-from gateway.decoding.branch import CoreBranch
-from gateway.decoding.default_search import SamplingSearch
-from gateway.engine.prompt import EncodedPrompt
-from gateway.engine.request import Request
+from gateway import Delta
 from gateway.engine.scheduler import Scheduler
-from gateway.engine.speculation import Speculation
-from gateway.plugins.attribution import AttributedDrafter
-from gateway.testing.scripted import END, TOKENIZER, ScriptedRunner, babble
-from gateway.text.detokenizer import Detokenizer
-from gateway_beam_search.search import Beams
-
-
-class WrongHints(LogitsProcessor):
-    """Names tokens that it does not enforce, so much of what is fed ahead must be rolled back."""
-
-    def forced(self):
-        return list(b"aaba")
-
-
-def make_request(
-    runner,
-    prompt,
-    *,
-    beams=False,
-    ahead=False,
-    score=False,
-    rows=False,
-    checkpoint=None,
-    request_id=None,
-    key="",
-    search=None,
-    **fields,
-):
-    sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
-    generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
-    generation = replace(generation, request_id=request_id or generation.request_id)
-    encoded = EncodedPrompt.of_tokens(list(prompt))
-    if rows:
-        encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
-    encoded = replace(encoded, checkpoint=checkpoint)
-    processors, capacity = [WrongHints()] * ahead, runner.capacity
-    root = CoreBranch(
-        encoded.keys, generation, TOKENIZER, Detokenizer([]), processors, sampling.max_tokens
-    )
-    if beams:
-        search = Beams(sampling.n, sampling, TOKENIZER, 1, False)
-    elif not search:
-        room = capacity.tokens - len(prompt)
-        search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
-    speculation = None
-    if ahead and not beams and capacity.can_trim:
-        drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"), TOKENIZER)
-        speculation = Speculation(drafter, generation)
-    request = Request(
-        generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation
-    )
-    request.key = key
-    return request
-
-
-def ended(request):
-    return bool(request.outbox) and isinstance(request.outbox[-1], Usage | Exception)
-
-
-def run(scheduler, *requests):
-    for request in requests:
-        scheduler.add(request)
-    finish(scheduler, *requests)
-
-
-def finish(scheduler, *requests):
-    for _ in range(5000):
-        if all(map(ended, requests)):
-            return
-        scheduler.step()
-    raise AssertionError("The scheduler makes no progress.")
-
-
-def outcome(request):
-    assert isinstance(request.outbox[-1], Usage), request.outbox[-1]
-    deltas = [event for event in request.outbox if isinstance(event, Delta)]
-    prompts = [event for event in request.outbox if isinstance(event, Prompt)]
-    return prompts, sorted(deltas, key=lambda delta: delta.index)
+from gateway.testing.scripted import END, ScriptedRunner, babble
+from tests.support.scheduling import ended, finish, make_request, outcome, run
 
 
 def sometimes_ending(tokens):
@@ -124,7 +43,7 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
         if not fields["score"] and chance.random() < 0.2:
             fields["rows"] = True
         if not can_trim:
-            fields["checkpoint"] = chance.randrange(len(prompt)) or None
+            fields["lasting"] = chance.randrange(len(prompt))
         if chance.random() < 0.25:
             fields |= {"beams": True, "n": 2, "max_tokens": chance.randint(1, 9)}
         else:
@@ -342,7 +261,7 @@ def test_cached_tokens_count_the_longest_prefix_that_can_be_reused(can_trim, exp
     scheduler = Scheduler(runner)
     cached = []
     for prompt in (b"0123456789", b"0123456789", b"01234xxxxx", b"0123456789 and on"):
-        request = make_request(runner, list(prompt), max_tokens=1)
+        request = make_request(runner, list(prompt), max_tokens=1, lasting=None if can_trim else 0)
         run(scheduler, request)
         cached.append(request.outbox[-1].cached_tokens)
     assert cached == expected
@@ -354,8 +273,8 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prompt():
     requests = [make_request(runner, [letter] * 100, max_tokens=1) for letter in b"abacab"]
     for request in requests:
         run(scheduler, request)
-    # "b" loses 50 tokens to "c", and a batch's worth more as "a" reads its last token again.
-    assert [request.outbox[-1].cached_tokens for request in requests] == [0, 0, 99, 0, 99, 40]
+    # "b" loses 50 tokens to "c".
+    assert [request.outbox[-1].cached_tokens for request in requests] == [0, 0, 99, 0, 99, 50]
 
 
 def test_beams_that_fill_the_cache_end_as_at_the_end_of_the_context():

@@ -228,7 +228,7 @@ def test_the_command_prints_a_table_and_exits_by_it(toy, tmp_path, capsys):
     assert main(arguments) == 0
     table = capsys.readouterr().out
     assert "\npass  batched equals alone" in table
-    assert table.endswith("17 passed, 0 failed, 0 skipped\n")
+    assert table.endswith("18 passed, 0 failed, 0 skipped\n")
     assert main([*arguments, "--tolerance", "1000"]) == 1
     assert "earlier tokens change less than the tolerance" in capsys.readouterr().out
 

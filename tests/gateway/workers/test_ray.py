@@ -13,7 +13,7 @@ from tests.support.plugins import SLOW_BACKEND
 from tests.support.process import on_local_ray
 from tests.support.replicas import SEEDED, the_api_is_the_same
 from tests.support.responses import whole
-from tests.support.server import COMPLETIONS, Client, text_of, wait_until, wait_until_still
+from tests.support.server import COMPLETIONS, Client, text_of, user, wait_until, wait_until_still
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +82,21 @@ def a_stored_response_goes_on_at_any_replica(fleet):
         assert response["usage"]["input_tokens"] > total
 
 
+def a_conversation_returns_to_its_replica(fleet):
+    chats = [user(f"{number} " * 50) for number in range(5)]
+    for turn in range(4):
+        for chat in chats:
+            usage = fleet.reply(messages=chat, max_tokens=1)["usage"]
+            fresh = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            assert not turn or fresh < 30
+            chat += [{"role": "assistant", "content": "Hm."}, *user("And?")]
+
+
 def test_two_replicas_behind_one_api(fleet, serve):
     """One test, so that one worker starts a cluster."""
     local = serve()
     the_api_is_the_same(fleet, local)
+    a_conversation_returns_to_its_replica(fleet)
     a_stored_response_goes_on_at_any_replica(fleet)
     a_disconnect_stops_the_replica(fleet)
     a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local)

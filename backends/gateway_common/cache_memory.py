@@ -1,0 +1,60 @@
+"""How many tokens of KV cache a model may take by default, given the memory that is free."""
+
+import math
+from dataclasses import dataclass
+
+from gateway import ModelSettings, memory_budget
+from gateway_common.sources import weight_bytes
+
+# Up to this many tokens, a cache may take all that is free. Beyond, it leaves room for others.
+USUAL_TOKENS = 16384
+FEWEST_TOKENS, STEP = 4096, 256
+MARGIN_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class CacheCost:
+    """In bytes."""
+
+    per_token: float
+    fixed: float = 0
+
+    def times(self, share: float) -> "CacheCost":
+        return CacheCost(self.per_token * share, self.fixed * share)
+
+    def tokens_within(self, size: float) -> int:
+        return int(min(max(size - self.fixed, 0) / max(self.per_token, 1), 2**30))
+
+
+@dataclass(frozen=True, order=True)
+class Room:
+    tokens: int
+    reason: str
+    """Why there are no more, for the log."""
+
+
+def room_on_host(cost: CacheCost) -> Room:
+    """A long context leaves half of the memory for saved prompts and for other programs."""
+    budget = memory_budget()
+    return _room(cost, budget.available, budget.spare, 1 / 2, "memory")
+
+
+def room_on_gpu(cost: CacheCost, free: int, share: float = 1) -> Room:
+    return _room(cost, free, free, share, "GPU memory")
+
+
+def _room(cost: CacheCost, available: int, spare: int, share: float, kind: str) -> Room:
+    needs = [need for each in memory_budget().other_models if (need := _need_of(each))]
+    margin = min(MARGIN_BYTES, available / 4)
+    usual = min(cost.tokens_within(available - margin), USUAL_TOKENS)
+    longest = cost.tokens_within((spare - margin - sum(needs)) * share / (len(needs) + 1))
+    tokens = max(usual, longest, FEWEST_TOKENS) // STEP * STEP
+    others = f", with {len(needs)} more to load" if needs else ""
+    each = f"a token takes {cost.per_token / 1e3:.0f} kB"
+    return Room(tokens, f"{available / 1e9:.1f} GB of {kind} is free{others}, and {each}")
+
+
+def _need_of(model: ModelSettings) -> float:
+    """Its weights may be widened as they load, and it needs a cache of its own."""
+    size = weight_bytes(model)
+    return math.inf if size is None else size and 2 * size + MARGIN_BYTES

@@ -1,0 +1,88 @@
+"""Makes the engine's requests, and drives a scheduler with them."""
+
+from dataclasses import replace
+
+from gateway import Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
+from gateway.decoding.branch import CoreBranch
+from gateway.decoding.default_search import SamplingSearch
+from gateway.engine.prompt import EncodedPrompt
+from gateway.engine.request import Request
+from gateway.engine.speculation import Speculation
+from gateway.plugins.attribution import AttributedDrafter
+from gateway.testing.scripted import TOKENIZER
+from gateway.text.detokenizer import Detokenizer
+from gateway_beam_search.search import Beams
+
+
+class WrongHints(LogitsProcessor):
+    """Names tokens that it does not enforce, so much of what is fed ahead must be rolled back."""
+
+    def forced(self):
+        return list(b"aaba")
+
+
+def make_request(
+    runner,
+    prompt,
+    *,
+    beams=False,
+    ahead=False,
+    score=False,
+    rows=False,
+    lasting=None,
+    forks=(),
+    request_id=None,
+    key="",
+    search=None,
+    **fields,
+):
+    sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
+    generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
+    generation = replace(generation, request_id=request_id or generation.request_id)
+    encoded = EncodedPrompt.of_tokens(list(prompt))
+    if rows:
+        encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
+    encoded = replace(encoded, lasting=len(prompt) - 1 if lasting is None else lasting, forks=forks)
+    processors, capacity = [WrongHints()] * ahead, runner.capacity
+    root = CoreBranch(
+        encoded.keys, generation, TOKENIZER, Detokenizer([]), processors, sampling.max_tokens
+    )
+    if beams:
+        search = Beams(sampling.n, sampling, TOKENIZER, 1, False)
+    elif not search:
+        room = capacity.tokens - len(prompt)
+        search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
+    speculation = None
+    if ahead and not beams and capacity.can_trim:
+        drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"), TOKENIZER)
+        speculation = Speculation(drafter, generation)
+    request = Request(
+        generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation
+    )
+    request.key = key
+    return request
+
+
+def ended(request):
+    return bool(request.outbox) and isinstance(request.outbox[-1], Usage | Exception)
+
+
+def run(scheduler, *requests):
+    for request in requests:
+        scheduler.add(request)
+    finish(scheduler, *requests)
+
+
+def finish(scheduler, *requests):
+    for _ in range(5000):
+        if all(map(ended, requests)):
+            return
+        scheduler.step()
+    raise AssertionError("The scheduler makes no progress.")
+
+
+def outcome(request):
+    assert isinstance(request.outbox[-1], Usage), request.outbox[-1]
+    deltas = [event for event in request.outbox if isinstance(event, Delta)]
+    prompts = [event for event in request.outbox if isinstance(event, Prompt)]
+    return prompts, sorted(deltas, key=lambda delta: delta.index)

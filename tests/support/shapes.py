@@ -1,0 +1,27 @@
+"""Random models in the three shapes that people run: plain attention, windowed and hybrid."""
+
+from tests.support.checkpoints import save_checkpoint
+
+SHAPES = {"plain": "llama", "windowed": "gemma3_text", "hybrid": "qwen3_5_text"}
+# As reasoning models' templates do, it shows only the thinking since the user last spoke.
+TEMPLATE = (
+    "{% set own = namespace(asked=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set own.asked = loop.index %}"
+    "{% endif %}{% endfor %}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{{ bos_token + m.role }}\n"
+    "{% if m.role == 'assistant' and loop.index > own.asked %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}{% set f = call.function %}"
+    '<tool_call>\n{"name": "{{ f.name }}", "arguments": '
+    "{{ f.arguments if f.arguments is string else f.arguments | tojson }}}\n</tool_call>"
+    "{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token }}assistant\n<think>{% endif %}"
+)
+
+
+def save_shape(folder, tokenizer, shape, *, window, **config):
+    tokenizer.chat_template = TEMPLATE
+    config = {"max_position_embeddings": 131072, **config}
+    config |= {"sliding_window": window} if shape == "windowed" else {}
+    return save_checkpoint(folder, tokenizer, SHAPES[shape], **config)
