@@ -7,4 +7,4 @@ models:
     options:
       quantization: q8_0
       gpu_layers: -1              # all of them
-      cache_tokens: 32768
+      cache_tokens: 32768         # room for four full contexts

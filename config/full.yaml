@@ -38,6 +38,13 @@ limits:
   header_seconds: 20
   request_seconds: 3600
 
+prompt_cache:
+  memory_bytes: 4294967296        # default: a quarter of the memory
+  disk: true
+  directory:                      # default: ~/.cache/gateway
+  disk_bytes: 34359738368
+  max_age_seconds: 86400
+
 models:
   smol:                           # the first model also answers to "default"
     source: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -45,7 +52,7 @@ models:
     backend: llama_cpp            # default: auto
     aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
     adapters: {}                  # name: a PEFT folder, a hub id or a GGUF file
-    context_length: 4096          # default: the model's own, up to 16384
+    context_length: 4096          # default: the model's own, if it fits
     max_requests: 256
     isolate: false                # true runs it in a process of its own
     watchdog_seconds: 300

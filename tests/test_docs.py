@@ -24,7 +24,7 @@ from gateway import Delta, Generation, ModelSettings, hookspecs
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.cli import main, parse_arguments
-from gateway.settings.schema import ApiKey, Limits, ServerSettings
+from gateway.settings.schema import ApiKey, Limits, PromptCacheSettings, ServerSettings
 from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
@@ -213,6 +213,7 @@ def test_the_example_backend_passes_the_suite_and_equals_transformers(tmp_path, 
     [
         (ServerSettings, "configuration"),
         (ModelSettings, "configuration"),
+        (PromptCacheSettings, "conversations"),
         (gateway_llama_cpp.Options, "backends"),
         (gateway_torch.Options, "backends"),
     ],

@@ -60,6 +60,8 @@ class Profile:
     no_top_k: int = 0
     takes_salt: bool = False
     """Whether `cache_salt` keeps its cached prefixes apart."""
+    takes_retention: bool = False
+    """Whether it keeps prompts on disk, unless `prompt_cache_retention` says otherwise."""
 
     def salted(self, scope: str) -> dict[str, str]:
         return {"cache_salt": scope} if scope and self.takes_salt else {}
@@ -77,6 +79,7 @@ PROFILES = {
             has_plugins=True,
             no_limit={"max_tokens": 2**31 - 1},
             takes_salt=True,
+            takes_retention=True,
             scores_prompts=True,
         ),
         Profile(
@@ -145,6 +148,7 @@ PROFILES = {
             top_logprobs=5,
             formats_completions=False,
             has_defaults=False,
+            takes_retention=True,
             chat_limit="max_completion_tokens",
         ),
         Profile("generic", OPENAI, top_logprobs=5, formats_completions=False),

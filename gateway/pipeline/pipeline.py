@@ -36,7 +36,7 @@ Result: TypeAlias = Output | Iterator[Output] | list[Output]
 class Pipeline:
     """Loads a model, and frees it when it is closed, dropped, or Python exits. Thread-safe.
 
-    `settings` are a model's keys in the YAML file, and the other two are the file's sections.
+    `settings` are a model's keys in the YAML file, but `plugins` and `prompt_cache` are sections.
     """
 
     def __init__(
@@ -44,10 +44,9 @@ class Pipeline:
         source: str | os.PathLike[str],
         *,
         plugins: Mapping[str, Any] | None = None,
-        prompt_cache: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        source = os.fspath(source)
+        source, prompt_cache = os.fspath(source), settings.pop("prompt_cache", None)
         config = {"models": {name_of(source): {"source": source, **settings}}}
         for name in settings.keys() & {"lazy", "idle_seconds", "replicas"}:
             raise SettingError((name,), "a pipeline holds its model until it is closed.")

@@ -214,6 +214,8 @@ class Attempt:
             current_request().count(
                 prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
             )
+            if usage.cached_tokens > 0:
+                current_request().count(cached_tokens=usage.cached_tokens)
             if usage.draft_tokens:
                 current_request().count(
                     draft_tokens=usage.draft_tokens,

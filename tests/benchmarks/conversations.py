@@ -33,7 +33,7 @@ GEMMA_3_12B_CACHE = {
 
 
 class Servers:
-    """Each has its default settings. The gateway's disk tier starts empty, and lasts as this does."""
+    """With default settings. The gateway's disk tier starts empty, and lasts as the stack does."""
 
     def __init__(self, llama_server, gguf, stack):
         self._llama_server, self._gguf = llama_server, gguf

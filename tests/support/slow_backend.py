@@ -12,12 +12,13 @@ from gateway.testing import ScriptedRunner
 
 class Options(BaseModel):
     delay: float = 0.01
+    capacity: dict = {}
     folder: Path | None = None
     """Each process notes its steps there, in a file named for its id."""
 
 
 def load(settings, options):
-    runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32, can_save=True)
+    runner = ScriptedRunner(delay=options.delay, sequences=32, batch_logits=32, **options.capacity)
     forward, runner.batches = runner.forward, deque(maxlen=1)
 
     def noting(feeds):

@@ -231,7 +231,8 @@ def test_the_commands_list_and_delete_saved_prompts(prompts_folder, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_process_saves_as_it_exits_and_a_killed_one_leaves_the_files_usable(isolate):
-    model = {"source": "m", "backend": "slow", "isolate": isolate, "options": {"delay": 0}}
+    options = {"delay": 0, "capacity": {"can_save": True}}
+    model = {"source": "m", "backend": "slow", "isolate": isolate, "options": options}
     found = []
     for ending in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
         with serving_process({"models": {"m": model}, "plugins": SLOW_BACKEND}) as client:
