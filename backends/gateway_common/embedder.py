@@ -23,6 +23,7 @@ from gateway import (
     Usage,
     Vectors,
 )
+from gateway_common.own_ids import require_own_ids
 from gateway_common.recipe import Recipe
 from gateway_common.reranker import (
     CHARACTERS_FOR_A_TOKEN,
@@ -115,14 +116,14 @@ class Embedder(Generator):
         most = self._context_length if most == -1 else most
         for at, given in enumerate(texts.inputs):
             param = f"input[{at}]" if len(texts.inputs) > 1 else "input"
+            if given and not isinstance(given, str):
+                require_own_ids(given, self.tokenizer, param)
             if most:
                 given = self._cut(given, most)
             if isinstance(given, str):
                 if self.tokenizer.exceeds(given, self._context_length):
                     raise self._wrong_length(param, f"{len(given)} characters")
                 inputs.append(self.tokenizer.read(given.lower() if self._lowercases else given))
-            elif problem := self.tokenizer.unknown_id(given):
-                raise RequestError(f"{param}: {problem}", param=param)
             else:
                 inputs.append(given)
             if not 0 < len(inputs[-1]) <= self._context_length:
@@ -131,13 +132,14 @@ class Embedder(Generator):
 
     def _cut(self, given: str | tuple[int, ...], most: int) -> str | tuple[int, ...]:
         """A text keeps the tokens that close it. Only its start is tokenised, however long."""
-        if not isinstance(given, str):
-            return given[:most]
         suffix = self.tokenizer.prompt_suffix
         if most <= len(self.tokenizer.prompt_prefix + suffix):
             raise RequestError(f"{TRUNCATE}: it leaves no room for text.", param=TRUNCATE)
-        start = given[: CHARACTERS_FOR_A_TOKEN * self._context_length]
-        ids = self.tokenizer.read(start.lower() if self._lowercases else start)
+        if isinstance(given, str):
+            start = given[: CHARACTERS_FOR_A_TOKEN * self._context_length]
+            ids = self.tokenizer.read(start.lower() if self._lowercases else start)
+        else:
+            ids = list(given)
         return (*ids[: most - len(suffix)], *suffix) if len(ids) > most else given
 
     def _wrong_length(self, param: str, size: str) -> RequestError:

@@ -14,7 +14,7 @@ from gateway_common.recipe import Recipe
 from gateway_common.reranker import Pair
 from gateway_llama_cpp.input_rows import as_entries, read_tables
 from gateway_llama_cpp.model import LoadedModel, place
-from gateway_llama_cpp.native import logger, metadata, take_errors
+from gateway_llama_cpp.native import metadata, take_errors
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.vocabulary import read_separator, read_suffix
 
@@ -94,14 +94,14 @@ class LlamaEmbedder(Embedder):
             or llama.llama_model_n_cls_out(handle) != 1
         ):
             raise StartupError("of rerankers, only cross-encoders with one output are served.")
+        if "cls.weight" not in (tables := read_tables(self._model.path)):
+            raise StartupError(
+                "the file lacks the reranker's pooler, which llama.cpp's converter leaves out, so "
+                "its scores would be wrong. Serve the checkpoint that it was made from."
+            )
         self.separator, self._width = read_separator(handle), 1
         if int(metadata(handle, "tokenizer.ggml.token_type_count") or 0) > 1:
             # llama.cpp adds the first segment's embedding to every token, a document's too.
-            tables = read_tables(self._model.path)
-            if "cls.weight" not in tables:  # llama.cpp's converter drops it.
-                logger.warning(
-                    "The file has no pooler, so its scores are poor. Serve the checkpoint."
-                )
             words, shift = (
                 tables["token_embd.weight"],
                 np.diff(tables["token_types.weight"]([0, 1]), axis=0),

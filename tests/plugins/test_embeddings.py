@@ -1,5 +1,6 @@
 """/v1/embeddings, against a plain forward pass of transformers."""
 
+import inspect
 import json
 import shutil
 
@@ -10,10 +11,13 @@ from huggingface_hub import snapshot_download
 from openai.types import CreateEmbeddingResponse
 from transformers import AutoModel, AutoTokenizer
 
-from gateway import StartupError
+from gateway import RequestError, StartupError
 from gateway.testing import check
+from gateway_common.own_ids import require_own_ids
+from gateway_common.vocabulary import load_tokenizer
 from tests.support import replies
 from tests.support.engines import in_front_of, serving
+from tests.support.reference import SMOL
 from tests.support.server import BACKENDS, error_in, float32, running, user
 from tests.support.upstream import answering, mock_upstream
 
@@ -77,7 +81,7 @@ def test_a_text_can_be_cut_as_transformers_cuts_it(minilm):
     assert (cut(128, text) == vectors(minilm, input=ids(128))).all()
     assert (cut(-1, text * 2000) == vectors(minilm, input=ids(256))).all()
     assert (cut(128, "Hello") == vectors(minilm, input="Hello")).all()
-    assert (cut(5, ids(128)) == vectors(minilm, input=ids(128)[:5])).all()
+    assert (cut(5, ids(128)) == vectors(minilm, input=ids(5))).all()
     with in_front_of(f"{minilm.url}/v1") as front:
         for client, count in (minilm, 2), (front, 128):
             response = client.http.post(PATH, json={"input": text, "truncate_prompt_tokens": count})
@@ -88,7 +92,29 @@ def test_ids_are_used_as_they_are(minilm):
     ids = minilm.http.post("/tokenize", json={"prompt": "Hello"}).json()["tokens"]
     assert ids == AutoTokenizer.from_pretrained(MINILM).encode("Hello")
     assert (vectors(minilm, input=ids) == vectors(minilm, input="Hello")).all()
-    assert len(vectors(minilm, input=[ids, ids[:1]])) == 2
+    assert len(vectors(minilm, input=[ids, ids])) == 2
+
+
+def test_openais_ids_are_refused_by_any_other_model(minilm):
+    def is_refused(client, ids=(9906, 1917)):  # "Hello world", as LangChain sends it.
+        response = client.http.post(PATH, json={"input": [ids]})
+        return response.status_code == 400 and "check_embedding_ctx_length=False" in response.text
+
+    with in_front_of(f"{minilm.url}/v1") as front:
+        assert (is_refused(minilm), is_refused(front)) == (True, True)
+    usual = answering(200, {"data": [{"index": 0, "embedding": [3, 4]}]})
+    for owner in ("vllm", "openai"):
+        with mock_upstream(usual=usual, owner=owner) as mock, in_front_of(mock.url) as client:
+            assert is_refused(client) == (not mock.seen) == (owner == "vllm")
+
+
+def test_a_tokenizer_that_frames_no_text_knows_a_long_one_by_its_spelling():
+    tokenizer, _ = load_tokenizer(SMOL, trust_remote_code=False)
+    require_own_ids(own := tokenizer.read(TEXTS[2]), tokenizer, "input")
+    foreign = AutoTokenizer.from_pretrained(MINILM).encode(inspect.getdoc(json))
+    for ids in (own[:5], foreign):
+        with pytest.raises(RequestError, match="another tokenizer"):
+            require_own_ids(ids, tokenizer, "input")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +123,7 @@ def test_ids_are_used_as_they_are(minilm):
         ({"input": ""}, "input"),
         ({"input": []}, "input"),
         ({"input": ["a", ""]}, "input[1]"),
-        ({"input": [[1], [30522]]}, "input[1]"),
+        ({"input": [[101, 102], [101, 30522, 102]]}, "input[1]"),
         ({"input": ["a", "a " * 255]}, "input[1]"),
         ({"input": "a", "dimensions": 385}, "dimensions"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),

@@ -6,7 +6,9 @@ import torch
 import yaml
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from gateway import StartupError
 from tests.support.engines import in_front_of
+from tests.support.gguf_files import copy_without
 from tests.support.pages import examples
 from tests.support.server import BACKENDS, error_in, running
 
@@ -104,3 +106,12 @@ def test_the_docs_embed_rerank_and_answer_in_a_schema(client, capsys):
     _, code = examples("docs/embeddings.md", "python")
     exec(code.replace("http://127.0.0.1:8000", client.url), {"__name__": "example"})
     assert capsys.readouterr().out == "The ferry leaves the harbour at 6.\nhour=6\n"
+
+
+def test_a_file_without_its_pooler_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    load(MARCO)
+    [converted] = tmp_path.rglob("*.gguf")
+    copy_without(converted, path := tmp_path / "a.gguf", {"cls.weight", "cls.bias"})
+    with pytest.raises(StartupError, match="lacks the reranker's pooler"):
+        load(path)

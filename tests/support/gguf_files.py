@@ -125,3 +125,19 @@ def finish(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def copy_without(source, path, names):
+    """The same file without those tensors."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if key != "general.architecture" and not key.startswith("GGUF."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.name not in names:
+            writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
