@@ -60,6 +60,13 @@ class Alternative:
     """False if the model was told to begin with it. Any other text then speaks for the answer."""
     ends_aside: tuple[str, ...] = field(default=(), kw_only=True)
     """Beginnings of the format that count within the aside too, and so end it."""
+    heads: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
+    """With these, a trigger in free text counts only if the text from it on is one of the keys.
+
+    White space is ignored, and the key's last word must end there. It is then read as its value.
+    """
+    placeholder: str = field(default="", kw_only=True)
+    """A word that stood for a head's last in the model's instructions, and that it may copy."""
 
 
 @dataclass(frozen=True)

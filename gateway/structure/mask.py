@@ -14,7 +14,7 @@ from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.generation import Generation
 from gateway.outline import Outline
 from gateway.structure.state import ParserState, Stage
-from gateway.structure.symbols import Symbols
+from gateway.structure.symbols import WORD, Symbols
 from gateway.text.tokenizer import Tokenizer
 
 
@@ -45,6 +45,8 @@ class OutlineProcessor(LogitsProcessor):
             return
         if self._is_bound(self._state):
             logits[:] = self._union(logits, branch)
+        elif (trial := self._state.trial) and trial.alternative.placeholder:
+            self._fill_in(trial.alternative.placeholder, logits)
         logits[self._forbidden(lambda token: logits[token] > -np.inf)] = -np.inf
 
     def advance(self, token: int) -> None:
@@ -66,7 +68,7 @@ class OutlineProcessor(LogitsProcessor):
 
     def forced(self) -> Sequence[int]:
         state = self._state
-        is_open = state.stage in (Stage.OPENING, Stage.GAP) or state.rests_of_frames()
+        is_open = state.stage in (Stage.OPENING, Stage.GAP, Stage.HEAD) or state.rests_of_frames()
         if len(self._live) == 1 and not is_open:
             return self._live[0].forced()
         return self._closing()
@@ -78,14 +80,15 @@ class OutlineProcessor(LogitsProcessor):
         return twin
 
     def _is_bound(self, state: ParserState) -> bool:
-        if state.stage in (Stage.ASIDE, Stage.ALTERNATIVE):
-            return state.stage is Stage.ALTERNATIVE
+        if state.stage in (Stage.ASIDE, Stage.HEAD, Stage.ALTERNATIVE):
+            return state.stage is Stage.ALTERNATIVE or state.has_head
         return not self._outline.allows_any_text
 
     def _grammars_at(self, state: ParserState) -> Sequence[LogitsProcessor]:
         """Those that apply from the start of a stage."""
-        if state.alternative:
-            return [self._unused[self._outline.alternatives.index(state.alternative)]]
+        tried = state.trial.alternative if state.trial and state.has_head else None
+        if begun := tried or state.alternative:
+            return [self._unused[self._outline.alternatives.index(begun)]]
         return self._unused if self._is_bound(state) else []
 
     def _union(self, logits: Floats, branch: Branch) -> Floats:
@@ -100,16 +103,29 @@ class OutlineProcessor(LogitsProcessor):
             _favour(allowed, np.minimum(own, allowed), logits)
         return allowed
 
+    def _fill_in(self, placeholder: str, logits: Floats) -> None:
+        """A model that would copy the placeholder means some head, so it gets the likeliest."""
+        rests = self._state.rests_of_heads()
+        if WORD.match(self._state.held[-1:]) or not any(all(map(WORD.match, it)) for it in rests):
+            return  # It is not where the last word begins.
+        real = list({token for rest in rests for token in self._leads_to(rest)})
+        if copying := list({*self._leads_to(placeholder)}.difference(real)):
+            allowed, heads = logits.copy(), np.full_like(logits, -np.inf)
+            allowed[copying], heads[real] = -np.inf, logits[real]
+            _favour(allowed, heads, logits)
+            logits[:] = allowed
+
+    def _leads_to(self, text: str) -> list[int]:
+        return [*self._symbols.beginnings_of(text), *self._symbols.starting_with(text)]
+
     def _beyond_grammars(self) -> tuple[list[int], list[int]]:
         """The tokens to take from what the grammars allow, and then those to add."""
         symbols, stage, rests = self._symbols, self._state.stage, self._state.rests_of_frames()
+        if stage is Stage.HEAD:
+            return [], symbols.words
         if stage is Stage.OPENING and self._aside_left != 0:
             rests.append(self._state.rest_of_aside_marker())
-        leads = [
-            token
-            for rest in filter(None, rests)
-            for token in (*symbols.beginnings_of(rest), *symbols.starting_with(rest))
-        ]
+        leads = [token for rest in filter(None, rests) for token in self._leads_to(rest)]
         if stage is Stage.GAP:
             # The gap takes line breaks for itself, so no grammar can judge a token that has them.
             breaks = symbols.beginnings_of("\n\n")
@@ -121,8 +137,9 @@ class OutlineProcessor(LogitsProcessor):
         state, symbols = self._state, self._symbols
         crossing = {token for marker in state.sought() for token in symbols.containing(marker)}
         crossing.update(*map(symbols.starting_with, state.awaited()))
+        crossing.update(*map(symbols.loosely_starting_with, state.rests_of_heads()))
         wrong = [token for token in crossing if is_allowed(token) and not self._can_cross(token)]
-        must_go_on = state.stage is Stage.ASIDE and not self._outline.allows_any_text
+        must_go_on = state.is_in_aside and not self._outline.allows_any_text
         return [*wrong, *self._end_tokens] if must_go_on else wrong
 
     def _can_cross(self, token: int) -> bool:
@@ -167,7 +184,9 @@ def outline_processor(
 ) -> OutlineProcessor:
     """`grammars` are in the order of the outline's `constraints`."""
     are_masks = all(isinstance(grammar, MaskProcessor) for grammar in grammars)
-    only_forbids = are_masks and not _prose_means_answer(generation.outline)
+    outline = generation.outline
+    favours = _prose_means_answer(outline) or any(it.placeholder for it in outline.alternatives)
+    only_forbids = are_masks and not favours
     return (OutlineMask if only_forbids else OutlineProcessor)(generation, tokenizer, grammars)
 
 

@@ -82,7 +82,7 @@ class OutputParser:
         for span, piece in zip(() if dropped else spans, pieces, strict=False):
             # An alternative keeps its control tokens, since they are its syntax.
             shown = token.visible or span.part != self._aside or not span.part
-            data[span.part] += piece if span.is_text and shown else b""
+            data[span.part] += (span.meaning or piece) if span.is_text and shown else b""
         answer = data.pop(None, b"")
         share = replace(token, bytes=answer, visible=token.visible and bool(answer))
         stopped = self._answer.push(share, may_stop=may_stop and bool(answer))

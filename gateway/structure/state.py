@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gateway.outline import Alternative, Outline
+from gateway.structure.heads import Heads
 from gateway.structure.symbols import to_symbols
 from gateway.text.detokenizer import overlap
 from gateway.text.tokenizer import Tokenizer
@@ -22,6 +23,8 @@ class Stage(Enum):
     START = auto()
     """An alternative may yet take the whole answer's place."""
     ANSWER = auto()
+    HEAD = auto()
+    """A trigger has come in free text, and may yet prove to be only text."""
     ALTERNATIVE = auto()
 
 
@@ -31,13 +34,24 @@ class Span(NamedTuple):
     """The name of the aside or the alternative."""
     is_text: bool = True
     """False for the aside's markers, and for padding."""
+    meaning: bytes | None = None
+    """What stands in the place of its text."""
+
+
+class Trial(NamedTuple):
+    alternative: Alternative
+    heads: Heads
+    otherwise: Stage
+    breaks: int
+    """Those held before the trigger. They are padding only if the alternative begins."""
 
 
 class ParserState:
     """Its state is immutable, so a shallow copy is a fork."""
 
     def __init__(self, outline: Outline, tokenizer: Tokenizer) -> None:
-        self._outline = outline
+        self._outline, self._tokenizer = outline, tokenizer
+        self._heads = {it.name: Heads(it.heads, tokenizer) for it in outline.alternatives}
         aside = outline.aside
         self._aside = aside.name if aside else None
         self._opening = to_symbols(aside.opening, tokenizer) if aside else ""
@@ -64,13 +78,16 @@ class ParserState:
         self.alternative: Alternative | None = None
         self.begun: str | None = None
         """If the last symbols ended the aside, its gap or a trigger: the text of what follows."""
+        self.trial: Trial | None = None
+        self.has_head = False
+        """Whether the trial has a whole head, so that all but more of its word would begin it."""
         self.held = ""
         """The symbols that may yet prove to be part of a marker."""
         self._breaks = MOST_BREAKS  # How many may still be dropped, at this stage's start.
 
     def read(self, symbols: str) -> list[Span]:
         """What the symbols that are now settled belong to, in order."""
-        self.held, self.begun = self.held + symbols, None
+        self.held, self.begun, self.has_head = self.held + symbols, None, False
         spans: list[Span] = []
         stage = None
         while stage is not self.stage:  # A frame leads to the gap, so it changes the stage too.
@@ -80,13 +97,20 @@ class ParserState:
 
     def flush(self) -> list[Span]:
         """At the reply's end, half a marker is text."""
-        if self.stage is Stage.ASIDE:
+        if self.is_in_aside:
             return [self._take(len(self.held), self._aside)]
         return [self._take(len(self.held), is_text=self._outline.may_answer)]
 
+    @property
+    def is_in_aside(self) -> bool:
+        return (self.trial.otherwise if self.trial else self.stage) is Stage.ASIDE
+
+    def rests_of_heads(self) -> list[str]:
+        return self.trial.heads.rests(self.held[self.trial.breaks :]) if self.trial else []
+
     def sought(self) -> list[str]:
         """The markers that count wherever they appear."""
-        if self.stage is Stage.ASIDE:
+        if self.is_in_aside:
             return [self._closing, *self._interruptions]
         return [] if self.stage is Stage.ALTERNATIVE else self._later
 
@@ -122,10 +146,11 @@ class ParserState:
                     self.stage = Stage.START
             case Stage.ASIDE:
                 yield self._take_breaks(self._aside)
-                if (marker := (yield from self._seek(self._aside))) == self._closing:
-                    yield self._pass(self._closing, self._aside)
+                marker, breaks = yield from self._seek(self._aside)
+                if marker == self._closing:
+                    yield self._pass(breaks + len(marker), self._aside)
                 elif marker:
-                    self._commit(self._interruptions[marker])
+                    yield from self._begin(self._interruptions[marker], breaks)
             case Stage.GAP:
                 yield self._take_breaks(None)
                 self.begun = self.held
@@ -133,10 +158,13 @@ class ParserState:
             case Stage.START:
                 yield from self._start()
             case Stage.ANSWER:
-                if (marker := (yield from self._seek(None))) and marker in self._frames:
-                    yield self._pass(marker, None)
+                marker, breaks = yield from self._seek(None)
+                if marker and marker in self._frames:
+                    yield self._pass(breaks + len(marker), None)
                 elif marker:
-                    self._commit(self._triggers[marker])
+                    yield from self._begin(self._triggers[marker], breaks)
+            case Stage.HEAD if self.trial:
+                yield from self._try(self.trial)
             case Stage.ALTERNATIVE if self.alternative:
                 yield self._take(len(self.held), self.alternative.name)
 
@@ -144,34 +172,56 @@ class ParserState:
         # Where every part has a frame, the aside may come after one, or come again.
         openings = [self._opening] if self._frames and self._opening else []
         if frame := next(filter(self.held.startswith, self._frames), None):
-            yield self._pass(frame, None)
+            yield self._pass(len(frame), None)
         elif any(map(self.held.startswith, openings)):
             yield self._take(len(self._opening), self._aside, is_text=False)
             self.stage, self._breaks = Stage.ASIDE, MOST_BREAKS
         elif trigger := next(filter(self.held.startswith, self._triggers), None):
-            self._commit(self._triggers[trigger])
+            yield from self._begin(self._triggers[trigger], 0)
         elif not _rests(self.held, [*self._triggers, *self._frames, *openings]):
             self.stage = Stage.ANSWER
 
-    def _pass(self, marker: str, part: str | None) -> Span:
+    def _pass(self, size: int, part: str | None) -> Span:
         self.stage, self._breaks = Stage.GAP, MOST_BREAKS
-        return self._take(len(marker), part, is_text=False)
+        return self._take(size, part, is_text=False)
 
-    def _seek(self, part: str | None) -> Generator[Span, None, str | None]:
-        """Settles the text before the first marker, and returns that marker if it is whole."""
+    def _seek(self, part: str | None) -> Generator[Span, None, tuple[str | None, int]]:
+        """Settles the text up to a marker. Returns that if whole, and the breaks before it."""
         held, markers = self.held, self.sought()
         found = [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]
         partial = max((overlap(held, marker) for marker in markers), default=0)
         start, marker = min(found, default=(len(held) - partial, None))
         breaks = min(start - len(held[:start].rstrip("\n")), MOST_BREAKS) if markers else 0
         yield self._take(start - breaks, part)
-        if marker:
-            yield self._take(breaks, part, is_text=False)
-        return marker
+        return marker, breaks
 
-    def _commit(self, alternative: Alternative) -> None:
-        self.stage, self.alternative = Stage.ALTERNATIVE, alternative
-        self.begun = self.held
+    def _begin(self, alternative: Alternative, breaks: int) -> Iterator[Span]:
+        if alternative.heads and (self.is_in_aside or self._outline.allows_any_text):
+            otherwise = Stage.ASIDE if self.is_in_aside else Stage.ANSWER
+            self.trial = Trial(alternative, self._heads[alternative.name], otherwise, breaks)
+            self.stage = Stage.HEAD
+        else:
+            yield self._take(breaks, self._aside if self.is_in_aside else None, is_text=False)
+            self.stage, self.alternative, self.begun = Stage.ALTERNATIVE, alternative, self.held
+
+    def _try(self, trial: Trial) -> Iterator[Span]:
+        symbols, part = self.held[trial.breaks :], self._aside if self.is_in_aside else None
+        if head := trial.heads.found_in(symbols):
+            self.begun = to_symbols(head.meaning, self._tokenizer) + symbols[head.size :]
+            self.has_head = head.size == len(symbols)
+            if not self.has_head:
+                name = trial.alternative.name
+                yield self._take(trial.breaks, part, is_text=False)
+                yield self._take(1, name)._replace(meaning=head.meaning.encode())
+                yield self._take(head.size - 1, name, is_text=False)
+                self.stage, self.alternative, self.trial = (
+                    Stage.ALTERNATIVE,
+                    trial.alternative,
+                    None,
+                )
+        elif not self.rests_of_heads():
+            yield self._take(trial.breaks + 1, part)
+            self.stage, self.trial = trial.otherwise, None
 
     def _take_breaks(self, part: str | None) -> Span:
         count = min(len(self.held) - len(self.held.lstrip("\n")), self._breaks)

@@ -3,14 +3,19 @@
 So a marker that has a token of its own is found only as that token, and a reply may quote it.
 """
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from itertools import islice, takewhile
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from gateway.text.tokenizer import Tokenizer
 
 BYTES = 256
+BLANKS = " \t\r\n"
+WORD = re.compile(r"[A-Za-z0-9_.-]")
+_NO_BLANKS = str.maketrans("", "", BLANKS)
 _KNOWN: WeakKeyDictionary[Tokenizer, "Symbols"] = WeakKeyDictionary()
 
 
@@ -43,9 +48,21 @@ class Symbols:
         prefixes = (symbols[:size] for size in range(1, len(symbols) + 1))
         return [self._tokens[prefix] for prefix in prefixes if prefix in self._tokens]
 
+    def loosely_starting_with(self, symbols: str) -> Iterator[int]:
+        """Where the tokens' white space does not count."""
+        return _starting_with(self._squeezed, symbols)
+
+    @cached_property
+    def words(self) -> list[int]:
+        """The tokens that would carry on a word."""
+        return [token for spelling, token in self._sorted if WORD.match(spelling)]
+
     def _starting_with(self, symbols: str) -> list[int]:
-        later = islice(self._sorted, bisect_left(self._sorted, (symbols,)), None)
-        return [token for _, token in takewhile(lambda it: it[0].startswith(symbols), later)]
+        return list(_starting_with(self._sorted, symbols))
+
+    @cached_property
+    def _squeezed(self) -> list[tuple[str, int]]:
+        return sorted((squeezed(spelling), token) for spelling, token in self._sorted)
 
     def _containing(self, symbols: str) -> list[int]:
         return [token for spelling, token in self._sorted if symbols in spelling]
@@ -57,6 +74,15 @@ class Symbols:
     @cached_property
     def _tokens(self) -> dict[str, int]:
         return dict(self._sorted)
+
+
+def _starting_with(spellings: list[tuple[str, int]], symbols: str) -> Iterator[int]:
+    later = map(spellings.__getitem__, range(bisect_left(spellings, (symbols,)), len(spellings)))
+    return (token for _, token in takewhile(lambda it: it[0].startswith(symbols), later))
+
+
+def squeezed(symbols: str) -> str:
+    return symbols.translate(_NO_BLANKS)
 
 
 def to_symbols(text: str, tokenizer: Tokenizer) -> str:

@@ -48,6 +48,11 @@ UNUSUAL: list[set[Change]] = [
 # Where one of two changes would do, it is not these.
 HARSH = (changes.instructions_from_the_user, changes.alternating)
 LABEL = re.compile(r"word\d+x")
+TOOL_LABEL = "word00x"
+KEY = {"key": {"type": "string", "description": "Any."}}
+PARAMETERS = {"type": "object", "properties": KEY, "required": ["key"]}
+FUNCTION = {"name": TOOL_LABEL, "description": "Any.", "parameters": PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 def find_changes(probe: Turns, render: Callable[[Turns], str]) -> Sequence[Change] | None:

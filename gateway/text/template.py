@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
@@ -19,7 +20,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from gateway.errors import RequestError
 from gateway.generation import Chat, Message
-from gateway.text.fitting import Change, apply, find_changes, probe_for
+from gateway.text.fitting import PROBE_TOOLS, TOOL_LABEL, Change, apply, find_changes, probe_for
+from gateway.text.quoted_tags import QuotedTags
 from gateway.text.turns import THOUGHTS, Turn, Turns, with_image_parts
 
 PLAIN_TEMPLATE = (
@@ -50,7 +52,8 @@ class ChatTemplate:
         self._template = environment.from_string(source)
         self._variables: dict[str, object] = {"tools": None, "documents": None, **variables}
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
-        self._has_bare_turns = self._thinks_in_parts = False
+        self._has_bare_turns = self._thinks_in_parts = self._shows_tools = self._shows_text = False
+        self._quoted = QuotedTags()
         self._known_shapes: dict[bytes, Sequence[Change]] = {}
         try:
             self.render(Chat((USER,)))
@@ -63,6 +66,11 @@ class ChatTemplate:
             self._thinks_in_parts = True
             self._thinks_in_parts = self._shows_thinking()
         self._known_shapes.clear()
+        self._shows_tools = TOOL_LABEL in self._try([USER], tools=PROBE_TOOLS)
+        thinking = {"role": "assistant", "content": "x", THOUGHTS[0]: "x"}
+        tagged = source + self._try([USER, thinking])
+        self._quoted = QuotedTags.of(tagged, lambda turns: self.render(Chat(tuple(turns))))
+        self._shows_text = TOOL_LABEL in self._try([USER | {"content": TOOL_LABEL}])
 
     def stops(self) -> list[str]:
         """Where turns are set apart by text alone, as RWKV's are, no token ends a reply."""
@@ -73,9 +81,12 @@ class ChatTemplate:
         turns = list(map(self._with_known_names, chat.messages))
         # The space after the mark shows whether the template strips the end of a message.
         mark = str(secrets.randbits(128)) if chat.continue_final_message else None
+        past = len(turns) - bool(mark)
+        turns[:past] = map(self._quoted.hide, turns[:past])
         if mark:
             turns[-1]["content"] += f"{mark} "
         text = self._render(apply(self._changes_for(turns, chat), turns), chat, marks)
+        text = self._quoted.reveal(text)
         if not mark:
             return text
         text, found, rest = text.rpartition(mark)
@@ -105,12 +116,28 @@ class ChatTemplate:
             repr((probe, switches, chat.add_generation_prompt)).encode()
         ).digest()
         if (known := self._known_shapes.get(shape)) is None:
-            if (known := find_changes(probe, partial(self._render, chat=chat))) is None:
-                return []  # This request's variables may be at fault, so it is not remembered.
+            if (known := find_changes(probe, partial(self._render_probe, chat=chat))) is None:
+                if self._shows_text:
+                    self._render(turns, chat)  # Its own refusal says more.
+                    message = "The model's chat template would leave out a part of this request."
+                    raise RequestError(message, param="messages")
+                return []
             if len(self._known_shapes) >= MOST_SHAPES:
                 self._known_shapes.clear()
             self._known_shapes[shape] = known
         return known
+
+    def _render_probe(self, turns: Turns, chat: Chat) -> str:
+        """Some templates put the tools into a turn that the chat may not have."""
+        if not (self._shows_tools and chat.template_kwargs.get("tools")):
+            return self._render(turns, chat)
+        chat = replace(chat, template_kwargs={**chat.template_kwargs, "tools": PROBE_TOOLS})
+        return text if TOOL_LABEL in (text := self._render(turns, chat)) else ""
+
+    def _try(self, turns: Turns, **variables: object) -> str:
+        with suppress(RequestError):
+            return self.render(Chat(tuple(turns), template_kwargs=variables))
+        return ""
 
     def _finished(self, turn: Turn) -> Turn:
         content, thought = turn["content"], turn.get(THOUGHTS[0])

@@ -89,6 +89,8 @@ class Tools:
             at_start=not format.trigger,
             has_preface=template.shows_tools,
             ends_aside=tuple(format.starts()) if format.trigger else (),
+            heads=_heads(format, offer),
+            placeholder="" if template.shows_tools else history.EXAMPLE.name,
             parser=partial(CallParser, format, shapes),
         )
         outline = replace(outline, alternatives=(*outline.alternatives, calls))
@@ -137,6 +139,12 @@ def _triggers(format: Format, offer: Offer, outline: Outline) -> tuple[str, ...]
     if outline.answer or format.needs_name:
         return tuple(start for it in offer.callable.values() for start in format.starts(it.name))
     return tuple(format.starts())
+
+
+def _heads(format: Format, offer: Offer) -> dict[str, str]:
+    """A model may only mention its tag, so a call begins once it names a tool on offer."""
+    each_tools = (format.heads(function.name) for function in offer.callable.values())
+    return {head: usual for heads in each_tools for head, usual in heads.items()}
 
 
 async def _report_calls(calls: Calls, events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:

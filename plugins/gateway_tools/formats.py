@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -74,6 +75,26 @@ class Format:
         """How the calls can begin: up to the name, or as far as this name settles them."""
         heads = (call.replace("{name}", name) if name else call for call in self.calls)
         return list({it + start_of(head): None for head in heads for it in self.openings})
+
+    def heads(self, name: str) -> dict[str, str]:
+        """The ways in which a model may write a call up to this name, each with the usual one."""
+        heads: dict[str, str] = {}
+        for opening, call in product(self.openings, self.calls):
+            before, _, after = call.partition("{name}")
+            head = opening + before + name
+            if PLACEHOLDER.search(before):  # An id comes first, so the key for that has to do.
+                head = (opening + start_of(before)).rstrip('": ')
+                if not head[-1:].isalnum():
+                    return {}
+            elif not self.trigger and after.startswith('"'):  # Any JSON may have a "name".
+                head += start_of(after).rstrip('": ')
+            own = self.trigger or ""
+            rest = head.removeprefix(own).lstrip()
+            for listed in {rest, rest.removeprefix("["), f"[{rest}"}:
+                spelt = listed.replace('"parameters', '"arguments'), listed.replace('"', "'")
+                heads |= {own + each: head for each in spelt}
+            heads |= {own + head: head, head: head}  # A small model may write its tag twice.
+        return heads
 
     def regex(self, pattern: str, **own: str) -> str:
         """What a pattern matches. `own` has the regular expressions for its other placeholders."""

@@ -10,6 +10,7 @@ from gateway_tools.formats import ANY_KEY, PLACEHOLDER, Format, start_of
 from gateway_tools.parameters import ITEM, OPENINGS, implied_nulls
 from gateway_tools.scanner import WORDS, Scanner, Waiting, escaped
 from gateway_tools.schemas import Option, Shape
+from gateway_tools.unique_keys import UniqueKeys
 
 WORD = re.compile(r"[\w.+-]{0,400}")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(?P<fraction>(\.[0-9]+)?([eE][+-]?[0-9]+)?)")
@@ -31,7 +32,7 @@ class CallParser:
         self._head, _, self._tail = (format.parameter or "").partition("{value}")
         self._ending = start_of(self._tail)
         self._scanner = Scanner(self._emit, has_bare_quotes=format.has_bare_quotes)
-        self._index = -1
+        self._index, self._keys = -1, UniqueKeys()
         self._news: dict[int, dict[str, Any]] = {}
         self._reading = self._calls()
 
@@ -147,7 +148,7 @@ class CallParser:
         return word if (yield from scanner.sees(self._ending, len(word))) else None
 
     def _emit(self, arguments: str) -> None:
-        if arguments:
+        if arguments := self._keys.feed(arguments):
             blank = {"index": self._index, "function": {"arguments": ""}}
             self._news.setdefault(self._index, blank)["function"]["arguments"] += arguments
 

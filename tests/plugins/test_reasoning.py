@@ -164,7 +164,9 @@ def test_a_token_that_runs_past_a_marker_must_fit_what_follows(agent, overshoot)
     client.say("<think>Hm</think", token, otherwise=b"{")
     assert both_ways(client, **SUM)[:2] == ("Hm", '{"sum": 43}')
     client.say("<tool_call", token)
-    assert [name for name, _ in both_ways(client, tools=[NOTE])[2]] == ["note"]
+    assert both_ways(client, tools=[NOTE])[1:3] == (f"<tool_call{overshoot}", [])
+    calls = both_ways(client, tools=[NOTE], tool_choice="required")[2]
+    assert [name for name, _ in calls] == ["note"]
 
 
 def test_of_an_effort_and_a_switch_the_requests_beats_the_models(agent):

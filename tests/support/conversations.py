@@ -9,9 +9,11 @@ from tests.support.schemas import record
 
 WORD = re.compile(r"w\d+q")
 TOOLS = [
-    tool(name, record(text={"type": "string", "description": "Any."}), description="Look.")
-    for name in ("look", "find")
+    tool(name, record(text={"type": "string", "description": "Any."}), description=f"w{at}q")
+    for at, name in enumerate(("look", "find"), 1000)
 ]
+# Templates look for these in a message, and some cut it there.
+TAGS = ["<think>", "</think>", "[/THINK]", "</seed:think>", "<channel|>", "<tool_response>"]
 
 
 def random_chat(chance):
@@ -19,7 +21,8 @@ def random_chat(chance):
     numbers = count()
 
     def word():
-        return f"w{next(numbers)}q"
+        quoted = f" `{chance.choice(TAGS)}` w{next(numbers)}q" if chance.random() < 0.3 else ""
+        return f"w{next(numbers)}q{quoted}"
 
     def content():
         return word() if chance.random() < 0.8 else [{"type": "text", "text": word()}]

@@ -25,6 +25,7 @@ TURNS = (
     "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
     "{{ raise_exception('No.') if (m.role == 'user') != (loop.index0 % 2 == 0) }}{% endfor %}"
 )
+CUT = "m.content.split('</think>')[-1] if m.role == 'assistant' else m.content"
 QUIRKS = {
     "one instruction": refusing("m.role == 'system' and not loop.first") + HERMES,
     "drops later instructions": leaving_out("m.role == 'system' and m is not sameas messages[0]"),
@@ -37,6 +38,9 @@ QUIRKS = {
     "drops text beside calls": HERMES.replace("m.content", "m.content if not m.tool_calls"),
     "arguments as text": template(HERMES_CALL.replace("f.arguments | tojson", "'' + f.arguments")),
     "content as parts": HERMES.replace("m.content", "m.content[0]['text'] + ''"),
+    "cuts at a tag": HERMES.replace("m.content", CUT),
+    "tools beside the user": "{% if 'user' not in messages | map(attribute='role') %}"
+    "{% set tools = none %}{% endif %}" + HERMES,
     "needs thinking": refusing("m.role == 'assistant' and m.thinking is undefined") + HERMES,
 }
 
@@ -69,6 +73,23 @@ def test_a_conversation_that_the_template_takes_is_not_changed(agent, quirk):
             assert ours(client, "default", {"messages": messages}) == expected
             compared += 1
     assert compared > 10
+
+
+def test_only_thinking_that_begins_a_past_answer_is_left_to_the_template(agent):
+    client = agent(QUIRKS["cuts at a tag"])
+    for said, shown in [
+        ("FIRST write `</think>` then LAST.", "FIRST write `</think>` then LAST."),
+        ("<think>Hm.</think>Write `</think>` last.", "Write `</think>` last."),
+    ]:
+        messages = [*user("Go"), {"role": "assistant", "content": said}, *user("On")]
+        assert f"assistant: {shown}<end>" in ours(client, "default", {"messages": messages})
+
+
+def test_a_chat_that_no_change_can_keep_whole_is_refused(agent):
+    client = agent("{{ messages[-1].content }}")
+    assert ours(client, "default", {"messages": user("Go")}) == "Go"
+    messages = [*user("Go"), {"role": "assistant", "content": "Yes."}, *user("On")]
+    assert "would leave out a part" in client.error(messages=messages)["message"]
 
 
 def test_a_thinking_part_is_past_thinking(agent):

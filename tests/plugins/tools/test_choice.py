@@ -35,7 +35,8 @@ def test_the_choice_is_enforced(agent):
     assert ask("required") == ask(allowing("required")) == ("", [("ping", "{}")], "tool_calls")
     client.say(CALL, "\n", CALL)
     assert ask(named("set_lamp")) == ("", [("set_lamp", ON)], "tool_calls")
-    assert ask(allowing("auto"))[1] == [("ping", "{}")]
+    assert ask(allowing("auto")) == (f"{CALL}\n{CALL}", [], "stop")
+    assert ask(allowing("required"))[1] == [("ping", "{}")]
     assert ask("none") == (f"{CALL}\n{CALL}", [], "stop")
     assert "set_lamp" not in client.runner.prompt
 
@@ -92,8 +93,8 @@ def test_a_stop_string_ends_the_text_and_never_a_call(agent):
 def test_a_call_that_is_cut_short_says_so(agent):
     client = agent(HERMES)
     client.say(CALL)
-    cut = both_ways(client, tools=[LAMP], max_tokens=CALL.index("state"))
-    assert cut == ("", "", [("set_lamp", '{"')], "length")
+    cut = both_ways(client, tools=[LAMP], max_tokens=CALL.index('on"'))
+    assert cut == ("", "", [("set_lamp", '{"state": "')], "length")
     assert both_ways(client, tools=[LAMP], max_tokens=4)[1:] == ("<too", [], "length")
     assert both_ways(client, tools=[LAMP], max_tokens=4, tool_choice="required")[1:3] == ("", [])
 

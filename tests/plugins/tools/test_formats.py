@@ -101,7 +101,7 @@ def test_calls_come_back_whole_and_streamed(agent, family, tokenizer):
     assert both_ways(client, tools=tools, tool_choice="required")[1:3] == ("", calls)
     assert both_ways(client, tools=tools, parallel_tool_calls=False)[2] == calls[:1]
     client.say(said.replace("note", "unknown", 1).replace("text", "other", 1))
-    [(name, arguments), *_] = both_ways(client, tools=[LAMP])[2]
+    [(name, arguments), *_] = both_ways(client, tools=[LAMP], tool_choice="required")[2]
     assert (name, json.loads(arguments)["state"] in ("on", "off")) == ("set_lamp", True)
 
 
