@@ -106,9 +106,10 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Gives each test an empty disk tier. As a hook, this comes before any fixture's server."""
-    folder = item.config._tmp_path_factory.getbasetemp() / "prompts" / uuid4().hex
-    os.environ[PROMPTS_VARIABLE] = str(folder)
+    """Gives each test empty stores. As a hook, this comes before any fixture's server."""
+    base = item.config._tmp_path_factory.getbasetemp()
+    os.environ[PROMPTS_VARIABLE] = str(base / "prompts" / uuid4().hex)
+    os.environ["XDG_STATE_HOME"] = str(base / "state" / uuid4().hex)
 
 
 @pytest.fixture

@@ -24,11 +24,12 @@ def serve(
 
     `config` is what a YAML file would hold. Unless it has `models`, the one model is `runner`, or
     else a scripted one, and answers to any name. `plugins` are used beside the installed ones.
-    No prompt is saved on disk, unless `config` has a `prompt_cache`.
+    No prompt or response is saved on disk, unless `config` has settings for them.
     """
     model = {"source": "runner", "backend": "scripted", "aliases": ["*"]}
     backend = ScriptedBackend(runner=runner or ScriptedRunner())
     config = {"models": {"scripted": model}, "prompt_cache": {"disk": False}, **(config or {})}
+    config["plugins"] = {"responses": {"path": ":memory:"}, **config.get("plugins", {})}
     with listening(make_gateway(config, {"scripted": backend, **(plugins or {})})) as (url, _):
         yield f"{url}/v1"
 

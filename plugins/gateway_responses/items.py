@@ -1,7 +1,9 @@
 """Input items: as a chat's messages, and as they are stored."""
 
+import hashlib
 import json
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -49,11 +51,14 @@ def _joined(pieces: list[str | Image]) -> str | list[Json | Image]:
 
 def as_listed(items: list[Json]) -> Iterator[Json]:
     """Items that `read_input` has taken, each with a type, a status and an id of its own."""
-    ids: set[str] = set()
+    ids, repeats = set[str](), Counter[str]()
     for item in items:
         kind, id = item.get("type") or "message", item.get("id")
-        if not isinstance(id, str) or len(id) > MOST_ID_LENGTH or id in ids:
-            id = new_id(kind)
+        while not isinstance(id, str) or len(id) > MOST_ID_LENGTH or id in ids:
+            # From its content, so that a history which is sent again is not stored again.
+            repeats[text := json.dumps(item)] += 1
+            digest = hashlib.sha256(f"{repeats[text]} {text}".encode()).hexdigest()
+            id = f"{ID_PREFIXES[kind]}_{digest[:32]}"
         ids.add(id)
         listed = {**item, "type": kind, "id": id, "status": item.get("status") or "completed"}
         if kind == "message" and isinstance(text := item["content"], str):
