@@ -20,7 +20,7 @@ from uuid import uuid4
 from gateway.backend import Backend, Generator, Runner
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
-from gateway.generation import Generation
+from gateway.generation import CacheIsolation, Generation
 from gateway.models.budget import loading
 from gateway.models.model import HostedModel, Model
 from gateway.models.plan import ModelPlan
@@ -68,6 +68,11 @@ class Gateway(ABC):
         """The `models` of the current request's API key. None if it may use all."""
         key = current_request().key
         return key.models if key else None
+
+    def may_monitor(self) -> bool:
+        """Whether the current request's API key has `metrics: true`."""
+        key = current_request().key
+        return bool(key and key.metrics)
 
     def require_admin(self) -> None:
         """Refuses the current request, unless it is an admin's."""
@@ -153,7 +158,11 @@ class Core(Gateway):
         scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
         adapter = self.registry.adapter(generation.model, context.key)
         scope = f"{scope}/{adapter}" if adapter else scope
-        generation = replace(generation, cache_scope=scope, adapter=adapter)
+        by_key = len(server.api_keys) > 1 and not server.share_cache
+        isolation: CacheIsolation = "salt" if generation.cache_scope else "key" if by_key else None
+        generation = replace(
+            generation, cache_scope=scope, cache_isolation=isolation, adapter=adapter
+        )
         models = await self._choose(generation)
         if generation.images:
             generation = await with_image_data(generation, self.settings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 from uuid import uuid4
 
 import numpy as np
@@ -103,6 +103,7 @@ class Texts:
 
 
 AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Texts
+CacheIsolation: TypeAlias = Literal["salt", "key"] | None
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,5 @@ class Generation:
     """By the mark that stands for each in the text of a chat's messages."""
     cache_on_disk: bool = True
     """False if its state may be kept only in memory."""
+    cache_isolation: CacheIsolation = None
+    """Why its `cache_scope` matters: the request has a salt, or there are other API keys."""

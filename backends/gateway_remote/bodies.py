@@ -40,6 +40,8 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
         body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
     body |= _limit(generation, profile) | _reporting(generation, profile)
     body |= profile.salted(generation.cache_scope)
+    if generation.cache_isolation and not profile.takes_salt:
+        body |= profile.uncached
     if profile.takes_retention and not generation.cache_on_disk:
         body["prompt_cache_retention"] = "in_memory"
     translate_format(body, profile.name, profile.translates)

@@ -27,11 +27,12 @@ from gateway_common.architecture import read_architecture
 from gateway_remote import token_events
 from gateway_remote.bodies import write_body
 from gateway_remote.detection import Peer, detect
+from gateway_remote.ollama import within_context
 from gateway_remote.options import Options
 from gateway_remote.replies import ReplyReader
 from gateway_remote.rows import Rows
 from gateway_remote.upstream import Upstream
-from gateway_remote.vectors import embed, rerank
+from gateway_remote.vectors import check_ids, embed, rerank
 
 logger = logging.getLogger("gateway.remote")
 
@@ -123,8 +124,11 @@ class Remote(Generator):
         self, generation: Generation, decoding: Decoding, peer: Peer
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         if isinstance(generation.prompt, Texts):
+            check_ids(generation.prompt, peer, self.tokenizer)
             ask = embed if generation.prompt.query is None else rerank
             return aclosing(ask(generation.prompt, generation.native, peer, self._upstream))
+        if generation.cache_isolation == "salt" and not peer.profile.takes_salt:
+            raise UnsupportedError("cache_salt", "the server cannot keep cached prefixes apart")
         if not self.steps(generation, decoding):
             return self._pass_on(generation, peer)
         if not self._stepper:
@@ -138,8 +142,11 @@ class Remote(Generator):
     ) -> AsyncIterator[AsyncIterator[Event]]:
         path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
         reader = ReplyReader(generation, peer.profile, self._upstream)
+        body = write_body(generation, peer)
+        if peer.profile.name == "ollama":
+            body = await within_context(body, self._upstream)
         async with (
-            self._upstream.call(path, write_body(generation, peer)) as response,
+            self._upstream.call(path, body) as response,
             aclosing(reader.events(response)) as events,
         ):
             yield events

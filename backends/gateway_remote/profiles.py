@@ -60,6 +60,8 @@ class Profile:
     no_top_k: int = 0
     takes_salt: bool = False
     """Whether `cache_salt` keeps its cached prefixes apart."""
+    uncached: Mapping[str, Any] = field(default_factory=dict)
+    """Without a salt: what keeps a request from reusing any other's prefix."""
     takes_retention: bool = False
     """Whether it keeps prompts on disk, unless `prompt_cache_retention` says otherwise."""
 
@@ -67,7 +69,12 @@ class Profile:
         return {"cache_salt": scope} if scope and self.takes_salt else {}
 
     def adding(self, fields: Set[str]) -> "Profile":
-        return replace(self, honours=self.honours | fields, translates=self.translates - fields)
+        return replace(
+            self,
+            honours=self.honours | fields,
+            translates=self.translates - fields,
+            takes_salt=self.takes_salt or "cache_salt" in fields,
+        )
 
 
 PROFILES = {
@@ -119,6 +126,7 @@ PROFILES = {
             counts_each_choice=True,
             formats_completions=False,
             hides_partial_tokens=True,
+            uncached={"cache_prompt": False},
             renames={"repetition_penalty": "repeat_penalty"},
             # Its own order has the temperature last, and its penalties see only 64 tokens.
             always={

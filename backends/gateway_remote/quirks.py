@@ -44,6 +44,11 @@ def _for_ollama(body: dict[str, Any]) -> None:
         raise UnsupportedError("parallel_tool_calls", "the server cannot be held to one call")
     if choice == "none":
         del body["tools"]
+    if "messages" in body:
+        body["messages"] = [
+            {"reasoning": it["reasoning_content"], **it} if "reasoning_content" in it else it
+            for it in body["messages"]
+        ]
     if "seed" in body:
         body["seed"] %= 2**31  # -1 asks for a random seed.
     body["top_p"] = max(body["top_p"], 1e-9)  # In completions it takes 0 for 1.

@@ -1,6 +1,6 @@
 """One step over the network: the likeliest tokens after a prompt, as a row of logits."""
 
-from collections import Counter
+from collections import Counter, deque
 
 from gateway import Decoding, Generation, Token, Tokenizer, TopLogits, UnsupportedError
 from gateway_remote import token_events
@@ -22,6 +22,7 @@ class Rows:
             if counts[piece] == 1 and piece and REPLACEMENT not in piece
         }
         self._letter = tokenizer.encode("a", control=False)[0]
+        self._sent = deque[int](maxlen=4096)
 
     def check(self, generation: Generation, decoding: Decoding, peer: Peer) -> None:
         """Refuses, before it begins, what the server's top logprobs cannot serve exactly."""
@@ -48,6 +49,9 @@ class Rows:
         profile, most = peer.profile, peer.profile.top_logprobs
         body = {"model": peer.model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
         body |= {**profile.when_stepping, **profile.salted(scope)}
+        if scope and not profile.takes_salt and hash((scope, *tokens[:-1])) not in self._sent:
+            body |= profile.uncached  # Only a search's later steps reuse a prefix: their own.
+        self._sent.append(hash((scope, *tokens)))
         if token_events.FIELD in profile.honours:
             body[token_events.FIELD] = {"logprobs": most}
         else:

@@ -35,6 +35,10 @@ class PassingError(GatewayError):
     """One that may be gone a moment later."""
 
 
+class MissingRouteError(GatewayError):
+    """The server answered 404."""
+
+
 class Upstream:
     def __init__(self, source: str, options: Options) -> None:
         self._base = base = _parse_url(source)
@@ -159,6 +163,9 @@ class Upstream:
             return self.refusal(body)
         if status in (401, 403):
             return self.failure("refused this gateway's key", status)  # Its reply may quote it.
+        if status == 404:
+            message = self._report("answered 404", body)
+            return MissingRouteError(message, code="upstream_error", status=502)
         if status not in WORTH_RETRYING:
             return self.failure(f"answered {status}", body)
         return PassingError(

@@ -1,16 +1,21 @@
 """Embeddings and rankings from a server."""
 
 import base64
+import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from gateway import Event, Texts, Vectors
+from gateway import Event, Texts, Tokenizer, Usage, Vectors
+from gateway_common.own_ids import require_own_ids
 from gateway_remote.detection import Peer
+from gateway_remote.ollama import embed_whole
 from gateway_remote.upstream import Upstream
 from gateway_remote.wire import Counts
+
+OPENAI_MODEL = re.compile(r"text-embedding-(3-|ada-)")
 
 
 class Row(BaseModel):
@@ -24,10 +29,23 @@ class Rows(BaseModel):
     usage: Counts = Counts()
 
 
+def check_ids(texts: Texts, peer: Peer, tokenizer: Tokenizer | None) -> None:
+    """Clients send OpenAI's ids, which suit only its models. A gateway checks for itself."""
+    if peer.profile.name in ("openai", "gateway") or OPENAI_MODEL.search(peer.model):
+        return
+    for at, given in enumerate(texts.inputs):
+        if not isinstance(given, str):
+            require_own_ids(given, tokenizer, f"input[{at}]" if len(texts.inputs) > 1 else "input")
+
+
 async def embed(
     texts: Texts, native: Mapping[str, Any], peer: Peer, upstream: Upstream
 ) -> AsyncGenerator[Event, None]:
     body = {"model": peer.model, "input": texts.inputs, "encoding_format": "base64", **native}
+    if peer.profile.name == "ollama" and (whole := await embed_whole(body, upstream)):
+        yield Vectors(np.array(whole.embeddings, np.float32))
+        yield Usage(whole.prompt_eval_count)
+        return
     async with upstream.call("embeddings", body) as response:
         content = await upstream.read(response)
     try:

@@ -56,7 +56,7 @@ def run(flags: Namespace) -> int:
     try:
         if not flags.input.is_file():  # It is read twice, which a pipe cannot be.
             raise StartupError(f"there is no file {flags.input}.")
-        wanted = {line.id for line in read_lines(flags.input)}
+        wanted = {line.id: line.custom_id for line in read_lines(flags.input)}
         with (
             configured(flags) as gateway,
             resuming(flags.output, wanted) as (output, done),
@@ -82,11 +82,11 @@ def run(flags: Namespace) -> int:
 
 def _pending(path: Path, done: dict[str, bool]) -> Iterator[tuple[Json, BatchRequest | None]]:
     """Each result so far, with its request unless the line is bad."""
-    names: set[str] = set()
     for line in read_lines(path):
-        result: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+        name = None if line.is_repeat else line.custom_id
+        result: Json = {"id": line.id, "custom_id": name, "response": None, "error": None}
         try:
-            request = _read(line, result, names)
+            request = _read(line)
         except RequestError as error:
             result["error"] = {"code": "invalid_line", "message": f"Line {line.number}: {error}"}
             request = None
@@ -94,19 +94,16 @@ def _pending(path: Path, done: dict[str, bool]) -> Iterator[tuple[Json, BatchReq
             yield result, request
 
 
-def _read(line: Line, result: Json, names: set[str]) -> BatchRequest:
+def _read(line: Line) -> BatchRequest:
     try:
         data = from_json(line.text, allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"it is not JSON in UTF-8: {error}.") from None
-    if isinstance(data, dict) and isinstance(data.get("custom_id"), str):
-        result["custom_id"] = data["custom_id"]
     request = validate_request(BatchRequest, data)
     if request.body.get("stream"):
         raise RequestError("body.stream: a batch has only whole replies.")
-    if request.custom_id in names:
-        raise RequestError("custom_id: an earlier line has the same.")
-    names.add(request.custom_id)
+    if line.is_repeat:
+        raise RequestError(f"custom_id: an earlier line has {request.custom_id!r} too.")
     return request
 
 

@@ -4,48 +4,79 @@ import codecs
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+from pydantic_core import from_json
 
 from gateway.errors import StartupError
 
+logger = logging.getLogger("gateway")
+
 PREFIX = "batch_req_"
 LINE_START = f'{{"id":"{PREFIX}'.encode()
+Wanted: TypeAlias = Mapping[str, str | None]
+"""Each line's `custom_id`, by its `id`."""
 
 
 class Line(NamedTuple):
     number: int
     id: str
-    """From its text, so that it is the same after other lines are added or mended."""
+    """From its content, so that it is the same after other lines are added or mended."""
     text: bytes
+    custom_id: str | None
+    is_repeat: bool
+    """Whether an earlier line has that `custom_id`."""
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    seen = Counter[str]()
+    seen = Counter[str | bytes]()
     with path.open("rb") as file:
         for number, raw in enumerate(file, 1):
             if number == 1 and raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise StartupError(f"{path} is UTF-16. Save it as UTF-8.")
             if text := raw.removeprefix(codecs.BOM_UTF8).strip():
-                seen[digest := hashlib.sha256(text).hexdigest()[:24]] += 1
-                yield Line(number, f"{PREFIX}{digest}_{seen[digest]}", text)
+                content, name = _identify(text)
+                digest = hashlib.sha256(content).hexdigest()[:24]
+                seen[key := content if name is None else name] += 1
+                id = f"{PREFIX}{digest}_{seen[key]}"
+                yield Line(number, id, text, name, name is not None and seen[key] > 1)
+
+
+def _identify(text: bytes) -> tuple[bytes, str | None]:
+    """A line without its own spacing, and its `custom_id`."""
+    try:
+        data = from_json(text)
+    except ValueError:
+        return text, None
+    name = data.get("custom_id") if isinstance(data, dict) else None
+    return json.dumps(data).encode(), name if isinstance(name, str) else None
 
 
 @contextmanager
-def resuming(path: Path, wanted: Set[str]) -> Iterator[tuple[BinaryIO, dict[str, bool]]]:
+def resuming(path: Path, wanted: Wanted) -> Iterator[tuple[BinaryIO, dict[str, bool]]]:
     """The output to append to, and whether each request that it has a result for succeeded."""
     if path.exists() and not path.is_file():
         raise StartupError(f"{path} must be an ordinary file, since a later run reads it.")
     with _locked(path) as output:
-        done, stale = _review(output, wanted)
+        done, stale, replaced = _review(output, wanted)
         if not stale:
             yield output, done
             return
+        if replaced:
+            with _locked(earlier := Path(f"{path}.replaced")) as file:
+                shutil.copymode(path, earlier)
+                file.writelines(replaced)
+                file.flush()
+                os.fsync(file.fileno())
+            message = "%d answered lines have changed. Their old answers are now in %s."
+            logger.warning(message, len(replaced), earlier)
         # A copy takes its place, so that a kill in the meantime loses nothing.
         with _locked(copy := Path(f"{path.resolve()}.partial")) as mended:
             mended.truncate(0)
@@ -68,10 +99,14 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def _review(output: BinaryIO, wanted: Set[str]) -> tuple[dict[str, bool], set[int]]:
-    """Also the lines to drop: one that a kill cut short, and errors that may no longer hold."""
+def _review(output: BinaryIO, wanted: Wanted) -> tuple[dict[str, bool], set[int], list[bytes]]:
+    """Also the places of the lines to drop, and those of them that answer a line since changed.
+
+    The others are one that a kill cut short, and errors that may no longer hold.
+    """
     foreign = StartupError(f"{output.name} has other lines than this input's. Name a new file.")
     done, stale, has_others = dict[str, bool](), set[int](), False
+    names, replaced = set(wanted.values()), list[bytes]()
     output.seek(0)
     for at, raw in enumerate(output):
         if not (raw.startswith(LINE_START) or LINE_START.startswith(raw.strip())):
@@ -89,6 +124,9 @@ def _review(output: BinaryIO, wanted: Set[str]) -> tuple[dict[str, bool], set[in
             done[result["id"]] = not result.get("error")
         else:
             has_others = True
+            if result.get("custom_id") in names:
+                stale.add(at)
+                replaced.append(raw)
     if has_others and not done:
         raise foreign
-    return done, stale
+    return done, stale, replaced

@@ -1,7 +1,7 @@
 """A model, as hooks see it."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -37,12 +37,12 @@ class Model:
         """It may be "auto" until the model has been loaded."""
         self.state: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
         self._loaded: Loaded | None = None
-        self._open: Counter[str] = Counter()
+        self._open = defaultdict[str | None, Counter[str]](Counter)  # By key, then by request.
 
     @property
     def load(self) -> int:
         """How many generations are running or waiting."""
-        return self._open.total()
+        return sum(requests.total() for requests in self._open.values())
 
     @property
     def generator(self) -> Generator:
@@ -117,18 +117,20 @@ class HostedModel(Model):
             self._loaded = None
 
     @contextmanager
-    def admitting(self, request_id: str) -> Iterator[None]:
-        if request_id not in self._open and len(self._open) >= self.settings.max_requests:
+    def admitting(self, request_id: str, key: str | None) -> Iterator[None]:
+        """A full queue still takes a key that has under its share, so none can lock others out."""
+        most, own = self.settings.max_requests, self._open[key]
+        sizes = [len(each) for each in self._open.values() if each or each is own]
+        if request_id not in own and sum(sizes) >= most and len(own) >= most / len(sizes):
             raise GatewayError(
-                f"The model's queue is full, at its max_requests of {len(self._open)}. Try again "
-                "shortly.",
+                f"The model's queue is full, at its max_requests of {most}. Try again shortly.",
                 code="queue_full",
                 status=429,
             )
-        self._open[request_id] += 1
+        own[request_id] += 1
         try:
             yield
         finally:
-            self._open[request_id] -= 1
-            if not self._open[request_id]:
-                del self._open[request_id]
+            own[request_id] -= 1
+            if not own[request_id]:
+                del own[request_id]

@@ -11,9 +11,9 @@ from gateway.text.tokenizer import Tokenizer
 
 @dataclass(slots=True)
 class GenerationConfig:
-    max_length: int = 2048
+    max_length: int | None = None
     """Of the prompt and the reply together."""
-    max_context_length: int = 512
+    max_context_length: int | None = None
     """Of the prompt. A chat forgets its oldest turns to fit."""
     do_sample: bool = True
     top_k: int = 0
@@ -27,7 +27,7 @@ def sampling_fields(config: GenerationConfig, model: Model) -> dict[str, Any]:
     if not isinstance(config, GenerationConfig):
         raise RequestError("config: should be a GenerationConfig.", param="config")
     for name in ("max_length", "max_context_length"):
-        if type(value := getattr(config, name)) is not int or value < 1:
+        if (value := getattr(config, name)) is not None and (type(value) is not int or value < 1):
             raise RequestError(f"{name}: should be a positive integer.", param=name)
     if config.num_threads not in (0, model.settings.options.get("threads")):
         raise RequestError(
@@ -39,8 +39,10 @@ def sampling_fields(config: GenerationConfig, model: Model) -> dict[str, Any]:
     return {"temperature": temperature, "top_k": config.top_k, "top_p": config.top_p}
 
 
-def room_after(length: int, config: GenerationConfig) -> int:
+def room_after(length: int, config: GenerationConfig) -> int | None:
     """The most tokens that may follow a prompt of this length."""
+    if config.max_length is None:
+        return None
     if length >= config.max_length:
         raise too_long(length, config, "max_length")
     return config.max_length - length

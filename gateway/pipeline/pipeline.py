@@ -154,13 +154,15 @@ class Pipeline:
 
     def _fitted(self, generation: Generation, config: GenerationConfig) -> Generation:
         """With its prompt within `max_context_length`, and its reply within `max_length`."""
-        while (length := self._length(generation)) > config.max_context_length:
+        if not (config.max_context_length or config.max_length):
+            return generation
+        while (length := self._length(generation)) > (config.max_context_length or length):
             prompt = generation.prompt
             if not isinstance(prompt, Chat) or not (shorter := _without_oldest_turn(prompt)):
                 raise too_long(length, config, "max_context_length")
             generation = replace(generation, prompt=shorter)
         limits = (room_after(length, config), generation.sampling.max_tokens)
-        update = {"max_tokens": min(each for each in limits if each is not None)}
+        update = {"max_tokens": min((each for each in limits if each is not None), default=None)}
         return replace(generation, sampling=generation.sampling.model_copy(update=update))
 
     def _length(self, generation: Generation) -> int:

@@ -46,7 +46,10 @@ class PromptCache:
         finally:
             with self._opening:
                 self._stores = tuple(each for each in self._stores if each is not store)
+                ending = None if self._stores else self._thread
             self.note_change()
+            if ending:
+                ending.join(POLL_SECONDS)  # It goes on if another model has opened meanwhile.
 
     def has_room(self, size: int) -> bool:
         """For a new snapshot. If memory is short, older ones make way for it."""

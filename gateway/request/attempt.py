@@ -126,7 +126,10 @@ class Attempt:
             current_request().log_fields["adapter"] = adapter
         self._generation = self._defaults.apply(self._generation)
         check_generation(self._generation, self._hooks.limits)
-        stack.enter_context(self._model.admitting(self._generation.request_id))
+        key = current_request().key
+        stack.enter_context(
+            self._model.admitting(self._generation.request_id, key.name if key else None)
+        )
         using = self._pool.using(self._model, self._generation.request_id)
         lease = await stack.enter_async_context(using)
         self._generation = self._defaults.apply_publishers(self._generation)

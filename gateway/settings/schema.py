@@ -19,6 +19,7 @@ class ApiKey(Section):
     key: SecretStr
     name: str = ""
     admin: bool = False
+    metrics: bool = False
     models: list[str] | None = None
     requests_per_minute: int | None = Field(None, ge=1, le=10**7)
     concurrent_requests: int | None = Field(None, ge=1)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from unittest.mock import patch
 
 from gateway.core import Core
 from gateway.errors import SettingError
@@ -23,21 +24,24 @@ def on_ray(gateway: Core, address: str) -> Iterator[None]:
     import ray
     from ray import serve
 
-    from gateway.workers.ray_deployment import deployed
+    from gateway.workers.ray_deployment import deployed, register_front
 
-    own_cluster = {"include_dashboard": False} if address == "local" else {}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, logging_level=logging.WARNING, **own_cluster)  # type: ignore[arg-type]
+        # Even with the dashboard and the statistics off, that process asks the clouds' metadata
+        # addresses where it is running. Ray has no setting against it.
+        with patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError) as error:
         raise SettingError(("server", "ray"), f"cannot join the cluster: {error}") from error
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would make a clean stop look like a crash.
     try:
         # With no proxy, the only way to a replica is through this gateway and its keys.
         serve.start(proxy_location="Disabled")
+        front = register_front()
         for name, model in gateway.settings.models.items():
             if "://" not in model.source:
-                gateway.loaders[name] = partial(deployed, gateway.settings, name)
+                gateway.loaders[name] = partial(deployed, gateway.settings, name, front)
         yield
     finally:
         ray.shutdown()

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 from urllib.parse import quote
+from uuid import uuid4
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.util import placement_group, placement_group_table
 
 from gateway.errors import GatewayError, StartupError
 from gateway.settings.schema import Settings
@@ -21,6 +24,7 @@ from gateway.workers.replica import Replica, settings_for_replica
 logger = logging.getLogger("gateway")
 
 TRIES = 3
+FRONT = re.compile(r"gateway-[0-9a-f]{32}")
 RAY_ERRORS = (RayError, RayServeException)
 
 
@@ -105,10 +109,23 @@ class Deployment(ReplicaClient):
         return GatewayError("The model's replica failed.", code="replica_failed", status=503)
 
 
+def register_front() -> str:
+    """Returns this front's name, and deletes the deployments of those that were killed."""
+    # A deployment outlives the process that made it, and a placement group does not.
+    placement_group([{"memory": 1}], name=(front := f"gateway-{uuid4().hex}"))
+    apps = list(serve.status().applications)  # First, or a new front's might seem to have no owner.
+    alive = {it["name"] for it in placement_group_table().values() if it["state"] != "REMOVED"}
+    for app in apps:
+        if (owner := FRONT.match(app)) and owner[0] not in alive:
+            logger.info("Deleting %s, whose front has gone", app)
+            serve.delete(app)
+    return front
+
+
 @contextmanager
-def deployed(settings: Settings, name: str) -> Iterator[tuple[str, Deployment]]:
+def deployed(settings: Settings, name: str, front: str) -> Iterator[tuple[str, Deployment]]:
     model = settings.models[name]
-    replicas, app = model.replicas, f"gateway-{settings.server.port}-{quote(name, safe='')}"
+    replicas, app = model.replicas, f"{front}-{quote(name, safe='')}"
     logger.info("Deploying %s on Ray, with %d to %d replicas", name, replicas.min, replicas.max)
     deployment = serve.deployment(
         RayReplica,
@@ -118,7 +135,8 @@ def deployed(settings: Settings, name: str) -> Iterator[tuple[str, Deployment]]:
             "max_replicas": replicas.max,
             "target_ongoing_requests": replicas.target_requests,
         },
-        max_ongoing_requests=model.max_requests,
+        # The front admits requests, and each key may have a share beyond a full queue.
+        max_ongoing_requests=model.max_requests * max(len(settings.server.api_keys), 1),
         request_router_config={"request_router_class": ConversationRouter},
         health_check_period_s=1,
         max_constructor_retry_count=2,

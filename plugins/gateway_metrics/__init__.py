@@ -62,11 +62,10 @@ class Metrics:
 
         @app.get("/metrics", response_class=Response)
         async def metrics() -> Response:
-            if self._admin_only:
+            if self._admin_only and not gateway.may_monitor():
                 gateway.require_admin()
-            # A key with no models is a scraper's, and reads everything.
-            models = gateway.allowed_models()
-            shown = OwnModels(self._registry, models) if models else self._registry
+            models = None if gateway.may_monitor() else gateway.allowed_models()
+            shown = self._registry if models is None else OwnModels(self._registry, models)
             return Response(generate_latest(shown), media_type=CONTENT_TYPE_LATEST)
 
     @hookimpl

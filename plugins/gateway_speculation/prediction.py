@@ -61,7 +61,7 @@ class Predicted:
 async def count_predicted(
     predicted: Predicted, events: AsyncIterator[Event]
 ) -> AsyncGenerator[Event, None]:
-    """Counts from the reply, not from what was fed, so that timing cannot change the usage."""
+    """Counts from the reply. Rejected tokens are billed, so none counts that no pass checked."""
     replies, places = defaultdict[int, list[int]](list), defaultdict[int, int](int)
     appeared = defaultdict[int, set[int]](set)
     async for event in events:
@@ -71,9 +71,10 @@ async def count_predicted(
                 reply = replies[index] = [*replies[index][1 - LONGEST_MATCH :], token.id]
                 length, places[index] = predicted.locate(reply, places[index] + 1)
                 seen.update(range(max(places[index] - length, 0), places[index]))
-        elif isinstance(event, Usage):
+        elif isinstance(event, Usage) and event.draft_tokens:
             accepted = sum(map(len, appeared.values()))
-            rejected = len(predicted.tokens) * len(appeared) - accepted
+            absent = len(predicted.tokens) * len(appeared) - accepted
+            rejected = min(absent, event.draft_tokens - event.accepted_draft_tokens)
             event = replace(
                 event, accepted_prediction_tokens=accepted, rejected_prediction_tokens=rejected
             )

@@ -53,9 +53,10 @@ def test_the_queue_and_those_who_leave_are_seen(serve):
 @pytest.mark.parametrize("admin_only", [False, True])
 def test_a_key_reads_the_figures_of_its_own_models(serve, admin_only):
     keys = [{"key": "admin", "admin": True}, {"key": "own", "models": ["fake"]}]
+    keys += [{"key": "nothing", "models": []}]
     client = serve(
         others={"hidden": {}},
-        server={"api_keys": [*keys, {"key": "scraper", "models": []}]},
+        server={"api_keys": [*keys, {"key": "scraper", "models": [], "metrics": True}]},
         plugins={"metrics": {"admin_only": admin_only}},
     )
 
@@ -65,10 +66,10 @@ def test_a_key_reads_the_figures_of_its_own_models(serve, admin_only):
 
     for model in ("fake", "hidden"):
         client.with_key("admin").reply(prompt="Go", model=model)
-    assert models_seen("admin") == {"fake", "hidden", None}
+    assert models_seen("admin") == models_seen("scraper") == {"fake", "hidden", None}
     if admin_only:
-        for key in ("own", "scraper"):
+        for key in ("own", "nothing"):
             assert client.with_key(key).http.get("/metrics").status_code == 403
     else:
-        assert models_seen("scraper") == {"fake", "hidden", None}
+        assert models_seen("nothing") == set()
         assert (models_seen("own"), read(client, "prompt_tokens_total")) == ({"fake"}, 2)

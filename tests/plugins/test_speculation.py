@@ -127,3 +127,12 @@ def test_a_prediction_is_a_draft_and_is_counted_as_openai_does(serve):
     assert usage.completion_tokens == len(reply) + 1 + 3
     error = client.error(**request, prediction={"type": "content", "content": 1})
     assert error["param"].startswith("prediction")
+
+
+def test_only_what_a_pass_has_checked_is_counted_as_rejected(serve):
+    client = serve(ScriptedRunner(saying(TEXT), batch_logits=32))
+    prediction = {"type": "content", "content": TEXT}
+    request = {"messages": user("Go"), "temperature": 0, "max_tokens": 30, "prediction": prediction}
+    for beams in ({"use_beam_search": True}, {}):
+        usage = client.reply(**request, **beams)["usage"]
+        assert usage["completion_tokens"] == 30

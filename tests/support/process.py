@@ -15,9 +15,11 @@ from pathlib import Path
 import psutil
 
 from tests.support.server import Client
+from tests.support.upstream import answering, mock_upstream
 
 COMMAND = [sys.executable, "-m", "gateway", "serve"]
 PROMPTS_VARIABLE = "GATEWAY_PROMPT_CACHE__DIRECTORY"
+PROXIES = ("http_proxy", "no_proxy")
 
 
 @dataclass
@@ -35,7 +37,7 @@ def gateway_process(*arguments, env=os.environ, **options):
     """It has an empty disk tier of its own, unless it is in a test, which has one already."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
-        options["env"] = {PROMPTS_VARIABLE: folder, **env}
+        options["env"] = {PROMPTS_VARIABLE: folder, "XDG_STATE_HOME": folder, **env}
         with log.open("w") as file:
             popen = subprocess.Popen([*COMMAND, "--port", "0", *arguments], stderr=file, **options)
         try:
@@ -72,12 +74,15 @@ def has_ended(process):
 
 @contextmanager
 def on_local_ray(*arguments):
-    with tempfile.TemporaryDirectory() as home:
-        # Without this file, Ray asks the clouds' metadata addresses where it is running.
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-        env = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), **os.environ, "HOME": home}
+    """Left alone, Ray asks the clouds' metadata addresses. A mock proxy would get that instead."""
+    asked = []
+    with mock_upstream() as proxy:
+        proxy.listing = lambda it: asked.append(it.path) or answering(404, {})(it)
+        env = {name: value for name, value in os.environ.items() if name.lower() not in PROXIES}
+        env |= dict(zip(PROXIES, (proxy.url.removesuffix("/v1"), "127.0.0.1"), strict=True))
         with gateway_process(*arguments, "--ray", "local", env=env) as process:
             yield process
+    assert not asked
 
 
 @contextmanager

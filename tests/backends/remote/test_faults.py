@@ -205,7 +205,7 @@ def test_an_endless_answer_is_cut_off_with_a_502(facing, status, kind, block, wo
         while len(sent) < 3000:
             sent.append(handler.wfile.write(block))
 
-    client, _ = facing(endless, reply_bytes=2**20)
+    client, _ = facing(endless, reply_bytes=2**20, event_bytes=2**20)
     assert words in client.error(502, **ASK)["message"]
     assert sum(sent) < 2**25
     assert client.text(**ASK) == "Hello"

@@ -5,7 +5,7 @@ import pytest
 from gateway import StartupError
 from tests.support.engines import in_front_of, serving
 from tests.support.schemas import record, response_format
-from tests.support.server import user
+from tests.support.server import running, user
 from tests.support.upstream import (
     DONE,
     USAGE,
@@ -20,7 +20,7 @@ from tests.support.upstream import (
 def sent(owner, request, **options):
     with mock_upstream(owner=owner) as mock, in_front_of(mock.url, **options) as client:
         client.reply(**request)
-    [seen] = mock.seen
+    [seen] = (each for each in mock.seen if each.path.startswith("/v1/"))
     return seen.body
 
 
@@ -150,3 +150,34 @@ def test_embeddings_follow_a_server_to_its_new_model():
         for _ in range(2):
             client.http.post("/v1/embeddings", json={"input": "Go"})
     assert [each.body["model"] for each in mock.seen] == ["theirs", "new"]
+
+
+@pytest.mark.parametrize(
+    ("server", "reuses"),
+    [
+        ({"api_keys": ["a", "b"]}, False),
+        ({"api_keys": ["a"]}, True),
+        ({"api_keys": ["a", "b"], "share_cache": True}, True),
+    ],
+)
+def test_llama_server_reuses_no_prefix_that_may_be_another_keys(server, reuses):
+    with (
+        mock_upstream(owner="llamacpp") as mock,
+        running({"models": {"m": {"source": mock.url}}, "server": server}) as client,
+    ):
+        client.with_key("a").reply(prompt="Go")
+    assert mock.seen[0].body.get("cache_prompt", True) == reuses
+
+
+@pytest.mark.parametrize("owner", ["llamacpp", "library", "openai", "tensorrt_llm", "someone"])
+def test_a_salt_that_cannot_be_applied_is_refused(owner):
+    request = {"prompt": "Go", "cache_salt": "mine"}
+    with mock_upstream(owner=owner) as mock, in_front_of(mock.url) as client:
+        assert (client.error(**request)["param"], mock.seen) == ("cache_salt", [])
+    assert sent(owner, request, native=["cache_salt"])["cache_salt"]
+
+
+@pytest.mark.parametrize("owner", ["openai", "vllm"])
+def test_only_a_server_that_saves_prompts_is_told_not_to(owner):
+    body = sent(owner, {"messages": user("Hi"), "prompt_cache_retention": "in_memory"})
+    assert ("prompt_cache_retention" in body) == (owner == "openai")

@@ -22,7 +22,7 @@ def bodies(owner, *requests, **options):
     with mock_upstream(owner=owner) as mock, in_front_of(mock.url, **options) as client:
         for request in requests:
             client.reply(**request if "messages" in request else {"prompt": "Go", **request})
-    return [each.body for each in mock.seen]
+    return [each.body for each in mock.seen if each.path.startswith("/v1/")]
 
 
 @pytest.mark.parametrize(

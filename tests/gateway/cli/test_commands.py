@@ -271,3 +271,22 @@ def test_pull_models_and_rm(toy, tmp_path, monkeypatch, capsys):
     assert rm("y\n", "a/b") == rm("", converted[0][3], "--yes") == 0
     assert listed() == [second, converted[1]]
     assert scan_cache_dir(tmp_path / "hub").size_on_disk == 2_000_000
+
+
+def test_a_batch_has_one_result_for_each_custom_id_however_its_input_changes(config, tmp_path):
+    input, output = tmp_path / "in", tmp_path / "out"
+
+    def run(*lines):
+        input.write_text("\n".join(lines))
+        main(["batch", config, "--input", str(input), "--output", str(output)])
+        named = [it for it in results_in(output) if it["custom_id"]]
+        assert sorted(it["custom_id"] for it in named) == ["a", "b"]
+        return {it["custom_id"]: it for it in named}
+
+    first, longer = run(line("a"), line("b")), line("b", prompt="Go", max_tokens=7)
+    assert run(json.dumps(json.loads(line("a")), separators=(" ,", ":")), line("b")) == first
+    changed = run(line("a"), longer, line("b"))
+    assert changed["a"] == first["a"]
+    assert changed["b"]["response"]["body"]["usage"]["completion_tokens"] == 7
+    assert results_in(tmp_path / "out.replaced") == [first["b"]]
+    assert run(line("a"), line("b"), longer)["b"]["id"] == first["b"]["id"]

@@ -42,8 +42,8 @@ def token_by_token(pipeline, ids, config):
     return ids
 
 
-def test_the_configs_fields_and_defaults_are_chatllms():
-    assert astuple(GenerationConfig()) == (2048, 512, True, 0, 0.7, 0.95, 0)
+def test_the_configs_fields_are_chatllms():
+    assert astuple(GenerationConfig()) == (None, None, True, 0, 0.7, 0.95, 0)
     with pytest.raises(AttributeError):
         GenerationConfig().temprature = 1
 
@@ -247,3 +247,13 @@ def test_a_list_of_prompts_runs_past_the_queues_limit_and_keeps_its_order(toy):
         for ask in (pipeline.generate, pipeline.chat):
             with pytest.raises(RequestError, match="not valid UTF-8"):
                 ask(b"caf\xe9".decode(errors="surrogateescape"), **usual)
+
+
+def test_a_config_with_no_limits_forgets_no_turn(pipeline):
+    turns = ["I am Ann.", *["Some more words, so that there are many in all."] * 10]
+    config, asked = GenerationConfig(do_sample=False), {"max_tokens": 1, "logprobs": True}
+    whole = pipeline.chat(turns, temperature=0, **asked).extra["logprobs"]["content"][0]["logprob"]
+    for limit, is_whole in (None, True), (512, False):
+        config.max_context_length = limit
+        [scored] = pipeline.chat(turns, config, **asked).extra["logprobs"]["content"]
+        assert (scored["logprob"] == pytest.approx(whole, abs=1e-4)) == is_whole

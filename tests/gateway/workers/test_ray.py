@@ -6,11 +6,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import psutil
 import pytest
 import yaml
 
 from tests.support.plugins import SLOW_BACKEND
-from tests.support.process import on_local_ray
+from tests.support.process import gateway_process, has_ended, on_local_ray
 from tests.support.replicas import SEEDED, the_api_is_the_same
 from tests.support.responses import whole
 from tests.support.server import COMPLETIONS, Client, text_of, user, wait_until, wait_until_still
@@ -28,6 +29,7 @@ def fleet(tmp_path_factory):
         closing(Client(process.url).with_key("a")) as client,
     ):
         client.steps = lambda: {int(file.name): file.stat().st_size for file in steps.iterdir()}
+        client.process = process
         yield client
     assert process.popen.returncode == 0
 
@@ -92,7 +94,30 @@ def a_conversation_returns_to_its_replica(fleet):
             chat += [{"role": "assistant", "content": "Hm."}, *user("And?")]
 
 
-def test_two_replicas_behind_one_api(fleet, serve):
+def other_fronts_leave_it_alone_and_a_killed_ones_replicas_are_deleted(fleet, folder):
+    children = psutil.Process(fleet.process.popen.pid).children()
+    [raylet] = (each.cmdline() for each in children if each.name() == "raylet")
+    [address] = (each.partition("=")[2] for each in raylet if each.startswith("--gcs-address="))
+
+    def front(**settings):
+        model = {"source": "m", "backend": "slow", "replicas": {"cpus": 0}, **settings}
+        (folder / "a.yaml").write_text(
+            json.dumps({"models": {"m": model}, "plugins": SLOW_BACKEND})
+        )
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        return gateway_process("--config", folder / "a.yaml", "--ray", address, env=env)
+
+    (steps := folder / "steps").mkdir()
+    with front(options={"folder": str(steps)}) as killed, closing(Client(killed.url)) as client:
+        client.reply(**SEEDED)
+        killed.popen.kill()
+    [orphan] = (psutil.Process(int(file.name)) for file in steps.iterdir())
+    with front(lazy=True):
+        wait_until(lambda: has_ended(orphan))
+    fleet.reply(**SEEDED)
+
+
+def test_two_replicas_behind_one_api(fleet, serve, tmp_path):
     """One test, so that one worker starts a cluster."""
     local = serve()
     the_api_is_the_same(fleet, local)
@@ -101,3 +126,4 @@ def test_two_replicas_behind_one_api(fleet, serve):
     a_disconnect_stops_the_replica(fleet)
     a_killed_replica_fails_only_the_streams_that_it_had_begun(fleet, local)
     it_is_not_ready_while_it_has_no_replica(fleet)
+    other_fronts_leave_it_alone_and_a_killed_ones_replicas_are_deleted(fleet, tmp_path)

@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+import socket
+from contextlib import ExitStack
 
 import pytest
 from starlette.responses import PlainTextResponse
@@ -241,3 +243,42 @@ def test_a_request_has_one_line_in_the_log_with_no_secret(serve, caplog, log_pro
     assert second == f'request_id={id} method=GET route="/a\\nb" status=401 error=invalid_api_key'
     assert "sk-" not in caplog.text
     assert ("private\\nwords" in caplog.text) == ("private" in caplog.text) == log_prompts
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"x-forwarded-for": "203.0.113.9"},
+        {"forwarded": "for=203.0.113.9"},
+        {"x-real-ip": "127.0.0.1"},
+        {"via": "1.1 proxy"},
+        {"host": "gateway.example"},
+        {"host": "203.0.113.1"},
+    ],
+)
+def test_nobody_is_an_admin_through_a_proxy(serve, headers):
+    client = serve(server={"allowed_hosts": ["gateway.example"]})
+    for method, path in ("GET", ""), ("POST", "/fake/unload"), ("POST", "/fake/load"):
+        error_in(client.http.request(method, f"/admin/models{path}", headers=headers), 403)
+        assert client.http.request(method, f"/admin/models{path}").is_success
+    assert client.http.post(COMPLETIONS, json={"prompt": "Go"}, headers=headers).is_success
+
+
+def test_nor_through_nginx_with_no_settings(serve):
+    with socket.create_connection(("127.0.0.1", serve().http.base_url.port)) as connection:
+        connection.sendall(b"GET /admin/models HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 403"
+
+
+def test_a_key_that_fills_the_queue_locks_no_other_out(serve):
+    runner, keys = ScriptedRunner(delay=0.002, sequences=4), {"api_keys": ["a", "b"]}
+    client = serve(runner, server=keys, model={"max_requests": 4})
+    body = {"prompt": "Go", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    with ExitStack() as streams:
+        statuses = [
+            streams.enter_context(
+                client.with_key(key).http.stream("POST", COMPLETIONS, json=body)
+            ).status_code
+            for key in "aaaaabbba"
+        ]
+    assert statuses == [200, 200, 200, 200, 429, 200, 200, 429, 429]
