@@ -24,10 +24,11 @@ class QuotedTags:
         """Those of the tags in `texts` at which the template drops a part of a past answer."""
 
         def keeps(tag: str) -> bool:
-            roles = {"role": "user", "content": "x"}, {"role": "assistant"}
-            with suppress(RequestError):
-                text = render([roles[0], roles[1] | {"content": BEFORE + tag + AFTER}, roles[0]])
-                return BEFORE in text and AFTER in text
+            user = {"role": "user", "content": "x"}
+            answer = {"role": "assistant", "content": BEFORE + tag + AFTER}
+            with suppress(RequestError):  # Some treat the last answer unlike the others.
+                text = render([user, answer, user, answer, user])
+                return text.count(BEFORE) >= 2 and text.count(AFTER) >= 2
             return False
 
         return cls(tag for tag in set(TAG.findall(texts)) if not keeps(tag)) if keeps("") else cls()

@@ -39,6 +39,9 @@ QUIRKS = {
     "arguments as text": template(HERMES_CALL.replace("f.arguments | tojson", "'' + f.arguments")),
     "content as parts": HERMES.replace("m.content", "m.content[0]['text'] + ''"),
     "cuts at a tag": HERMES.replace("m.content", CUT),
+    "cuts all but the last": HERMES.replace(
+        "m.content", f"m.content if loop.revindex < 3 else ({CUT})"
+    ),
     "tools beside the user": "{% if 'user' not in messages | map(attribute='role') %}"
     "{% set tools = none %}{% endif %}" + HERMES,
     "needs thinking": refusing("m.role == 'assistant' and m.thinking is undefined") + HERMES,
