@@ -5,12 +5,11 @@ These names are the public API. Every module beneath is private.
 
 from gateway.affinity import Affinity
 from gateway.api.body import RequestObject
-from gateway.api.exchange import Endpoint, Exchange
 from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
-from gateway.core import Gateway
 from gateway.decoding.branch import Branch
-from gateway.decoding.companions import Companion
+from gateway.decoding.choice import Choice
+from gateway.decoding.companions import AuxiliaryModel, Companion
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.draws import Draw, Sample
 from gateway.decoding.logits import Logits
@@ -24,16 +23,19 @@ from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
 from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
+from gateway.exchange import Endpoint, Exchange
 from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.hookspecs import hookimpl
 from gateway.images import Image, SplitImage, Tile, Vision
+from gateway.messages import Message, ToolCall
+from gateway.model import AuxiliaryName, Model
 from gateway.models.budget import MemoryBudget, memory_budget
-from gateway.models.model import Model
 from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
 from gateway.pipeline.pipeline import Pipeline
-from gateway.request.attempt import Outcome, Reply
+from gateway.schemas import follow_reference
+from gateway.server import Gateway, Outcome, Reply
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 from gateway.utils.concurrency import interleave
@@ -45,11 +47,14 @@ __all__ = [
     "Affinity",
     "Alternative",
     "Aside",
+    "AuxiliaryModel",
+    "AuxiliaryName",
     "Backend",
     "BatchDrafter",
     "Branch",
     "Capacity",
     "Chat",
+    "Choice",
     "Companion",
     "CompanionModel",
     "Constraint",
@@ -76,6 +81,7 @@ __all__ = [
     "Markup",
     "MaskProcessor",
     "MemoryBudget",
+    "Message",
     "Model",
     "ModelSettings",
     "ModelThread",
@@ -100,12 +106,14 @@ __all__ = [
     "Tile",
     "Token",
     "Tokenizer",
+    "ToolCall",
     "TopLogits",
     "Transform",
     "UnsupportedError",
     "Usage",
     "Vectors",
     "Vision",
+    "follow_reference",
     "hookimpl",
     "interleave",
     "memory_budget",

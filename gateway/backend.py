@@ -171,7 +171,7 @@ class Generator(ABC):
     embeds: bool = False
     """Whether it takes `Texts`, and answers them with `Vectors`."""
     checks_drafts: bool = False
-    """Whether it runs `Decoding.batch_drafter` in this process."""
+    """Whether it runs `Decoding.drafter` in this process."""
     renders_chats: bool = False
     """Whether it applies a chat template of its own, and parses the reply, unless it `steps`."""
 

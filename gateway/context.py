@@ -23,7 +23,7 @@ class RequestContext:
     error_body: Callable[[GatewayError], dict[str, Any]] | None = None
     """The shape of its route's errors, if that is not OpenAI's."""
     spellings: dict[str, str] = field(default_factory=dict)
-    """From the pattern of a field to the alias that the client gave for it."""
+    """The aliases that the client gave, as `GatewayError.respell` takes them."""
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -2,14 +2,13 @@
 
 import asyncio
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
+    closing,
     contextmanager,
     suppress,
 )
@@ -19,66 +18,27 @@ from uuid import uuid4
 
 from gateway.backend import Backend, Generator, Runner
 from gateway.context import current_request
-from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
+from gateway.errors import GatewayError, StartupError, shutting_down
 from gateway.generation import CacheIsolation, Generation
+from gateway.model import Model
+from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.budget import loading
-from gateway.models.model import HostedModel, Model
+from gateway.models.model import HostedModel
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool
 from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
 from gateway.prompt_cache.cache import PromptCache
-from gateway.request.attempt import Attempt, Reply
+from gateway.request.attempt import Attempt
 from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data
+from gateway.request.plan import Delegate
+from gateway.server import Gateway, Reply
 from gateway.settings.schema import Settings
 
 SECONDS_BETWEEN_TRIES = 30
 Loader: TypeAlias = Callable[[], AbstractContextManager[tuple[str, Generator]]]
-
-
-class Gateway(ABC):
-    """A running server, as hooks see it."""
-
-    models: Sequence[Model]
-    public_paths: set[str]
-    """Anyone may GET these. Every other route needs a key, if there are any."""
-
-    @abstractmethod
-    def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:
-        """Entering validates the request and starts it. Leaving cancels what is left of it."""
-
-    def open_runner(self, name: str) -> AbstractContextManager[Runner | None]:
-        """Loads a configured model again, for a plugin to run by itself. Enter it on a thread.
-
-        It gives None for a model that has no runner, such as a remote one.
-        """
-        raise NotImplementedError
-
-    def model_names(self) -> list[str]:
-        """Those that the current request may use, the routes' included."""
-        raise NotImplementedError
-
-    def find_model(self, name: str) -> Model | None:
-        """None for a name that a plugin answers to. Refuses one that the request may not use."""
-        raise NotImplementedError
-
-    def allowed_models(self) -> Sequence[str] | None:
-        """The `models` of the current request's API key. None if it may use all."""
-        key = current_request().key
-        return key.models if key else None
-
-    def may_monitor(self) -> bool:
-        """Whether the current request's API key has `metrics: true`."""
-        key = current_request().key
-        return bool(key and key.metrics)
-
-    def require_admin(self) -> None:
-        """Refuses the current request, unless it is an admin's."""
-        if not current_request().is_admin:
-            message = "This needs a key with `admin: true`."
-            raise RequestError(message, code="admin_key_required", status=403)
 
 
 class Core(Gateway):
@@ -127,8 +87,12 @@ class Core(Gateway):
         results = await asyncio.gather(*loads, return_exceptions=True)
         self._pool.is_quiet = False
         failures = [each.cause for each in results if isinstance(each, LoadError)]
-        drafts = [model.settings.defaults.get("draft_model") for model in models]
-        if len(failures) >= sum(not (it.settings.lazy and it.name in drafts) for it in models) > 0:
+        auxiliary = {name for model in models for name in self._default_auxiliary(model).values()}
+        if (
+            len(failures)
+            >= sum(not (it.settings.lazy and it.name in auxiliary) for it in models)
+            > 0
+        ):
             raise failures[0]
         self.state = "serving"
 
@@ -219,8 +183,14 @@ class Core(Gateway):
         """A batch's prompts keep to the lazy model that one of them has."""
         left = list(models)
         while left:
-            left.remove(model := min(left, key=lambda it: self._pool.is_second(it, request_id)))
+            left.remove(
+                model := min(left, key=lambda it: self._pool.would_wait_for_itself(it, request_id))
+            )
             yield model
+
+    def _default_auxiliary(self, model: Model) -> dict[str, str]:
+        named = (fields.auxiliary_names(model.settings.defaults) for fields in self.fields.values())
+        return {field: name for each in named for field, name in each.items()}
 
     @contextmanager
     def _turn_to_load(self, name: str) -> Iterator[None]:
@@ -235,7 +205,13 @@ class Core(Gateway):
         with ExitStack() as stack:
             with self._turn_to_load(model.name):
                 backend, generator = stack.enter_context(self.loaders[model.name]())
-            stack.enter_context(model.running_on(backend, generator))
+            auxiliary = AuxiliaryModels(model, self.plans.keys(), self.open_runner)
+            stack.enter_context(model.running_on(backend, generator, auxiliary))
+            stack.enter_context(closing(auxiliary))
+            runs_plugins = not (isinstance(generator, Delegate) or generator.renders_chats)
+            if runs_plugins and generator.tokenizer and not model.settings.deterministic:
+                for field, name in self._default_auxiliary(model).items():
+                    auxiliary.load_default(field, name)
             for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
                 with starting(plugin):
                     stack.enter_context(context)

@@ -8,16 +8,22 @@ StartupError          the server cannot start; shown without a traceback
 """
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 KeyPath: TypeAlias = tuple[str | int, ...]
+
+LONGEST_SPELLING = 8
+INDEX = re.compile(r"\[\d+\]")
 
 
 class GatewayError(Exception):
     """Fails one request. The client sees the message, `param` and `code`."""
 
     status = 500
+    is_clients_spelling = False
+    """Whether `param` is in the client's own terms already."""
 
     def __init__(
         self,
@@ -33,6 +39,35 @@ class GatewayError(Exception):
         self.code = code
         self.status = status or self.status
         self.retry_after = retry_after
+
+    @property
+    def path(self) -> KeyPath:
+        """`param`, as its keys and indices."""
+        parts = re.findall(r"\[(\d{1,9})\]|([^.[]+)", self.param or "")
+        return tuple(int(index) if index else key for index, key in parts)
+
+    def respell(self, spellings: Mapping[str, str]) -> None:
+        """Renames the longest start of its path that is listed.
+
+        `[*]` stands for any index. After a name, `.*` takes the rest of the path too.
+        """
+        param, path = self.param or "", () if self.is_clients_spelling else self.path
+        for size in range(min(len(path), LONGEST_SPELLING), 0, -1):
+            start = spell_path(path[:size])
+            own, rest = spellings.get(f"{start}.*"), param.removeprefix(start)
+            if own is None and (
+                own := spellings.get(start, spellings.get(INDEX.sub("[*]", start)))
+            ):
+                for index in INDEX.findall(start):
+                    own = own.replace("[*]", index, 1)
+                own += rest
+            if own is None or own == param:
+                continue
+            if self.code == "unknown_parameter":
+                self.args = (f"Unknown field '{param}'. Use '{own}'.",)
+            else:
+                self.args, self.param = (str(self).replace(param, own, 1),), own
+            return
 
 
 class RequestError(GatewayError):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.errors import RequestError
+from gateway.messages import ToolCall
 
 _index = attrgetter("index")
 
@@ -51,10 +52,23 @@ class Delta:
     parts: Mapping[str, str] = field(default_factory=dict)
     """More of the outline's aside and alternatives, by name. `text` has only the answer."""
     _: KW_ONLY
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    refusal: str = ""
+    """What a remote model says in place of an answer."""
     stop_string: str | None = None
     """The one that ended the choice, if the backend says."""
     prompt_tokens: int = field(default=0, compare=False)
     """The prompt's length, on a choice's first delta, if the backend knows it by then."""
+
+    @property
+    def openai_extra(self) -> Mapping[str, Any]:
+        """`extra`, with the reasoning, the calls and the refusal where OpenAI's chat has them."""
+        if not (self.reasoning or self.tool_calls or self.refusal):
+            return self.extra
+        calls = [{"index": call.index, **call.as_openai()} for call in self.tool_calls]
+        said = {"reasoning_content": self.reasoning, "tool_calls": calls, "refusal": self.refusal}
+        return self.adding({"delta": {key: value for key, value in said.items() if value}}).extra
 
     def adding(self, extra: Mapping[str, Any]) -> "Delta":
         """A copy with this merged into its `extra`."""
@@ -66,16 +80,28 @@ class Delta:
     @staticmethod
     def join(deltas: Iterable["Delta"]) -> list["Delta"]:
         """One delta for each whole choice, in order."""
-        joined = []
-        for _, group in groupby(sorted(deltas, key=_index), key=_index):
-            own, extra, parts = list(group), dict[str, Any](), dict[str, Any]()
-            for each in own:
-                merge(extra, each.extra)
-                merge(parts, each.parts)
-            text = "".join(each.text for each in own)
-            tokens = tuple(token for each in own for token in each.tokens)
-            joined.append(replace(own[-1], text=text, tokens=tokens, extra=extra, parts=parts))
-        return joined
+        return [_joined(list(own)) for _, own in groupby(sorted(deltas, key=_index), key=_index)]
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    extra, parts = dict[str, Any](), dict[str, Any]()
+    for each in deltas:
+        merge(extra, each.extra)
+        merge(parts, each.parts)
+    pieces = sorted((call for each in deltas for call in each.tool_calls), key=_index)
+    calls = (list(own) for _, own in groupby(pieces, key=_index))
+    return replace(
+        deltas[-1],
+        text="".join(each.text for each in deltas),
+        tokens=tuple(token for each in deltas for token in each.tokens),
+        extra=extra,
+        parts=parts,
+        reasoning="".join(each.reasoning for each in deltas),
+        tool_calls=tuple(
+            replace(own[0], arguments="".join(each.arguments for each in own)) for own in calls
+        ),
+        refusal="".join(each.refusal for each in deltas),
+    )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

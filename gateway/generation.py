@@ -12,9 +12,6 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from gateway.images import Image
 from gateway.outline import Outline
 
-Message: TypeAlias = Mapping[str, Any]
-"""A `role`, a `content` that is a string, and whatever else the client sent."""
-
 
 class Markup(str):
     """A message's content in which a plugin has written markers that should become their tokens."""
@@ -75,7 +72,8 @@ class Sampling(BaseModel):
 class Chat:
     """A conversation that has not met a chat template yet."""
 
-    messages: tuple[Message, ...]
+    messages: tuple[Mapping[str, Any], ...]
+    """Each has a `role`, a `content` that is a string, and whatever else the client sent."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -144,5 +142,7 @@ class Generation:
     """By the mark that stands for each in the text of a chat's messages."""
     cache_on_disk: bool = True
     """False if its state may be kept only in memory."""
+    compares_branches: bool = False
+    """Set by a search that ranks continuations. A format should then have few spellings."""
     cache_isolation: CacheIsolation = None
     """Why its `cache_scope` matters: the request has a salt, or there are other API keys."""

@@ -11,66 +11,63 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import pluggy
+from pydantic import BaseModel
+
+from gateway.backend import Backend
+from gateway.decoding.drafts import BatchDrafter
+from gateway.decoding.processors import LogitsProcessor
+from gateway.decoding.search import Drafter, Search
+from gateway.events import Transform
+from gateway.exchange import Endpoint
+from gateway.generation import Generation
+from gateway.model import Model
+from gateway.outline import Constraint
+from gateway.server import Gateway, Outcome
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-    from pydantic import BaseModel
-
-    from gateway.api.exchange import Endpoint
-    from gateway.backend import Backend
-    from gateway.core import Gateway
-    from gateway.decoding.drafts import BatchDrafter
-    from gateway.decoding.processors import LogitsProcessor
-    from gateway.decoding.search import Drafter, Search
-    from gateway.events import Transform
-    from gateway.generation import Generation
-    from gateway.models.model import Model
-    from gateway.outline import Constraint
-    from gateway.request.attempt import Outcome
 
 hookspec = pluggy.HookspecMarker("gateway")
 hookimpl = pluggy.HookimplMarker("gateway")
 
 
 @hookspec
-def gateway_backend() -> "Backend | None":
+def gateway_backend() -> Backend | None:
     """Register a backend."""
 
 
 @hookspec
-def gateway_request_fields(dialect: str) -> "type[BaseModel] | None":
+def gateway_request_fields(dialect: str) -> type[BaseModel] | None:
     """Declare fields for "chat" or "completions". They arrive in `generation.fields`."""
 
 
 @hookspec
-def gateway_endpoints() -> "Sequence[Endpoint[Any]] | None":
+def gateway_endpoints() -> Sequence[Endpoint[Any]] | None:
     """Add a dialect: routes whose bodies, errors and cancellation the core handles."""
 
 
 @hookspec
-def gateway_routes(app: "FastAPI", gateway: "Gateway") -> None:
+def gateway_routes(app: "FastAPI", gateway: Gateway) -> None:
     """Add routes, or middleware that guards every route."""
 
 
 @hookspec
-def gateway_lifespan(gateway: "Gateway") -> AbstractAsyncContextManager[object] | None:
+def gateway_lifespan(gateway: Gateway) -> AbstractAsyncContextManager[object] | None:
     """Return a context that is entered before the first request, and left after the last."""
 
 
 @hookspec
-def gateway_model_lifespan(model: "Model") -> AbstractContextManager[object] | None:
+def gateway_model_lifespan(model: Model) -> AbstractContextManager[object] | None:
     """Return a context that is entered when a model has loaded, and left before it unloads."""
 
 
 @hookspec
-def gateway_model_names(configured: "Sequence[str]") -> "Sequence[str] | None":
+def gateway_model_names(configured: Sequence[str]) -> Sequence[str] | None:
     """Add to the list of models the names that this plugin's `gateway_choose_model` answers to."""
 
 
 @hookspec(firstresult=True)
-def gateway_choose_model(
-    generation: "Generation", models: "Sequence[Model]"
-) -> "Sequence[Model] | None":
+def gateway_choose_model(generation: Generation, models: Sequence[Model]) -> Sequence[Model] | None:
     """List the models to try, in order. The default goes by `generation.model`.
 
     A model that refuses or fails before the client is sent anything gives way to the next.
@@ -78,41 +75,41 @@ def gateway_choose_model(
 
 
 @hookspec
-def gateway_prepare(generation: "Generation", model: "Model") -> "Generation | None":
+def gateway_prepare(generation: Generation, model: Model) -> Generation | None:
     """Return a changed generation, which later plugins then see, or raise `RequestError`."""
 
 
 @hookspec
 def gateway_logits_processor(
-    generation: "Generation", model: "Model"
-) -> "LogitsProcessor | list[LogitsProcessor] | None":
+    generation: Generation, model: Model
+) -> LogitsProcessor | list[LogitsProcessor] | None:
     """Supply processors. By default they run after the penalties, and before the temperature."""
 
 
 @hookspec(firstresult=True)
 def gateway_compile(
-    constraint: "Constraint", generation: "Generation", model: "Model"
-) -> "LogitsProcessor | None":
+    constraint: Constraint, generation: Generation, model: Model
+) -> LogitsProcessor | None:
     """Supply a processor that follows one constraint of `generation.outline`, from its start."""
 
 
 @hookspec
-def gateway_search(generation: "Generation", model: "Model") -> "Search | None":
+def gateway_search(generation: Generation, model: Model) -> Search | None:
     """Replace the search, which is sampling. A request that gets two is refused."""
 
 
 @hookspec(firstresult=True)
-def gateway_drafter(generation: "Generation", model: "Model") -> "Drafter | BatchDrafter | None":
+def gateway_drafter(generation: Generation, model: Model) -> Drafter | BatchDrafter | None:
     """Supply a source of draft tokens, for one pass to verify. Drafts change no reply."""
 
 
 @hookspec
-def gateway_transform(generation: "Generation", model: "Model") -> "Transform | None":
+def gateway_transform(generation: Generation, model: Model) -> Transform | None:
     """Supply an async generator function that rewrites the events. Later plugins see its output."""
 
 
 @hookspec
-def gateway_finished(generation: "Generation", model: "Model", outcome: "Outcome") -> None:
+def gateway_finished(generation: Generation, model: Model, outcome: Outcome) -> None:
     """Observe the end of a generation on a model, even one that was refused."""
 
 

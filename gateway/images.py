@@ -29,11 +29,9 @@ class Image:
         return cls(data=Path(path).read_bytes())
 
     def refusal(self, problem: str, code: str = "invalid_image") -> RequestError:
-        return ImageError(f"{self.param}: {problem}.", param=self.param, code=code)
-
-
-class ImageError(RequestError):
-    """Its `param` is in the client's own terms already."""
+        error = RequestError(f"{self.param}: {problem}.", param=self.param, code=code)
+        error.is_clients_spelling = True
+        return error
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,19 @@
+import asyncio
 import gc
 import os
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 from huggingface_hub import constants
 
+from gateway.plugins import discovery
 from gateway.settings.schema import PromptCacheSettings
 from gateway.testing.scripted import TOKENIZER, ScriptedBackend, ScriptedRunner
 from gateway.testing.serving import make_gateway
@@ -201,18 +204,19 @@ def load():
         yield load
 
 
-@pytest.fixture(scope="session")
-def _close_later():
-    """uvicorn sleeps as it stops, and the next test need not wait for that."""
-    closings = []
-    with ThreadPoolExecutor() as threads:
-        yield lambda stack: closings.append(threads.submit(stack.close))
-    for each in closings:
-        each.result()
+@pytest.fixture(scope="session", autouse=True)
+def _quick_starts_and_stops():
+    """Over a thousand servers would each scan the packages, and sleep 0.2 seconds as they stop."""
+    hasty = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 8)})
+    scan = cache(lambda _path, group: entry_points(group=group))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("uvicorn.server.asyncio", hasty)
+        patch.setattr(discovery, "entry_points", lambda group: scan(tuple(sys.path), group))
+        yield
 
 
 @pytest.fixture
-def serve(_close_later):
+def serve():
     """Starts a server on a scripted runner, which the client then has as `runner`.
 
     `others` are further models, by their settings.
@@ -233,7 +237,6 @@ def serve(_close_later):
             return client
 
         yield start
-        _close_later(stack.pop_all())
 
 
 @pytest.fixture(

@@ -13,6 +13,7 @@ from types import ModuleType
 import pytest
 import yaml
 
+import gateway.testing
 import gateway_llama_cpp
 import gateway_reasoning
 import gateway_remote
@@ -120,10 +121,20 @@ def test_the_example_mask_and_the_example_copies_run(serve):
 def test_the_reference_has_every_public_member_of_the_data_that_extensions_see(kind):
     text = page("docs/writing-a-backend.md" if kind == "Draw" else "docs/plugins.md")
     section = text.partition(f"### `{kind}`")[2].partition("\n#")[0]
-    members = re.findall(rf"^gateway\.{kind}\.(\w+)", page("tests/data/public-api.txt"), re.M)
+    source = inspect.getsource(getattr(gateway, kind))
+    members = re.findall(r"^(?:    (?:def )?| +self\.)([a-z]\w*)(?=[(:]| =)", source, re.M)
+    members = set(members) - {"model_config"}
     assert members
     for name in members:
         assert re.search(rf"`(\w+\.)?{name}[`(]", section), name
+
+
+@pytest.mark.parametrize("name", [*gateway.__all__, *gateway.testing.__all__])
+def test_every_public_name_is_described(name):
+    text = "".join(
+        map(page, (f"docs/{it}.md" for it in ("plugins", "writing-a-backend", "interfaces")))
+    )
+    assert re.search(rf"`[\w. ]*\b{name}\b", text)
 
 
 def test_the_example_dialect_runs(serve):

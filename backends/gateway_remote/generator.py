@@ -70,7 +70,7 @@ class Remote(Generator):
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         try:
-            await self._meet()
+            await self._detect()
         except GatewayError as error:
             logger.warning("%s will be tried again when needed. %s", self._upstream.name, error)
         try:
@@ -82,7 +82,7 @@ class Remote(Generator):
         return await self._upstream.answers()
 
     async def claims(self, generation: Generation) -> Set[str]:
-        profile, fields = (await self._meet()).profile, generation.fields
+        profile, fields = (await self._detect()).profile, generation.fields
         honoured = (profile.honours | profile.translates) - {
             token_events.FIELD,
             *token_events.READERS,
@@ -105,7 +105,7 @@ class Remote(Generator):
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         try:
-            async with self._start(generation, decoding, await self._meet()) as events:
+            async with self._start(generation, decoding, await self._detect()) as events:
                 yield events
         except GatewayError as error:
             if error.status == 502:  # It may have been restarted with another model.
@@ -151,7 +151,7 @@ class Remote(Generator):
         ):
             yield events
 
-    async def _meet(self) -> Peer:
+    async def _detect(self) -> Peer:
         if not self._peer:
             self._peer = peer = await detect(self._upstream, self._options)
             logger.info(
@@ -160,7 +160,7 @@ class Remote(Generator):
         return self._peer
 
     async def _read_row(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
-        return [await self._rows.read(await self._meet(), tokens, scope)]
+        return [await self._rows.read(await self._detect(), tokens, scope)]
 
 
 def _load_tokenizer(source: str) -> tuple[Tokenizer, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import httpx
 
-from gateway import Delta, Event, Generation, Prompt, Token, Usage
+from gateway import Delta, Event, Generation, Prompt, Token, ToolCall, Usage
 from gateway_remote import token_events
 from gateway_remote.profiles import Profile
 from gateway_remote.upstream import Upstream
-from gateway_remote.wire import Choice, Chunk, Logprobs, Message, ToolCall
+from gateway_remote.wire import Choice, Chunk, Logprobs, Message, WireCall
 
 DRAIN_SECONDS = 0.25
 FINISH_REASONS = (None, "stop", "length", "content_filter", "tool_calls", "function_call")
@@ -25,8 +25,8 @@ class ReplyReader:
         self._profile = profile
         self._upstream = upstream
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
-        self._calls: dict[int, list[ToolCall]] = {}  # For each choice, its calls' first pieces.
-        self._unnamed: dict[int, ToolCall] = {}  # For each choice, an id that came alone.
+        self._calls: dict[int, list[WireCall]] = {}  # For each choice, its calls' first pieces.
+        self._unnamed: dict[int, WireCall] = {}  # For each choice, an id that came alone.
         self._has_text = self._has_tokens = self._said_done = False
 
     async def events(self, response: httpx.Response) -> AsyncGenerator[Event, None]:
@@ -76,10 +76,13 @@ class ReplyReader:
         tokens = tuple(each.token() for each in choice.token_events or ())
         if not tokens and choice.logprobs and generation.logprobs is not None:
             tokens = Logprobs.model_validate(choice.logprobs).read()
-        extra = self._extra(choice, message)
+        extra, refusal = self._extra(choice, message), message.refusal or ""
+        reasoning = message.reasoning_content or message.reasoning or ""
+        pieces = (self._call(choice.index, each) for each in message.tool_calls or ())
+        calls = tuple(filter(None, pieces))
         if choice.prompt_token_events and generation.report_prompt:
             yield Prompt(tuple(each.token() for each in choice.prompt_token_events))
-        if not (text or tokens or extra or reason):
+        if not (text or tokens or extra or reason or reasoning or calls or refusal):
             return
         if self._ended.get(choice.index) or not 0 <= choice.index < generation.sampling.n:
             raise ValueError("A choice has ended, or was not asked for.")
@@ -91,7 +94,17 @@ class ReplyReader:
         self._has_text |= bool(text)
         self._has_tokens |= bool(tokens)
         stop = self._stop_string(choice, tokens) if reason == "stop" else None
-        yield Delta(choice.index, text, tokens, reason, extra, stop_string=stop)
+        yield Delta(
+            choice.index,
+            text,
+            tokens,
+            reason,
+            extra,
+            reasoning=reasoning,
+            tool_calls=calls,
+            refusal=refusal,
+            stop_string=stop,
+        )
 
     def _stop_string(self, choice: Choice, tokens: tuple[Token, ...]) -> str | None:
         """vLLM and SGLang name it. A gateway's last tokens spell it."""
@@ -101,37 +114,30 @@ class ReplyReader:
         return next((it for it in stops if it == named or it.encode() in spelt), None)
 
     def _extra(self, choice: Choice, message: Message) -> dict[str, Any]:
-        """What the server's own features add, such as reasoning or a beam's score."""
+        """What the server's own features add, such as a beam's score."""
         extra = dict(choice.model_extra or {}) if self._profile.has_plugins else {}
-        calls = (self._call(choice.index, each) for each in message.tool_calls or ())
-        said = {
-            **(message.model_extra or {}),
-            "reasoning_content": message.reasoning_content or message.reasoning,
-            "tool_calls": list(filter(None, calls)),
-        }
-        if said := {key: value for key, value in said.items() if value}:
+        if said := {key: value for key, value in (message.model_extra or {}).items() if value}:
             extra["delta"] = said
         native = self._generation.native
         if choice.logprobs and "logprobs" in native:
             extra["logprobs"] = choice.logprobs
         return extra
 
-    def _call(self, choice: int, call: ToolCall) -> dict[str, Any] | None:
+    def _call(self, choice: int, call: WireCall) -> ToolCall | None:
         """Some servers give no index, or 0 to every call. Some repeat the id and the name."""
         if early := self._unnamed.pop(choice, None):
             call.id = call.id or early.id
         begun = self._calls.setdefault(choice, [])
-        piece = {"arguments": call.function.arguments or ""}
+        arguments = call.function.arguments or ""
         for index in reversed(range(len(begun))):
             if _continues(begun[index], call):
-                return {"index": index, "function": piece}
+                return ToolCall(arguments=arguments, index=index)
         if not (call.function.name or call.function.arguments):  # A call's first delta names it.
             self._unnamed[choice] = call
             return None
         begun.append(call)
         id, name = call.id or f"call_{secrets.token_hex(12)}", call.function.name or ""
-        head = {"index": len(begun) - 1, "id": id, "type": "function"}
-        return {**head, "function": {"name": name, **piece}}
+        return ToolCall(id, name, arguments, len(begun) - 1)
 
     def _error_in(self, error: Any) -> Exception:
         if isinstance(error, dict) and error.get("type") == "invalid_request_error":
@@ -148,7 +154,7 @@ class ReplyReader:
             raise self._upstream.failure("left out the logprobs", "it may not have them")
 
 
-def _continues(first: ToolCall, piece: ToolCall) -> bool:
+def _continues(first: WireCall, piece: WireCall) -> bool:
     if piece.index is None:
         return piece.id == first.id if piece.id else not piece.function.name
     names_another = piece.function.name and piece.id and piece.id != first.id

@@ -31,7 +31,7 @@ INPUT_TOO_LONG = "too large to process"  # llama-server says so with a 500.
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
-class PassingError(GatewayError):
+class TransientError(GatewayError):
     """One that may be gone a moment later."""
 
 
@@ -67,7 +67,7 @@ class Upstream:
             async with AsyncExitStack() as stack:
                 try:
                     response = await stack.enter_async_context(self._open(request))
-                except PassingError as error:
+                except TransientError as error:
                     backoff = FIRST_BACKOFF_SECONDS * 2**tries * random.uniform(0.5, 1)
                     wait = max(error.retry_after or 0, min(backoff, LONGEST_WAIT_SECONDS))
                     if not body or tries == self._options.retries or wait > LONGEST_WAIT_SECONDS:
@@ -148,7 +148,7 @@ class Upstream:
             if begun or isinstance(error, STALLS):
                 raise self.interruption(error) from None
             message = self._report("cannot be reached", repr(error))
-            raise PassingError(message, code="upstream_unreachable", status=502) from None
+            raise TransientError(message, code="upstream_unreachable", status=502) from None
 
     async def _error_for(self, response: httpx.Response) -> GatewayError:
         status = response.status_code
@@ -168,7 +168,7 @@ class Upstream:
             return MissingRouteError(message, code="upstream_error", status=502)
         if status not in WORTH_RETRYING:
             return self.failure(f"answered {status}", body)
-        return PassingError(
+        return TransientError(
             self._report("is at its rate limit" if status == 429 else f"answered {status}", body),
             code="upstream_error",
             status=status if status in (429, 503) else 502,

@@ -48,7 +48,7 @@ class Function(BaseModel):
     arguments: str | None = None
 
 
-class ToolCall(BaseModel):
+class WireCall(BaseModel):
     index: int | None = None
     id: str | None = None
     function: Function = Function()
@@ -59,7 +59,8 @@ class Message(BaseModel, extra="allow"):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    refusal: str | None = None
+    tool_calls: list[WireCall] | None = None
 
 
 class Choice(BaseModel, extra="allow"):

@@ -1,15 +1,16 @@
 """Puts the routes together."""
 
-import logging
+from collections import Counter
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from gateway.api import operations
-from gateway.api.endpoints import add_endpoint, is_taken
+from gateway.api.endpoints import add_endpoint
 from gateway.api.errors import handle_errors
 from gateway.api.middleware.access_log import AccessLog
 from gateway.api.middleware.auth import RequireKey
@@ -18,15 +19,9 @@ from gateway.api.middleware.origins import RequireOwnOrigin
 from gateway.api.middleware.size import LimitBodySize
 from gateway.api.openai import models, reply
 from gateway.core import Core
+from gateway.errors import StartupError
+from gateway.plugins.fields import ADVICE
 from gateway.plugins.manager import plugin_label
-
-logger = logging.getLogger("gateway")
-
-# The built-ins' routes of the first release. A user's plugin may predate any other, and keeps it.
-FIRST_ROUTES = {
-    *("/v1/responses", "/v1/embeddings", "/tokenize", "/detokenize"),
-    *("/generate", "/chat", "/abort_request"),
-}
 
 
 def create_app(gateway: Core) -> FastAPI:
@@ -43,19 +38,14 @@ def create_app(gateway: Core) -> FastAPI:
         add_endpoint(app, gateway, endpoint, "The server")
     models.add_routes(app, gateway)
     operations.add_routes(app, gateway)
-    yielding = []
     for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):
         for endpoint in endpoints:
-            if gateway.plugins.found[plugin].is_built_in and endpoint.path not in FIRST_ROUTES:
-                yielding.append((plugin, endpoint))
-            else:
-                add_endpoint(app, gateway, endpoint, plugin_label(plugin))
-    list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
-    for plugin, endpoint in yielding:
-        if is_taken(app, endpoint):
-            logger.warning("Another plugin has %s, so '%s' leaves it.", endpoint.path, plugin)
-        else:
             add_endpoint(app, gateway, endpoint, plugin_label(plugin))
+    list(gateway.plugins.gather("gateway_routes", app=app, gateway=gateway))
+    own = (it for it in app.routes if isinstance(it, APIRoute))
+    routes = Counter((it.path, method) for it in own for method in it.methods or ())
+    for path, _ in (route for route, count in routes.items() if count > 1):
+        raise StartupError(f"Two plugins add the route {path}. {ADVICE}")
     return app
 
 

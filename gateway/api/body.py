@@ -1,11 +1,13 @@
 """Reads a request's body, and gives each field to its owner: the core or a plugin."""
 
+import re
 from typing import Any, Generic
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, create_model, model_validator
 
-from gateway.api.aliases import resolve_aliases
-from gateway.api.known_fields import BOOKKEEPING, FEATURES, NOT_BUILT_IN, asks_for_nothing
+from gateway.api.aliases import SAMPLING_ALIASES, resolve_aliases
+from gateway.api.openai.fields import BOOKKEEPING, FEATURES, NOT_BUILT_IN, asks_for_nothing
+from gateway.context import current_request
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.plugins.fields import PluginFields
 from gateway.request.limits import require_within
@@ -45,15 +47,21 @@ class BodyReader(Generic[ModelT]):
         self._limits = limits
         self._ignore_unknown = ignore_unknown
         self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
+        # Other bodies are a plugin's own, with their own meanings. A declared name is no alias.
+        self._paths = SAMPLING_ALIASES | fields.aliases if fields else {}
+        names = ((it, re.split(r"[.[]", path)[0]) for it, path in self._paths.items())
+        self._aliases = {it: name for it, name in names if self.takes(name) and not self.takes(it)}
 
     def takes(self, name: str) -> bool:
         return name in self._known or self._model.model_config.get("extra") == "allow"
 
     def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
-        data = without_nulls(data)
-        if self._fields:  # Other bodies are a plugin's own, with their own meanings.
-            data = resolve_aliases(data, self.takes, is_lenient=self._ignore_unknown)
+        data, is_lenient = without_nulls(data), self._ignore_unknown
+        data, aliased = resolve_aliases(data, self._aliases, is_lenient=is_lenient)
+        for name, alias in aliased.items():
+            path = self._paths[alias]
+            current_request().spellings |= {name: alias, path: alias + "[*]" * path.count("[*]")}
         for name in data:
             if not self.takes(name):
                 self._check_unclaimed(name, data[name])
@@ -61,7 +69,7 @@ class BodyReader(Generic[ModelT]):
             require_within(self._limits, "messages", len(messages), "messages")
         context = IGNORE_UNKNOWN if self._ignore_unknown else None
         body = validate_request(self._model, data, context)
-        return body, self._fields.from_request(data, context) if self._fields else {}
+        return body, self._fields.from_request(data, aliased, context) if self._fields else {}
 
     def documented(self) -> type[BaseModel]:
         """The body with the plugins' fields in it."""

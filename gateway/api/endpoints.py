@@ -8,35 +8,25 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
-from starlette.routing import Match
 
 from gateway.api.body import BodyReader
 from gateway.api.connection import WhileConnected
-from gateway.api.exchange import Endpoint, Exchange
+from gateway.api.exchange import HttpExchange
 from gateway.api.measuring import FIELD
 from gateway.api.middleware.size import TAKES_EMBEDDINGS
 from gateway.api.parsing import LARGE_BYTES, parse_body
 from gateway.api.writer import Writer
 from gateway.context import current_request
 from gateway.core import Core
-from gateway.errors import RequestError, StartupError
+from gateway.errors import RequestError
+from gateway.exchange import Endpoint
 from gateway.plugins.attribution import attribute_errors
 from gateway.settings.schema import Limits
 
 JSON = "application/json"
 
 
-def is_taken(app: FastAPI, endpoint: Endpoint[Any]) -> bool:
-    """Whether an earlier route would get its requests."""
-    scope = {"type": "http", "path": endpoint.path, "method": endpoint.method, "headers": []}
-    return any(route.matches(scope)[0] is Match.FULL for route in app.routes)
-
-
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
-    if is_taken(app, endpoint) and any(
-        getattr(it, "path", None) == endpoint.path for it in app.routes
-    ):
-        raise StartupError(f"{owner} adds a second route {endpoint.path}.")
     limits = gateway.settings.limits
     reader = BodyReader(
         endpoint.body,
@@ -58,7 +48,7 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         key = current_request().key
 
         async def respond(writer: Writer) -> None:
-            exchange = Exchange(
+            exchange = HttpExchange(
                 body, fields, key.name if key else None, arrived_at, gateway, writer
             )
             async with _in_time(arrived_at, limits):

@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.aliases import respell
 from gateway.context import current_request
 from gateway.errors import GatewayError, RequestError, spell_path
 
@@ -19,7 +18,7 @@ def error_body(error: GatewayError) -> dict[str, Any]:
     # The message is not logged, since it may quote a prompt.
     context = current_request()
     context.log_fields["error"] = error.code or error.status
-    respell(error, context.spellings)
+    error.respell(context.spellings)
     if context.error_body:
         return context.error_body(error)
     kind = "server_error" if error.status >= 500 else "invalid_request_error"

@@ -10,7 +10,8 @@ from fastapi import Depends, FastAPI
 from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import GatewayError
-from gateway.models.model import HostedModel, Model
+from gateway.model import Model
+from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
 from gateway.models.registry import may_use
 
@@ -72,7 +73,7 @@ async def _any_can_serve(models: Sequence[HostedModel]) -> bool:
 
 async def _can_serve(model: HostedModel) -> bool:
     """One that failed is tried again only by a request, which must be able to reach a lazy one."""
-    if model.failure:
+    if model.lifecycle.outage:
         return False
     if model.state != "loaded":
         return model.state != "failed" or model.settings.lazy

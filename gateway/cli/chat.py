@@ -111,8 +111,8 @@ def _print_reply(deltas: Iterable[Delta], said: list[str]) -> None:
     """`said` gets what has been printed, even if the reply is interrupted."""
     is_terminal, is_thinking = sys.stdout.isatty(), False
     for delta in deltas:
-        if is_terminal and (thought := delta.extra.get("delta", {}).get("reasoning_content")):
-            print(DIM.format(CONTROL.sub("", thought)), end="", flush=True)
+        if is_terminal and delta.reasoning:
+            print(DIM.format(CONTROL.sub("", delta.reasoning)), end="", flush=True)
             is_thinking = True
         if delta.text:
             said.append(delta.text)

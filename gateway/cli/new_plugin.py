@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from gateway.api.known_fields import BOOKKEEPING, FEATURES
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
+from gateway.api.openai.fields import BOOKKEEPING, FEATURES
 from gateway.cli.flags import Commands
 from gateway.core import Core
 from gateway.errors import StartupError

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Protocol, Self, cast
+from typing import NamedTuple, Protocol, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gateway.decoding.companions import Accompanied
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
 from gateway.decoding.penalties import TokenCounts
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor, reviews
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reviewer
 from gateway.decoding.stages import apply_stages, in_order
 from gateway.decoding.token_list import TokenList
 from gateway.errors import GatewayError
@@ -36,15 +36,32 @@ class TextDecoder(Protocol):
     def fork(self) -> Self: ...
 
 
+Rejection: TypeAlias = tuple[tuple[int, ...], LogitsProcessor]
+"""The tokens that were taken back at one position, and who rejected the last."""
+
+
+class BranchState(NamedTuple):
+    """All that appending changes. It shares nothing with the branch, and can be put back once."""
+
+    deltas: list[Delta]
+    text: TextDecoder
+    counts: TokenCounts
+    processors: list[LogitsProcessor]
+    ids: TokenList[np.int32]
+    keys: TokenList[np.int64]
+    finish_reason: str | None
+    reopened: bytes
+    rejected: Rejection | None
+
+
 class Branch:
     """Searches fork branches and append to them. The engine keeps the KV cache in step."""
 
     can_rewind = False
-    """Whether processors may take tokens back. Under a plugin's search they must mask instead."""
+    """Whether processors may take tokens back. Outside a `Choice` they must mask instead."""
     reopened = b""
     """The end of the prompt that the reply has yet to write again. Its text is not reported."""
-    # The tokens that were taken back at this position, and who rejected the last.
-    _rejected: tuple[tuple[int, ...], LogitsProcessor] | None = None
+    _rejected: Rejection | None = None
 
     def __init__(
         self,
@@ -95,9 +112,7 @@ class Branch:
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin.deltas = self.deltas.copy()
-        twin._processors = [processor.fork() for processor in self._processors]
-        twin._text, twin._counts = self._text.fork(), self._counts.fork()
+        twin._restore(self._save())
         return twin
 
     def random(self, name: str) -> np.random.Generator:
@@ -138,6 +153,24 @@ class Branch:
         if self.finish_reason or token < 0:
             raise ValueError(f"Token {token} cannot be appended to this branch.")
         return self._append(scored(token, logits, self._generation.logprobs))
+
+    def _save(self) -> BranchState:
+        return BranchState(
+            self.deltas.copy(),
+            self._text.fork(),
+            self._counts.fork(),
+            [processor.fork() for processor in self._processors],
+            self._ids,
+            self._keys,
+            self.finish_reason,
+            self.reopened,
+            self._rejected,
+        )
+
+    def _restore(self, state: BranchState) -> None:
+        self.deltas, self._text, self._counts, self._processors = state[:4]
+        self._ids, self._keys, self.finish_reason, self.reopened, self._rejected = state[4:]
+        self.ids = self._ids.array
 
     def _append(self, sample: Sample) -> Delta | None:
         token = sample.token
@@ -185,12 +218,16 @@ class CoreBranch(Branch):
         return *self._choice_key, self.output_length
 
     @property
+    def logprobs(self) -> int | None:
+        return self._generation.logprobs
+
+    @property
     def has_processors(self) -> bool:
         return bool(self._processors)
 
     @property
     def has_reviewers(self) -> bool:
-        return any(map(reviews, self._processors))
+        return any(isinstance(each, Reviewer) for each in self._processors)
 
     @property
     def cache_keys(self) -> TokenList[np.int64]:
@@ -211,7 +248,6 @@ class CoreBranch(Branch):
         return self._root_id
 
     def fork_choice(self, index: int) -> Self:
-        """For the default search."""
         twin = self.fork()
         twin._choice_key, twin.can_rewind = (self._choice_key[0], index), True
         return twin
@@ -231,15 +267,18 @@ class CoreBranch(Branch):
 
     def review(self, tokens: Sequence[Token]) -> tuple[int, LogitsProcessor | None]:
         """How many tokens to hold, or how many to take back and who wants that."""
-        verdicts = [(*each.review_tokens(tokens), each) for each in self._processors]
+        reviewers = (each for each in self._processors if hasattr(each, "review_tokens"))
+        verdicts = [(*cast("Reviewer", each).review_tokens(tokens), each) for each in reviewers]
         count, is_rejected, processor = max(verdicts, key=lambda it: (it[1], it[0]))
         return count, processor if is_rejected else None
 
-    def go_back(self, earlier: "CoreBranch", token: int, rejecter: LogitsProcessor) -> None:
-        """Becomes an earlier fork of itself, which may then not choose `token`."""
-        rejected = earlier._rejected[0] if earlier._rejected else ()
-        self.__dict__ = earlier.__dict__ | {"sequence_id": self.sequence_id}
-        self._rejected = (*rejected, token), rejecter
+    def save(self) -> BranchState:
+        return self._save()
+
+    def go_back(self, earlier: BranchState, token: int, rejecter: LogitsProcessor) -> None:
+        """To an earlier state, where it may then not choose `token`."""
+        rejected = earlier.rejected[0] if earlier.rejected else ()
+        self._restore(earlier._replace(rejected=((*rejected, token), rejecter)))
 
     def ids_with(self, tokens: Sequence[int]) -> Ids:
         return self._ids.extended(tokens).array if tokens else self.ids

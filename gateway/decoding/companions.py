@@ -9,19 +9,25 @@ from gateway.decoding.logits import Logits
 from gateway.generation import Chat
 
 
-class OtherModel(Protocol):
+class AuxiliaryModel(Protocol):
+    """A second model, which runs between the passes of the first."""
+
     context_length: int
+    can_trim: bool
 
     def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
         """The row after each list of tokens, which comes with its cache scope."""
+
+    def rows_in_one_pass(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[int, Logits]:
+        """Those that one pass reaches, by their places. A long prefill goes on in the next call."""
 
 
 @dataclass(frozen=True)
 class Companion:
     prompt: Chat | str | tuple[int, ...] | slice
     """A slice is of the request's own prompt."""
-    model: OtherModel | None = None
-    """A `CompanionModel`, or None for the request's own model."""
+    model: AuxiliaryModel | None = None
+    """None for the request's own model."""
 
 
 class Accompanied(Logits):

@@ -1,23 +1,15 @@
 """The default search: independent samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gateway.decoding.branch import Branch, CoreBranch
+from gateway.decoding.choice import Choice
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import Logits
-from gateway.decoding.rewind import Rewinder
 from gateway.decoding.search import DrawRequest, Steps
 from gateway.events import Delta
 from gateway.generation import Generation
-
-
-@dataclass(slots=True)
-class Choice:
-    index: int
-    branch: CoreBranch
-    rewinder: Rewinder | None
-    cumulative_logprob: float = 0.0
 
 
 class Choices:
@@ -25,10 +17,7 @@ class Choices:
 
     def __init__(self, generation: Generation, root: CoreBranch) -> None:
         self._sampling = sampling = generation.sampling
-        self.all = [
-            Choice(index, root.fork_choice(index), Rewinder() if root.has_reviewers else None)
-            for index in range(sampling.best_of or sampling.n)
-        ]
+        self.all = [Choice(root, index) for index in range(sampling.best_of or sampling.n)]
         self._live = len(self.all)
         self._ranked = self._live > sampling.n
         self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
@@ -42,24 +31,15 @@ class Choices:
         return scored(processed.draw(sampling, branch.draw_key), row, self._logprobs)
 
     def append(self, choice: Choice, sample: Sample, emit: Callable[[Delta], None]) -> None:
-        branch, rewinder = choice.branch, choice.rewinder
-        if rewinder:
-            token = branch.report_of(sample.token)
-            if (logprob := rewinder.review(branch, token, choice.cumulative_logprob)) is not None:
-                choice.cumulative_logprob = logprob
-                return
-        delta = branch.append_sample(sample)
+        deltas = choice.append_sample(sample)
         if self._ranked:
-            choice.cumulative_logprob += sample.logprob or 0
             self._live -= bool(choice.branch.finish_reason)
             if not self._live:
                 self._emit_the_best(emit)
-        elif rewinder:
-            for delta in branch.deltas[rewinder.settled(branch)]:
-                emit(replace(delta, index=choice.index))
-        elif delta:
-            emit(replace(delta, index=choice.index) if choice.index else delta)
-            choice.branch.forget_deltas()
+            return
+        for delta in deltas:
+            emit(delta)
+        choice.branch.forget_deltas()
 
     def _emit_the_best(self, emit: Callable[[Delta], None]) -> None:
         ranked = sorted(self.all, key=lambda it: -it.cumulative_logprob / it.branch.output_length)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gateway.decoding import sampler
-from gateway.decoding.arrays import Ids
+from gateway.decoding.arrays import Ids, fitted
 from gateway.decoding.branch import CoreBranch
 from gateway.decoding.logits import Logits
 from gateway.errors import GatewayError
@@ -62,7 +62,7 @@ class Draft:
             if (ahead := self._catch_up()) is None:
                 self.room = 0
                 return
-            row, sampling = ahead.for_draw(logits)
+            row, sampling = ahead.for_draw(Logits(fitted(logits.values, ahead.vocabulary_size)))
             self.add(*sampler.draw_with_chance(row.values, sampling, ahead.draw_key))
         except GatewayError:  # If the reply does come this way, it will meet the error itself.
             self.room = 0

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -37,18 +37,6 @@ class LogitsProcessor:
     def combine(self, logits: Floats, companion: Floats, branch: "Branch") -> None:
         """As `apply`, given the logits that follow its companion. Do not change those."""
 
-    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
-        """How many of the last of these to hold back from the client, and whether to reject them.
-
-        They are the output and a new token. If they are rejected, the branch goes back as far as
-        it has held them, and may not choose the same token there. See `Branch.can_rewind`.
-        """
-        return 0, False
-
-    def reopen_prompt(self, ids: Ids) -> int:
-        """How many of the prompt's last tokens to take off. See `Branch.reopened`."""
-        return 0
-
     def advance(self, token: int) -> None:
         """Note the token that was appended."""
 
@@ -78,6 +66,21 @@ class MaskProcessor(LogitsProcessor, ABC):
             np.putmask(logits, forbidden.view(bool), -np.inf)
 
 
-def reviews(processor: LogitsProcessor) -> bool:
-    """Whether it overrides `review_tokens`. Only then does a choice pay for holding tokens."""
-    return getattr(processor.review_tokens, "__func__", None) is not LogitsProcessor.review_tokens
+@runtime_checkable
+class Reviewer(Protocol):
+    """A processor that has this method may take tokens back. See `Branch.can_rewind`."""
+
+    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
+        """How many of the last of these to hold back from the client, and whether to reject them.
+
+        They are the output and a new token. If they are rejected, the branch goes back as far as
+        it has held them, and may not choose the same token there.
+        """
+
+
+@runtime_checkable
+class Reopener(Protocol):
+    """A processor that has this method may have the prompt's end written again."""
+
+    def reopen_prompt(self, ids: Ids) -> int:
+        """How many of the prompt's last tokens to take off. See `Branch.reopened`."""

@@ -1,6 +1,6 @@
 """Takes back the tokens that a processor rejects, and says which output is safe to send."""
 
-from gateway.decoding.branch import CoreBranch
+from gateway.decoding.branch import BranchState, CoreBranch
 from gateway.errors import RequestError
 from gateway.events import Token
 
@@ -9,11 +9,11 @@ MOST_LOST, MOST_LOST_FOR_A_TOKEN = 256, 4
 
 
 class Rewinder:
-    """One choice's output. For each token that is held, it has the branch as it was before."""
+    """One choice's output. For each token that is held, it has the branch's state before it."""
 
     def __init__(self) -> None:
         self._tokens: list[Token] = []
-        self._held: list[tuple[CoreBranch, float]] = []
+        self._held: list[tuple[BranchState, float]] = []
         self._lost = self._sent = 0
 
     def review(self, branch: CoreBranch, token: Token, cumulative_logprob: float) -> float | None:
@@ -24,7 +24,7 @@ class Rewinder:
         if not (count := min(count, len(self._held) + 1)):
             self._held.clear()
             return None
-        self._held.append((branch.fork(), cumulative_logprob))
+        self._held.append((branch.save(), cumulative_logprob))
         if not rejecter:
             del self._held[:-count]
             return None

@@ -1,7 +1,7 @@
 """The contract between a search and whatever runs the model for it."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from gateway.decoding.arrays import Ids
@@ -30,7 +30,8 @@ Drafter: TypeAlias = Callable[[Ids, int], Sequence[int]]
 class Search(Protocol):
     """Decides which tokens make up the choices. It runs on the engine's thread.
 
-    It may have an `equivalent`, as a logits processor may.
+    It may have an `equivalent`, as a logits processor may. If it samples through `Choice`s, it
+    sets `draws`, and filters of a random draw then apply.
     """
 
     @property
@@ -56,7 +57,5 @@ class Decoding:
     search: Search | None = None
     param: str | None = None
     """The field that asked for the first processor, or else the search. A refusal names it."""
-    drafter: Drafter | None = None
+    drafter: BatchDrafter | None = None
     """It changes nothing but speed, so a generator may pass it over."""
-    batch_drafter: BatchDrafter | None = field(default=None, kw_only=True)
-    """The same, in the form that the engine takes. A `drafter` has one too."""

@@ -1,7 +1,6 @@
-"""Runs a second model for companions, between the passes of the model that it accompanies."""
+"""Runs an auxiliary model, between the passes of the model that it serves."""
 
 import threading
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,66 +12,76 @@ from gateway.engine.prefix_cache import PrefixCache
 from gateway.engine.slots import Reuse, Slot
 from gateway.errors import shutting_down
 
+# A draft may be taken back this far, and a sequence with no more to feed is not prefilling.
+FEW_TOKENS = 32
+
 
 class CompanionModel:
-    """It batches the companions of all of one model's requests, and keeps a prefix cache."""
+    """An `AuxiliaryModel`. It batches all of one model's requests, and keeps a prefix cache."""
 
     def __init__(self, runner: Runner) -> None:
         self.context_length = runner.capacity.context_length
+        self.can_trim = runner.capacity.can_trim
         self._runner = runner
         self._cache = PrefixCache(runner)
         self._running = threading.Lock()
         self._is_open = True
 
     def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
-        """The engine calls this."""
-        waiting, rows = deque(wanted), []
+        rows: dict[int, Logits] = {}
+        while left := [at for at in range(len(wanted)) if at not in rows]:
+            found = self.rows_in_one_pass([wanted[at] for at in left])
+            rows |= {left[at]: row for at, row in found.items()}
+        return [rows[at] for at in range(len(wanted))]
+
+    def rows_in_one_pass(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[int, Logits]:
         with self._running:
             if not self._is_open:
                 raise shutting_down()
-            while waiting:
-                batch = self._admit(waiting)
-                try:
-                    rows += self._feed(batch)
-                except Exception:
-                    for slot in batch:
-                        self._cache.release(slot)
-                    raise
+            batch = self._admit(wanted)
+            try:
+                rows = self._feed({slot: wanted[at][0] for slot, at in batch.items()})
+            except Exception:
                 for slot in batch:
-                    self._cache.retire(slot)
-        return rows
+                    self._cache.release(slot)
+                raise
+            for slot in batch:
+                self._cache.retire(slot)
+        return {batch[slot]: row for slot, row in rows.items()}
 
     def close(self) -> None:
         """After this, the runner may be closed."""
         with self._running:
             self._is_open = False
 
-    def _admit(self, waiting: deque[tuple[CacheKeys, str]]) -> dict[Slot, CacheKeys]:
-        capacity, batch, pending = self._runner.capacity, dict[Slot, CacheKeys](), 0
-        while waiting and len(batch) < min(capacity.sequences, capacity.batch_logits):
-            tokens, scope = waiting[0]
-            slot = self._cache.acquire(tokens[:-1], scope, Reuse(len(tokens)))
-            pending += len(tokens) - slot.length
-            # One that has much to prefill may share it with one that is already in the batch.
-            if batch and (len(tokens) - slot.length > 1 or not self._cache.fits(pending)):
-                self._cache.retire(slot)
+    def _admit(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[Slot, int]:
+        capacity, batch = self._runner.capacity, dict[Slot, int]()
+        pending, has_prefill = 0, False
+        for at, (tokens, scope) in enumerate(wanted):
+            if len(batch) == min(capacity.sequences, capacity.batch_logits):
                 break
-            batch[slot] = waiting.popleft()[0]
+            slot = self._cache.acquire(tokens[:-1], scope, Reuse(len(tokens) - FEW_TOKENS))
+            missing = len(tokens) - slot.length
+            # A second prefill waits, since it may share the first one's.
+            is_second = has_prefill and missing > FEW_TOKENS
+            if batch and (is_second or not self._cache.fits(pending + missing)):
+                self._cache.retire(slot)
+            else:
+                batch[slot], pending = at, pending + missing
+                has_prefill |= missing > FEW_TOKENS
         return batch
 
-    def _feed(self, batch: dict[Slot, CacheKeys]) -> list[Logits]:
-        rows, size = dict[Slot, Logits](), len(self._runner.tokenizer.pieces)
-        while len(rows) < len(batch):
-            budget, feeds = self._runner.capacity.batch_tokens, dict[Slot, Feed]()
-            for slot, tokens in batch.items():
-                if len(part := tokens[slot.length : slot.length + budget]):
-                    known = np.where(part < size, part, 0).tolist()  # Paddings may differ.
-                    is_whole = slot.length + len(part) == len(tokens)
-                    feeds[slot] = Feed(slot.id, slot.length, known, int(is_whole))
-                    budget -= len(part)
-            self._cache.make_room(self._runner.capacity.batch_tokens - budget)
-            asking = [slot for slot, feed in feeds.items() if feed.logits]
-            rows.update(zip(asking, self._runner.forward([*feeds.values()]), strict=True))
-            for slot, feed in feeds.items():
-                self._cache.extend(slot, batch[slot][: slot.length + len(feed.tokens)])
-        return [rows[slot] for slot in batch]
+    def _feed(self, batch: dict[Slot, CacheKeys]) -> dict[Slot, Logits]:
+        size, feeds = len(self._runner.tokenizer.pieces), dict[Slot, Feed]()
+        budget = self._runner.capacity.batch_tokens
+        for slot, tokens in batch.items():
+            if len(part := tokens[slot.length : slot.length + budget]):
+                known = np.where(part < size, part, 0).tolist()  # Paddings may differ.
+                is_whole = slot.length + len(part) == len(tokens)
+                feeds[slot] = Feed(slot.id, slot.length, known, int(is_whole))
+                budget -= len(part)
+        self._cache.make_room(self._runner.capacity.batch_tokens - budget)
+        rows = self._runner.forward([*feeds.values()]) if feeds else []
+        for slot, feed in feeds.items():
+            self._cache.extend(slot, batch[slot][: slot.length + len(feed.tokens)])
+        return dict(zip((slot for slot, feed in feeds.items() if feed.logits), rows, strict=True))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gateway.backend import Capacity
-from gateway.decoding.arrays import Floats
-from gateway.decoding.companions import Accompanied, OtherModel
+from gateway.decoding.arrays import fitted
+from gateway.decoding.companions import Accompanied, AuxiliaryModel
 from gateway.decoding.logits import Logits
 from gateway.decoding.token_list import TokenList
 from gateway.engine.prompt import EncodedPrompt
@@ -19,7 +19,7 @@ class EncodedCompanion:
     place: int
     """Its processor's, among the branch's."""
     prompt: EncodedPrompt
-    model: OtherModel | None
+    model: AuxiliaryModel | None
 
 
 def share_of_cache(
@@ -32,7 +32,7 @@ def share_of_cache(
 
 def accompany(
     sequence: Sequence, parent: Sequence | None, companions: list[EncodedCompanion]
-) -> Iterator[tuple[OtherModel | None, Sequence]]:
+) -> Iterator[tuple[AuxiliaryModel | None, Sequence]]:
     for index, each in enumerate(companions):
         keys = np.concatenate((each.prompt.keys, sequence.branch.output), dtype=np.int64)
         own = Sequence(sequence.branch, each.prompt, TokenList(keys), len(keys), len(keys) - 1, [])
@@ -48,10 +48,4 @@ def row_of(sequence: Sequence, companions: list[EncodedCompanion]) -> Logits:
         return row
     pairs = zip(companions, sequence.companions, strict=True)
     size = len(row.values)
-    return Accompanied(row, {it.place: _fitted(own.rows[0].values, size) for it, own in pairs})
-
-
-def _fitted(values: Floats, size: int) -> Floats:
-    """Models of one family pad their vocabularies to different sizes."""
-    missing = size - len(values)
-    return np.pad(values, (0, missing), constant_values=-np.inf) if missing > 0 else values[:size]
+    return Accompanied(row, {it.place: fitted(own.rows[0].values, size) for it, own in pairs})

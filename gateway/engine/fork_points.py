@@ -2,22 +2,22 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cachetools import LRUCache
 
 from gateway.decoding.arrays import CacheKeys
 from gateway.decoding.token_list import common_prefix
 from gateway.errors import RequestError
-from gateway.generation import Chat, Message
+from gateway.generation import Chat
 
 Encode: TypeAlias = Callable[[Chat], CacheKeys]
 
 INSTRUCTIONS = ("system", "developer")
-OTHER_QUESTION: Message = {"role": "user", "content": "?"}
+OTHER_QUESTION: Mapping[str, Any] = {"role": "user", "content": "?"}
 MOST_BREAKPOINTS = 4
 
 

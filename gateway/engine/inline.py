@@ -7,7 +7,8 @@ from functools import partial
 from typing import TypeAlias
 
 from gateway.decoding.branch import Branch, CoreBranch
-from gateway.decoding.default_search import Choice, Choices
+from gateway.decoding.choice import Choice
+from gateway.decoding.default_search import Choices
 from gateway.decoding.draws import Sample, sample_on_host
 from gateway.decoding.logits import Logits
 from gateway.engine.model_thread import ModelThread

@@ -12,7 +12,7 @@ import numpy as np
 from gateway.backend import Capacity
 from gateway.decoding.branch import CoreBranch
 from gateway.decoding.default_search import SamplingSearch
-from gateway.decoding.processors import LogitsProcessor
+from gateway.decoding.processors import LogitsProcessor, Reopener
 from gateway.decoding.search import Decoding, Search
 from gateway.decoding.stages import in_order
 from gateway.engine.companions import EncodedCompanion, share_of_cache
@@ -82,7 +82,7 @@ class InputProcessor:
         search = self._search(decoding, generation, copies, room) if max_tokens else None
         # Drafts pay only where one token is drawn from each row, and need a rollback.
         can_draft = self._capacity.can_trim and not decoding.search and not companions
-        drafter = decoding.batch_drafter if can_draft else None
+        drafter = decoding.drafter if can_draft else None
         return Request(
             generation,
             prompt,
@@ -99,11 +99,12 @@ class InputProcessor:
         self, prompt: EncodedPrompt, processors: list[LogitsProcessor]
     ) -> tuple[EncodedPrompt, bytes]:
         """Without the tokens that the reply is to write again, and then their bytes."""
-        if prompt.embeddings is not None or not processors:
+        reopeners = [each for each in processors if isinstance(each, Reopener)]
+        if prompt.embeddings is not None or not reopeners:
             return prompt, b""
         # Only the text after the last image can be written again.
         ids = prompt.keys[prompt.tiles[-1].end if prompt.tiles else 0 :].astype(np.int32)
-        kept = len(prompt.keys) - max(processor.reopen_prompt(ids) for processor in processors)
+        kept = len(prompt.keys) - max(each.reopen_prompt(ids) for each in reopeners)
         text = b"".join(self._tokenizer.pieces[token] for token in prompt.keys[kept:].tolist())
         return replace(prompt, keys=prompt.keys[:kept], lasting=min(prompt.lasting, kept - 1)), text
 

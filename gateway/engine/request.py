@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gateway.backend import Capacity
 from gateway.decoding.branch import Branch, CoreBranch, describe
-from gateway.decoding.companions import OtherModel
+from gateway.decoding.companions import AuxiliaryModel
 from gateway.decoding.draws import Sample, scored
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import DrawRequest, Search
@@ -51,7 +51,7 @@ class Request:
         """How many of the runner's sequences it reserves."""
         self.sequences: list[Sequence] = []
         """Those of the current step: one for each branch, and then their companions."""
-        self.elsewhere: list[tuple[OtherModel, Sequence]] = []
+        self.auxiliary_sequences: list[tuple[AuxiliaryModel, Sequence]] = []
         """The step's companions on other models."""
         self.unplaced: list[list[Sequence]] = []
         """By prompt, the sequences that have yet to find their start in the KV cache."""
@@ -120,7 +120,7 @@ class Request:
 
     def close(self) -> None:
         """Drops its rows of logits and its search at once, and not at the next collection."""
-        self.sequences, self.elsewhere, self.unplaced = [], [], []
+        self.sequences, self.auxiliary_sequences, self.unplaced = [], [], []
         if self.speculation:
             self.speculation.close()
         with suppress(GatewayError):  # A plugin's clean-up has failed, which is in the log.
@@ -217,7 +217,7 @@ class Request:
     def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]], room: int) -> None:
         most_ahead = min(self._batch_logits - len(branches), room) // len(branches)
         sequences, prompt = [], self.prompt
-        beside: list[tuple[OtherModel | None, Sequence]] = []
+        beside: list[tuple[AuxiliaryModel | None, Sequence]] = []
         for branch, rows in zip(branches, known, strict=True):
             parent, tokens = self._parent_of(branch), branch.cache_keys
             if parent and rows:  # It has nothing to feed, and keeps its slot until it catches up.
@@ -239,7 +239,7 @@ class Request:
         self._first_sequence_id += len(self.sequences)
         if beside:
             sequences += [each for model, each in beside if not model]
-            self.elsewhere = [(model, each) for model, each in beside if model]
+            self.auxiliary_sequences = [(model, each) for model, each in beside if model]
         self.sequences = sequences
         for id, branch in enumerate(branches, self._first_sequence_id):
             branch.sequence_id = id

@@ -17,7 +17,9 @@ def advance(requests: Sequence[Request], sample: Sampler) -> None:
 
     That takes one call of `sample`, and one more for each position that was fed ahead and accepted.
     """
-    if accompanied := [each for each in requests if each.elsewhere and not each.is_finished]:
+    if accompanied := [
+        each for each in requests if each.auxiliary_sequences and not each.is_finished
+    ]:
         _run_other_models(accompanied)
     while asking := [(each, wanted) for each in requests if (wanted := each.resume())]:
         requests = [request for request, _ in asking]
@@ -39,7 +41,7 @@ def advance(requests: Sequence[Request], sample: Sampler) -> None:
 def _run_other_models(requests: Sequence[Request]) -> None:
     batches = defaultdict(list)
     for request in requests:
-        for model, sequence in request.elsewhere:
+        for model, sequence in request.auxiliary_sequences:
             batches[model].append((request, sequence))
     for model, batch in batches.items():
         try:

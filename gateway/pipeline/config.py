@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from gateway.errors import RequestError
-from gateway.models.model import Model
+from gateway.model import Model
 from gateway.text.tokenizer import Tokenizer
 
 

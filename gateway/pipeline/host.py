@@ -61,10 +61,10 @@ class Host:
 
     def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
         """Closing the iterator, or an exception such as Ctrl-C within it, cancels the work."""
-        news: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
-        work = self._submit(partial(self._pump, generation, news))
+        queue: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
+        work = self._submit(partial(self._pump, generation, queue))
         try:
-            while isinstance(item := news.get(), Delta):
+            while isinstance(item := queue.get(), Delta):
                 yield item
         except BaseException:
             with suppress(RuntimeError):  # The loop has closed.
@@ -142,7 +142,7 @@ class Host:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _pump(
-        self, generation: Generation, news: "SimpleQueue[Delta | GatewayError | None]"
+        self, generation: Generation, queue: "SimpleQueue[Delta | GatewayError | None]"
     ) -> None:
         self._track()
         ending: GatewayError | None = _closed()
@@ -150,12 +150,12 @@ class Host:
             async with self._gateway.generate(generation) as reply:
                 async for event in reply.events:
                     if isinstance(event, Delta):
-                        news.put(event)
+                        queue.put(event)
             ending = None
         except Exception as error:
             ending = to_gateway_error(error, "The pipeline")
         finally:
-            news.put(ending)
+            queue.put(ending)
 
     async def _stop_serving(self) -> None:
         for task in self._running:

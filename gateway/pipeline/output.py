@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gateway.events import Delta
+from gateway.messages import ToolCall
 
 
 class Output(str):
@@ -13,6 +14,8 @@ class Output(str):
     """Which of the `n` it is, or is part of."""
     token_ids: list[int]
     finish_reason: str | None
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
     extra: Mapping[str, Any]
     """What plugins add, such as `logprobs` and `beam_score`."""
     choices: tuple["Output", ...] = ()
@@ -22,7 +25,8 @@ class Output(str):
 def piece_of(delta: Delta) -> Output:
     output = Output(delta.text)
     output.choice, output.token_ids = delta.index, [token.id for token in delta.tokens]
-    output.finish_reason, output.extra = delta.finish_reason, delta.extra
+    output.finish_reason, output.extra = delta.finish_reason, delta.openai_extra
+    output.reasoning, output.tool_calls = delta.reasoning, delta.tool_calls
     return output
 
 

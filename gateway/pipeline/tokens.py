@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gateway.errors import RequestError
 from gateway.generation import Generation, Sampling
-from gateway.models.model import Model
+from gateway.model import Model
 from gateway.pipeline.config import (
     GenerationConfig,
     ModelConfig,

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from traceback import walk_stack
 from types import FrameType
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -17,12 +17,11 @@ from gateway.decoding.arrays import Bitmask, Floats, Ids
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.logits import Logits
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor, reviews
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reopener, Reviewer
 from gateway.decoding.search import Drafter, Search, Steps
 from gateway.decoding.stages import STAGES
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Token, Transform
-from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
 
@@ -85,10 +84,9 @@ class AttributedProcessor(LogitsProcessor):
         with attribute_errors(owner):
             self.constrains = processor.constrains
             self.equivalent = processor.equivalent
-            # A processor need not derive from the class, and may then lack the later members.
-            self.runs_at = getattr(processor, "runs_at", LogitsProcessor.runs_at)
-            self.request_field = getattr(processor, "request_field", None)
-            self.companion = getattr(processor, "companion", None)
+            self.runs_at = processor.runs_at
+            self.request_field = processor.request_field
+            self.companion = processor.companion
             if self.runs_at not in STAGES:
                 raise ValueError(f"`runs_at` must be one of {STAGES}.")
 
@@ -107,8 +105,9 @@ class AttributedProcessor(LogitsProcessor):
 
     def reopen_prompt(self, ids: Ids) -> int:
         with attribute_errors(self._owner):
-            reopen = getattr(self._processor, "reopen_prompt", None)
-            return min(max(operator.index(reopen(ids)), 0), len(ids) - 1) if reopen else 0
+            own = self._processor
+            count = operator.index(own.reopen_prompt(ids)) if isinstance(own, Reopener) else 0
+            return min(max(count, 0), len(ids) - 1)
 
     def advance(self, token: int) -> None:
         with attribute_errors(self._owner):
@@ -145,7 +144,7 @@ class AttributedMask(AttributedProcessor, MaskProcessor):
 class AttributedReviewer(AttributedProcessor):
     def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
         with attribute_errors(self._owner):
-            count, is_rejected = self._processor.review_tokens(tokens)
+            count, is_rejected = cast("Reviewer", self._processor).review_tokens(tokens)
             if not bool(is_rejected) <= operator.index(count) <= len(tokens):
                 raise ValueError(f"It cannot take back {count} of {len(tokens)} tokens.")
             return count, bool(is_rejected)
@@ -157,7 +156,7 @@ class AttributedReviewingMask(AttributedReviewer, AttributedMask):
 
 def attributed_processor(owner: str, processor: LogitsProcessor) -> AttributedProcessor:
     is_mask = isinstance(processor, MaskProcessor)
-    if isinstance(processor, LogitsProcessor) and reviews(processor):
+    if isinstance(processor, Reviewer):
         return (AttributedReviewingMask if is_mask else AttributedReviewer)(owner, processor)
     return (AttributedMask if is_mask else AttributedProcessor)(owner, processor)
 
@@ -167,6 +166,7 @@ class AttributedSearch:
         self._owner = owner
         self._search = search
         self.equivalent = getattr(search, "equivalent", None)
+        self.draws = bool(getattr(search, "draws", False))
 
     def __str__(self) -> str:
         return self._owner
@@ -181,26 +181,20 @@ class AttributedSearch:
             yield from self._search.run(root, logits, emit)
 
 
+@dataclass(frozen=True, eq=False)
 class AttributedDrafter(BatchDrafter):
-    """A `Drafter`, which says nothing of its chances, also as a `BatchDrafter`."""
+    """A `Drafter`, which says nothing of its chances, as a `BatchDrafter`."""
 
-    def __init__(self, owner: str, drafter: Drafter, tokenizer: Tokenizer) -> None:
-        self._owner = owner
-        self._drafter = drafter
-        self._tokenizer = tokenizer
-
-    def __call__(self, ids: Ids, most: int) -> Sequence[int]:
-        with attribute_errors(self._owner):
-            tokens = list(map(operator.index, self._drafter(ids, most)[:most]))
-            if problem := self._tokenizer.unknown_id(tokens):
-                raise ValueError(problem)
-        return tokens
+    _owner: str
+    _drafter: Drafter
 
     def extend(self, drafts: Sequence[Draft]) -> None:
-        for draft in drafts:
-            for token in self(draft.ids, min(draft.room, MOST_ASKED)):
-                draft.add(token, FUNCTIONS_CHANCE)
-            draft.room = 0
+        with attribute_errors(self._owner):
+            for draft in drafts:
+                most = min(draft.room, MOST_ASKED)
+                for token in self._drafter(draft.ids, most)[:most]:
+                    draft.add(operator.index(token), FUNCTIONS_CHANCE)
+                draft.room = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where plugins come from: the installed entry points, and the files that the settings name."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,6 @@ from typing import Any
 
 from gateway.errors import SettingError, StartupError, suggest
 
-# A user's plugin may predate these built-ins, so they give up their name and their fields to it.
-YIELDING = {
-    *("bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"),
-    *("anthropic", "ollama", "token_details", "infill", "rerank"),
-}
-
 
 @dataclass(frozen=True)
 class Found:
@@ -26,11 +21,6 @@ class Found:
     load: Callable[[], object]
     section: Mapping[str, Any] | None = field(default_factory=dict)
     """None if the plugin is off."""
-    yields: bool = False
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.origin.startswith("pluggable-gateway ")
 
 
 def discover(
@@ -41,7 +31,8 @@ def discover(
         found[name] = Found("given in Python", partial(extra.__getitem__, name))
     for name, section in sections.items():
         given = {**section} if isinstance(section, dict) else {} if section else None
-        if name in found and not (found[name].yields and given and "path" in given):
+        is_a_file = bool(given and re.search(r"\.py(:|$)", str(given.get("path"))))
+        if name in found and not is_a_file:
             found[name] = replace(found[name], section=given)
         elif given and "path" in given:
             path = str(given.pop("path"))
@@ -56,12 +47,10 @@ def _installed() -> dict[str, Found]:
     found, targets = {}, dict[str, str]()
     describe = cache(lambda dist: f"{dist.name} {dist.version}")  # Each parses the metadata again.
     for entry in entry_points(group="gateway"):
-        yields = entry.name in YIELDING and entry.value.startswith(f"gateway_{entry.name}")
-        if not yields and (first := targets.setdefault(entry.name, entry.value)) != entry.value:
+        if (first := targets.setdefault(entry.name, entry.value)) != entry.value:
             raise StartupError(f"Two plugins are called '{entry.name}': {first} and {entry.value}.")
         origin = describe(entry.dist) if entry.dist else entry.value
-        if not (yields and entry.name in found):
-            found[entry.name] = Found(origin, entry.load, yields=yields)
+        found[entry.name] = Found(origin, entry.load)
     return found
 
 

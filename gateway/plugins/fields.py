@@ -7,10 +7,13 @@ from pydantic import BaseModel
 
 from gateway.errors import KeyPath, SettingError, StartupError
 from gateway.generation import Sampling
+from gateway.model import AUXILIARY
 from gateway.plugins.attribution import attribute_errors
 from gateway.plugins.manager import Plugins, plugin_label
 from gateway.settings.section import validate_section
 from gateway.utils.validation import validate_request
+
+ADVICE = "Rename one, or turn a plugin off with `plugins: {NAME: false}`."
 
 
 class PluginFields:
@@ -19,12 +22,15 @@ class PluginFields:
     def __init__(self, plugins: Plugins, dialect: str) -> None:
         self.models: list[type[BaseModel]] = []
         self.owners: dict[str, str] = {}
+        self.aliases: dict[str, str] = {}
+        self._auxiliary: list[str] = []
         for plugin, model in plugins.gather("gateway_request_fields", dialect=dialect):
             if not (isinstance(model, type) and issubclass(model, BaseModel)):
                 raise StartupError(
                     f"The plugin '{plugin}' must give its fields as a pydantic class."
                 )
             self.models.append(model)
+            self.aliases |= getattr(model, "aliases", {})
             for name, field in model.model_fields.items():
                 if field.validation_alias or field.is_required():
                     raise StartupError(
@@ -32,12 +38,28 @@ class PluginFields:
                     )
                 if name in self.owners or name in Sampling.model_fields:
                     other = f"'{self.owners[name]}'" if name in self.owners else "the core"
-                    raise StartupError(f"The plugin '{plugin}' and {other} both claim '{name}'.")
+                    raise StartupError(
+                        f"The plugin '{plugin}' and {other} both claim '{name}'. " + ADVICE
+                    )
                 self.owners[name] = plugin
+                self._auxiliary += [name] * (AUXILIARY in field.metadata)
 
-    def from_request(self, body: Mapping[str, Any], context: object) -> dict[str, Any]:
-        """The validated values of the fields that `body` has."""
-        return _given([validate_request(it, _part(it, body), context) for it in self.models])
+    def auxiliary_names(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """The second models that these values name, by field."""
+        return {field: given[field] for field in self._auxiliary if given.get(field)}
+
+    def from_request(
+        self, body: Mapping[str, Any], aliased: Mapping[str, str], context: object
+    ) -> dict[str, Any]:
+        """The validated values of the fields that `body` has. Some came by an alias."""
+        fields: dict[str, Any] = {}
+        for model in self.models:
+            given = _part(model, body)
+            if (own := _part(model, aliased)) and hasattr(model, "from_aliases"):
+                with attribute_errors(plugin_label(self.owners[next(iter(own))])):
+                    given = model.from_aliases(given, set(own.values()))
+            fields |= given | _given([validate_request(model, _part(model, given), context)])
+        return fields
 
     def from_settings(self, section: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
         return _given([validate_section(each, _part(each, section), path) for each in self.models])

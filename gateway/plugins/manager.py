@@ -1,14 +1,11 @@
 """Loads one app's plugins, and calls their hooks so that each result and error has an owner."""
 
 import inspect
-import logging
 import os
 import sysconfig
 import traceback
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +17,6 @@ from gateway.errors import SettingError, StartupError, suggest
 from gateway.plugins.attribution import attribute_errors
 from gateway.plugins.discovery import Found, discover
 from gateway.settings.section import Section, validate_section
-
-logger = logging.getLogger("gateway")
 
 DIALECTS = ("chat", "completions")
 HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
@@ -45,7 +40,6 @@ class Plugins:
             if found.section is not None:
                 with starting(name):
                     self._register(name, _import(found), found.section)
-        self._drop_those_that_yield()
 
     def gather(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Call a start-up hook: each plugin's name, with its result if it has one."""
@@ -84,18 +78,6 @@ class Plugins:
         self._check_hooks(name, plugin)
         if not declared:
             _validated(Section, section, name)
-
-    def _drop_those_that_yield(self) -> None:
-        fields = defaultdict[str, set[str]](set)
-        for dialect in DIALECTS:
-            for name, model in self.gather("gateway_request_fields", dialect=dialect):
-                fields[name].update(getattr(model, "model_fields", ()))
-        taken = {it for name, own in fields.items() if not self.found[name].yields for it in own}
-        for name, own in fields.items():
-            if self.found[name].yields and own & taken:
-                logger.warning("The plugin '%s' is off: another has '%s'.", name, min(own & taken))
-                self._manager.unregister(name=name)
-                self.found[name] = replace(self.found[name], section=None)
 
     def _check_hooks(self, name: str, plugin: object) -> None:
         """Finds the slips that would leave a plugin loaded and doing nothing."""

@@ -1,78 +1,29 @@
 """One generation on one model: through the hooks and the backend, to events."""
 
 import time
-from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     aclosing,
     asynccontextmanager,
     suppress,
 )
-from dataclasses import dataclass, field, replace
-from typing import Literal, NoReturn, TypeAlias
+from dataclasses import replace
 
-from gateway.backend import Generator
 from gateway.context import current_request
-from gateway.decoding.search import Decoding
 from gateway.errors import GatewayError, RequestError, UnsupportedError
 from gateway.events import Delta, Event, Usage
-from gateway.generation import Chat, Generation, Texts
+from gateway.generation import Generation
 from gateway.models.defaults import Defaults
 from gateway.models.lease import Lease
-from gateway.models.model import Model
 from gateway.models.pool import Pool
-from gateway.plugins.attribution import attribute_errors, attributed_events
-from gateway.plugins.manager import ask_one, plugin_label
+from gateway.models.registry import may_use
+from gateway.plugins.manager import ask_one
 from gateway.request.hooks import HookCaller
 from gateway.request.limits import check_generation
-
-Way: TypeAlias = Literal["native", "stepped"]
-
-
-@dataclass(frozen=True)
-class Reply:
-    generation: Generation
-    """With the model's defaults and the plugins' changes."""
-    model: Model
-    way: Way
-    events: AsyncIterator[Event]
-
-    @property
-    def model_name(self) -> str:
-        """What to tell the client: the adapter's, if there is one."""
-        return self.generation.adapter or self.model.name
-
-
-@dataclass
-class Outcome:
-    """How a generation ended. With no usage and no error, its reader left."""
-
-    usage: Usage | None = None
-    error: GatewayError | None = None
-    seconds: float = 0.0
-    """These two count the wait for the model."""
-    first_token_seconds: float | None = None
-    finish_reasons: list[str] = field(default_factory=list)
-
-
-class Delegate(Generator):
-    """Hands generations to another process of this gateway, where the plugins then act."""
-
-    @abstractmethod
-    def delegate(
-        self, generation: Generation
-    ) -> AbstractAsyncContextManager[tuple[Generation, Way, AsyncIterator[Event]]]: ...
-
-    @abstractmethod
-    async def prepare(self, generation: Generation) -> Generation: ...
-
-    def generate(self, generation: Generation, decoding: Decoding) -> NoReturn:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
+from gateway.request.plan import executor_for
+from gateway.server import Outcome, Reply
+from gateway.settings.schema import ApiKey
 
 
 class Attempt:
@@ -116,9 +67,7 @@ class Attempt:
         async with AsyncExitStack() as stack:
             await self._admit(stack)
             self._model.require_tokenizer("model")
-            generator = self._model.generator
-            plugins = generator if isinstance(generator, Delegate) else self._hooks
-            yield await plugins.prepare(self._generation)
+            yield await executor_for(self._hooks).prepare(self._generation)
 
     async def _admit(self, stack: AsyncExitStack) -> Lease:
         current_request().log_fields["model"] = self._model.name
@@ -126,7 +75,7 @@ class Attempt:
             current_request().log_fields["adapter"] = adapter
         self._generation = self._defaults.apply(self._generation)
         check_generation(self._generation, self._hooks.limits)
-        key = current_request().key
+        self._check_auxiliary(key := current_request().key)
         stack.enter_context(
             self._model.admitting(self._generation.request_id, key.name if key else None)
         )
@@ -136,53 +85,19 @@ class Attempt:
         return lease
 
     async def _start(self, stack: AsyncExitStack) -> Reply:
-        asked, hooks = self._generation, self._hooks
-        generator, backend = self._model.generator, f"The backend '{self._model.backend}'"
-        self._check_kind()
-        if isinstance(generator, Delegate):
-            self._generation, way, events = await stack.enter_async_context(
-                generator.delegate(asked)
-            )
-            return Reply(self._generation, self._model, way, events)
+        starting = executor_for(self._hooks).start(self._generation)
+        self._generation, way, events = await stack.enter_async_context(starting)
+        return Reply(self._generation, self._model, way, events)
 
-        with attribute_errors(backend):
-            claimed = await generator.claims(asked)
-        here = not (generator.renders_chats and isinstance(asked.prompt, Chat))
-        generation = await hooks.prepare(replace(asked, renders_here=here), claimed)
-        decoding = await hooks.decoding(generation)
-        has_native_part = claimed or not here
-        if has_native_part and generator.tokenizer and (decoding.processors or decoding.search):
-            # A request that is stepped has no native part, so every plugin must act.
-            generation = await hooks.prepare(asked)
-            decoding = await hooks.decoding(generation)
-        self._generation = generation
-        transforms = await hooks.ask("gateway_transform", generation)
-
-        with attribute_errors(backend):
-            stepped = generator.steps(generation, decoding)
-            events = await stack.enter_async_context(generator.generate(generation, decoding))
-        stages = [(plugin_label(plugin), transform) for plugin, transform in transforms]
-        for name, transform in [(backend, None), *stages]:
-            events = await stack.enter_async_context(
-                aclosing(attributed_events(name, events, transform))
-            )
-        return Reply(generation, self._model, "stepped" if stepped else "native", events)
-
-    def _check_kind(self) -> None:
-        generator, prompt, name = self._model.generator, self._generation.prompt, self._model.name
-        if not isinstance(prompt, Texts):
-            route = "/v1/embeddings" if generator.embeds else "/v1/rerank"
-            is_able, wanted = generator.generates, f"generates no text. Use {route}"
-        elif prompt.query is None:
-            is_able, wanted = generator.embeds, "has no embeddings. Ask an embedding model"
-        else:
-            is_able, wanted = generator.reranks, "does not rerank. Ask a cross-encoder"
-        if not is_able:
-            kind = "is a reranker" if generator.reranks else "generates text"
-            kind = "is an embedding model" if generator.embeds else kind
-            raise RequestError(f"The model '{name}' {kind}, and {wanted}.", param="model")
-        for image in () if generator.sees_images else self._generation.images.values():
-            raise image.refusal(f"the model '{name}' cannot see images on {self._model.backend}")
+    def _check_auxiliary(self, key: ApiKey | None) -> None:
+        """A key needs no right to a second model in the `defaults`."""
+        fields, usual = self._hooks.fields, self._model.settings.defaults
+        for field, name in (
+            fields.auxiliary_names(self._generation.fields).items() if fields else ()
+        ):
+            if name != usual.get(field) and not may_use(key, name):
+                message = f"{field}: this key may not use '{name}'."
+                raise RequestError(message, param=field, code="model_not_allowed", status=403)
 
     async def _watch(
         self, events: AsyncIterator[Event], lease: Lease, running: AsyncExitStack

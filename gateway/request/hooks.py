@@ -1,6 +1,7 @@
 """Asks the plugins what they make of one generation on one model."""
 
 from collections.abc import Set
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,11 +46,15 @@ class HookCaller:
         for plugin in self.plugins.implementations("gateway_prepare"):
             if changed := await ask_one(plugin, generation=generation, model=self.model):
                 self._check_change(generation := changed, plugin_label(plugin.plugin_name))
-        return self.model.ending_its_turn(generation)
+        return self.model.with_turn_end(generation)
 
-    async def decoding(self, generation: Generation) -> Decoding:
+    async def decoding(self, generation: Generation, stack: AsyncExitStack) -> Decoding:
+        """`stack` keeps the auxiliary models that the generation names."""
         if isinstance(generation.prompt, Texts):
             return Decoding()
+        named = self.fields.auxiliary_names(generation.fields) if self.fields else {}
+        for field, name in named.items():
+            await stack.enter_async_context(self.model.loaded.auxiliary.using(field, name))
         processors = [
             (name, attributed_processor(plugin_label(name), each))
             for name, answer in await self.ask("gateway_logits_processor", generation)
@@ -62,35 +67,35 @@ class HookCaller:
             first, second = (asking[at] or plugin_label(searches[at][0]) for at in (0, 1))
             message = f"{first} and {second} each replace the search. Ask for one of them."
             raise RequestError(message, param=asking[1])
+        search = AttributedSearch(*_labelled(searches[0])) if searches else None
         params = [it.request_field or self._field_of(name, generation) for name, it in processors]
         for (_, processor), param in zip(processors, params, strict=True):
             if processor.companion and isinstance(chat := processor.companion.prompt, Chat):
                 require_within(self.limits, "messages", len(chat.messages), param)
-            if searches and processor.runs_at == "after_filters":
-                search = asking[0] or plugin_label(searches[0][0])
-                message = f"{param or processor} filters a random draw, and {search} makes none."
+            if search and not search.draws and processor.runs_at == "after_filters":
+                other = asking[0] or search
+                message = f"{param or processor} filters a random draw, and {other} makes none."
                 raise RequestError(message, param=param)
         params += [each.param.partition(".")[0] for each in generation.outline.constraints]
-        drafter = await self._drafter(generation)
         return Decoding(
             [*(processor for _, processor in processors), *formats],
-            AttributedSearch(*_labelled(searches[0])) if searches else None,
+            search,
             next(iter(params + asking), None),
-            drafter if isinstance(drafter, AttributedDrafter) else None,
-            batch_drafter=drafter,
+            await self._drafter(generation),
         )
 
     async def ask(self, hook: str, generation: Generation, **more: object) -> list[tuple[str, Any]]:
         return await self.plugins.ask(hook, generation=generation, model=self.model, **more)
 
     async def _drafter(self, generation: Generation) -> BatchDrafter | None:
-        tokenizer = self.model.tokenizer
-        if not tokenizer or not (answers := await self.ask("gateway_drafter", generation)):
+        if not self.model.tokenizer or not (
+            answers := await self.ask("gateway_drafter", generation)
+        ):
             return None
         owner, drafter = _labelled(answers[0])
         if isinstance(drafter, BatchDrafter):
             return AttributedBatchDrafter(owner, drafter)
-        return AttributedDrafter(owner, drafter, tokenizer)
+        return AttributedDrafter(owner, drafter)
 
     async def _outline_processors(self, generation: Generation) -> list[LogitsProcessor]:
         """The processor that enforces the outline, if it needs one."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gateway.errors import RequestError
 from gateway.text.tokenizer import any_of
-from gateway.text.turns import Turn, Turns
+from gateway.text.turns import THOUGHTS, Turn, Turns
 
 TAG = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{1,40}\]")
 BEFORE, AFTER = "probe1before", "probe2after"
@@ -23,15 +23,18 @@ class QuotedTags:
     def of(cls, texts: str, render: Callable[[Turns], str]) -> "QuotedTags":
         """Those of the tags in `texts` at which the template drops a part of a past answer."""
 
-        def keeps(tag: str) -> bool:
+        def keeps(tag: str, **thinking: str) -> bool:
             user = {"role": "user", "content": "x"}
-            answer = {"role": "assistant", "content": BEFORE + tag + AFTER}
+            answer = {"role": "assistant", "content": BEFORE + tag + AFTER, **thinking}
             with suppress(RequestError):  # Some treat the last answer unlike the others.
                 text = render([user, answer, user, answer, user])
                 return text.count(BEFORE) >= 2 and text.count(AFTER) >= 2
             return False
 
-        return cls(tag for tag in set(TAG.findall(texts)) if not keeps(tag)) if keeps("") else cls()
+        kinds = [it for it in ({}, {THOUGHTS[0]: "x"}) if keeps("", **it)]
+        return cls(
+            tag for tag in set(TAG.findall(texts)) if not all(keeps(tag, **it) for it in kinds)
+        )
 
     def hide(self, turn: Turn) -> Turn:
         """An answer that begins with thinking between a pair of tags keeps that pair."""
@@ -40,7 +43,9 @@ class QuotedTags:
         content, thought = turn["content"], ""
         if opening := TAG.match(content.lstrip()):
             before, closing, rest = content.partition(f"{opening[0][0]}/{opening[0][1:]}")
-            thought, content = (before + closing, rest) if closing else ("", content)
+            thought, content = (
+                (before + closing, rest) if closing in self._numbers else ("", content)
+            )
         hidden = self._tag.sub(lambda found: self._numbers[found[0]], content)
         return turn | {"content": thought + hidden}
 

@@ -19,7 +19,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from gateway.errors import RequestError
-from gateway.generation import Chat, Message
+from gateway.generation import Chat
 from gateway.text.fitting import PROBE_TOOLS, TOOL_LABEL, Change, apply, find_changes, probe_for
 from gateway.text.quoted_tags import QuotedTags
 from gateway.text.turns import THOUGHTS, Turn, Turns, with_image_parts
@@ -97,7 +97,7 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _with_known_names(self, message: Message) -> Turn:
+    def _with_known_names(self, message: Mapping[str, Any]) -> Turn:
         turn = dict(message)
         if turn["role"] == "developer" and not self._knows_developer:
             turn["role"] = "system"

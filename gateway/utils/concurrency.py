@@ -109,3 +109,12 @@ def _ordinary(error: BaseException) -> Exception:
     wrapped = RuntimeError(repr(error))
     wrapped.__cause__ = error
     return wrapped
+
+
+async def first_of(waits: Iterable[Coroutine[Any, Any, object]]) -> None:
+    tasks = list(map(asyncio.create_task, waits))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()

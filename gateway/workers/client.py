@@ -9,11 +9,10 @@ from typing import Any
 from pydantic import SecretStr
 
 from gateway.context import current_request
-from gateway.events import Event
 from gateway.generation import Generation
-from gateway.request.attempt import Delegate, Way
+from gateway.request.plan import Delegate, Running
 from gateway.text.tokenizer import Tokenizer
-from gateway.workers.protocol import Description, Job, News, Started, unless_failure
+from gateway.workers.protocol import Description, Job, Started, Update, unless_failure
 
 
 class ReplicaClient(Delegate):
@@ -33,7 +32,7 @@ class ReplicaClient(Delegate):
         """The same, on any thread, and without the event loop."""
 
     @abstractmethod
-    def run(self, job: Job) -> AsyncGenerator[News, None]:
+    def run(self, job: Job) -> AsyncGenerator[Update, None]:
         """What `Replica.run` yields. Closing it cancels the job."""
 
     async def prepare(self, generation: Generation) -> Generation:
@@ -41,16 +40,14 @@ class ReplicaClient(Delegate):
         return prepared
 
     @asynccontextmanager
-    async def delegate(
-        self, generation: Generation
-    ) -> AsyncIterator[tuple[Generation, Way, AsyncIterator[Event]]]:
+    async def start(self, generation: Generation) -> AsyncIterator[Running]:
         if key := current_request().key:
             key = key.model_copy(update={"key": SecretStr(key.name)})
-        async with aclosing(self.run(Job(generation, key))) as news:
-            started: Started = unless_failure(await anext(news))
+        async with aclosing(self.run(Job(generation, key))) as updates:
+            started: Started = unless_failure(await anext(updates))
             sampling = generation.sampling.model_copy(update=started.sampling)
-            async with aclosing(unless_failure(each) async for each in news) as events:
-                yield replace(generation, sampling=sampling), started.way, events
+            async with aclosing(unless_failure(each) async for each in updates) as events:
+                yield Running(replace(generation, sampling=sampling), started.way, events)
 
     def _encode(self, text: str, /, *, control: bool) -> list[int]:
         return list(unless_failure(self.call_blocking("encode", text, control)))

@@ -17,7 +17,7 @@ from gateway.prompt_cache.store import SAVING_SECONDS
 from gateway.workers.client import ReplicaClient
 from gateway.workers.pipe import BlockingChannel, Channel, Verb
 from gateway.workers.process import ChildProcess
-from gateway.workers.protocol import Failure, Job, News, unless_failure
+from gateway.workers.protocol import Failure, Job, Update, unless_failure
 from gateway.workers.replica import settings_for_replica
 
 logger = logging.getLogger("gateway")
@@ -60,11 +60,11 @@ class IsolatedModel(ReplicaClient):
         self._model = model
         self._log_format = gateway.settings.server.log_format
         settings = settings_for_replica(gateway.settings, model.name)
-        self._start = "start", settings, model.name, gateway.given_plugins
+        self._start_call = "start", settings, model.name, gateway.given_plugins
         self._gauges: Mapping[str, int] = {}
         self._spawn()
         try:
-            unless_failure(self.call_blocking(*self._start))
+            unless_failure(self.call_blocking(*self._start_call))
             super().__init__()
         except GatewayError as error:
             ending = self._process.stop(EXIT_SECONDS)
@@ -81,7 +81,7 @@ class IsolatedModel(ReplicaClient):
         self._model.require_working()
         return self._blocking.call(method, *arguments)
 
-    def run(self, job: Job) -> AsyncGenerator[News, None]:
+    def run(self, job: Job) -> AsyncGenerator[Update, None]:
         return self._channel.ask(Verb.RUN, job)
 
     async def healthy(self) -> bool:
@@ -101,7 +101,7 @@ class IsolatedModel(ReplicaClient):
             yield
         finally:
             supervising.cancel()
-            self._model.failure = None
+            self._model.lifecycle.outage = None
             await asyncio.wait([supervising])
             self._channel.close()
 
@@ -129,7 +129,7 @@ class IsolatedModel(ReplicaClient):
             while True:
                 backoff = min(2 * backoff or FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS)
                 message = f"The process of the model '{model.name}' has failed, and is restarting."
-                model.state, model.failure = "failed", unavailable(message, backoff)
+                model.lifecycle.outage = unavailable(message, backoff)
                 self._gauges = {}
                 self._channel.close()
                 ending = await asyncio.to_thread(self._process.stop, 0 if cause else EXIT_SECONDS)
@@ -143,7 +143,7 @@ class IsolatedModel(ReplicaClient):
                     cause = None
                 except (StartupError, OSError) as error:
                     cause = f"did not start: {str(error).rstrip('.')}"
-            model.state, model.failure = "loaded", None
+            model.lifecycle.outage = None
             logger.info("%s is serving again", model.name)
 
     async def _monitor(self) -> str | None:
@@ -167,4 +167,4 @@ class IsolatedModel(ReplicaClient):
     async def _restart(self) -> None:
         self._spawn()
         await self._connect()
-        unless_failure(await self.call(*self._start))
+        unless_failure(await self.call(*self._start_call))

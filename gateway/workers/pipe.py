@@ -172,8 +172,8 @@ async def serve(end: socket.socket, replica: Replica) -> None:
                 return await send(number, Verb.LAST, [await replica.call(*content)])
             assert isinstance(content, Job)
             async with aclosing(replica.run(content)) as batches:
-                async for news in batches:
-                    await send(number, Verb.MORE, news)
+                async for updates in batches:
+                    await send(number, Verb.MORE, updates)
                     await may_send.wait()
             await send(number, Verb.LAST, [])
         except Exception as error:

@@ -8,8 +8,19 @@ from gateway import errors
 from gateway.events import Event
 from gateway.generation import Generation
 from gateway.plugins.attribution import to_gateway_error
-from gateway.request.attempt import Way
+from gateway.server import Way
 from gateway.settings.schema import ApiKey
+
+ATTRIBUTES = {
+    "param",
+    "code",
+    "status",
+    "retry_after",
+    "is_clients_spelling",
+    "_reason",
+    "path",
+    "problem",
+}
 
 
 @dataclass(frozen=True)
@@ -47,8 +58,8 @@ class Failure:
         if not isinstance(error, errors.StartupError):
             error = to_gateway_error(error, "The model's process")
         kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
-        names = ("param", "code", "status", "retry_after", "_reason", "path", "problem")
-        return cls(kind, str(error), {it: getattr(error, it) for it in names if hasattr(error, it)})
+        own = {name: value for name, value in vars(error).items() if name in ATTRIBUTES}
+        return cls(kind, str(error), own)
 
     def error(self) -> Exception:
         error = self.kind.__new__(self.kind, self.message)
@@ -62,4 +73,4 @@ def unless_failure(answer: Any) -> Any:
     return answer
 
 
-News: TypeAlias = Started | Event | Failure
+Update: TypeAlias = Started | Event | Failure

@@ -17,7 +17,7 @@ from ray.util import placement_group, placement_group_table
 from gateway.errors import GatewayError, StartupError
 from gateway.settings.schema import Settings
 from gateway.workers.client import ReplicaClient
-from gateway.workers.protocol import Job, News, Started
+from gateway.workers.protocol import Job, Started, Update
 from gateway.workers.ray_router import ConversationRouter
 from gateway.workers.replica import Replica, settings_for_replica
 
@@ -39,10 +39,10 @@ class RayReplica:
     async def call(self, method: str, *arguments: object) -> object:
         return await self._replica.call(method, *arguments)
 
-    async def run(self, job: Job) -> AsyncIterator[list[News]]:
+    async def run(self, job: Job) -> AsyncIterator[list[Update]]:
         async with aclosing(self._replica.run(job)) as batches:
-            async for news in batches:
-                yield news
+            async for update in batches:
+                yield update
 
     async def check_health(self) -> None:
         if not await self._replica.healthy():
@@ -68,23 +68,23 @@ class Deployment(ReplicaClient):
     def call_blocking(self, method: str, *arguments: object) -> Any:
         return self._call.remote(method, *arguments).result()
 
-    async def run(self, job: Job) -> AsyncGenerator[News, None]:
+    async def run(self, job: Job) -> AsyncGenerator[Update, None]:
         """If a replica dies before the client has been sent anything, another starts again."""
         has_started = has_streamed = False
         for tries_left in reversed(range(TRIES)):
-            response, held = self._run.remote(job), list[News]()
+            response, held = self._run.remote(job), list[Update]()
             try:
                 async for batch in response:
-                    for news in list[News](batch):
-                        if isinstance(news, Started):
+                    for update in list[Update](batch):
+                        if isinstance(update, Started):
                             if not has_started:
                                 has_started = True
-                                yield news
+                                yield update
                         elif job.generation.stream:
                             has_streamed = True
-                            yield news
+                            yield update
                         else:
-                            held.append(news)
+                            held.append(update)
                 break
             except RAY_ERRORS as error:
                 failure = self._failure(error)
@@ -92,8 +92,8 @@ class Deployment(ReplicaClient):
                     raise failure from error
             finally:
                 response.cancel()
-        for news in held:
-            yield news
+        for update in held:
+            yield update
 
     async def healthy(self) -> bool:
         """Asks Ray, since a call would start a replica that is not needed, or wait for one."""

@@ -16,7 +16,7 @@ from gateway.request.attempt import Attempt
 from gateway.settings.schema import Settings
 from gateway.text.tokenizer import Tokenizer
 from gateway.utils.flow import FlowQueue
-from gateway.workers.protocol import Description, Failure, Job, News, Started
+from gateway.workers.protocol import Description, Failure, Job, Started, Update
 
 # A message costs about a millisecond, so a reply's are at least this far apart. Its first token and
 # its end do not wait.
@@ -86,22 +86,22 @@ class Replica:
         async with self._attempt(generation).prepare() as prepared:
             return prepared
 
-    async def run(self, job: Job) -> AsyncGenerator[list[News], None]:
+    async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         """Generation pauses while the caller does not ask for more."""
         has_room = asyncio.Event()
         has_room.set()
-        queue = FlowQueue[News](lambda is_full: has_room.clear() if is_full else has_room.set())
+        queue = FlowQueue[Update](lambda is_full: has_room.clear() if is_full else has_room.set())
         work = asyncio.create_task(self._generate(job, queue, has_room))
         work.add_done_callback(lambda _: queue.close())
         try:
-            while news := await queue.take():
-                yield news
-                if not isinstance(news[-1], Started):
+            while updates := await queue.take():
+                yield updates
+                if not isinstance(updates[-1], Started):
                     await queue.fill(STREAM_SECONDS if job.generation.stream else WHOLE_SECONDS)
         finally:
             work.cancel()
 
-    async def _generate(self, job: Job, queue: FlowQueue[News], has_room: asyncio.Event) -> None:
+    async def _generate(self, job: Job, queue: FlowQueue[Update], has_room: asyncio.Event) -> None:
         job.generation = generation = self._sharing_fields(job.generation)
         CURRENT_REQUEST.set(RequestContext(generation.request_id, job.key))
         try:

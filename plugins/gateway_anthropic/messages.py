@@ -1,6 +1,5 @@
 """Anthropic's messages and their blocks, and the chat's messages that they mean."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -8,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from gateway import Image, RequestObject
+from gateway import Image, Message, RequestObject, ToolCall
 
 Json: TypeAlias = dict[str, Any]
 
@@ -88,10 +87,6 @@ class ToolUse(Cacheable):
     input: Json
     caller: Json | None = None
 
-    def as_call(self) -> Json:
-        function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
-        return {"id": self.id, "type": "function", "function": function}
-
 
 class ToolResult(Cacheable):
     type: Literal["tool_result"]
@@ -108,9 +103,9 @@ class ToolResult(Cacheable):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    def as_message(self) -> Json:
+    def as_message(self) -> Message:
         parts = _parts(self.content, "Error: " * (self.is_error or self.status == "failed"))
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
+        return Message("tool", parts, tool_call_id=self.tool_use_id)
 
 
 Block: TypeAlias = Annotated[
@@ -124,7 +119,7 @@ Block: TypeAlias = Annotated[
 ]
 
 
-class Message(RequestObject):
+class Turn(RequestObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
@@ -139,14 +134,14 @@ class Message(RequestObject):
         return self
 
 
-def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterator[Json]:
+def read_messages(system: Sequence[Text], messages: Sequence[Turn]) -> Iterator[Message]:
     for at, message in enumerate(messages):
         _note_paths(message.content, f"messages[{at}]")
     if system and BILLING_LINE.match(system[0].text):
         first = system[0].model_copy(update={"text": BILLING_LINE.sub("", system[0].text)})
         system = [*[first] * bool(first.text), *system[1:]]
     if _joined(system):
-        yield {"role": "system", "content": _parts(system)}
+        yield Message("system", _parts(system))
     # As at Anthropic, consecutive messages of one role are one turn.
     for role, turn in groupby(messages, lambda message: message.role):
         blocks = [block for message in turn for block in message.content]
@@ -155,20 +150,15 @@ def read_messages(system: Sequence[Text], messages: Sequence[Message]) -> Iterat
             continue
         for is_result, run in groupby(blocks, lambda block: isinstance(block, ToolResult)):
             if not is_result:
-                yield {"role": role, "content": _parts(list(run))}
+                yield Message(role, _parts(list(run)))
             else:
                 yield from (each.as_message() for each in run if isinstance(each, ToolResult))
 
 
-def _assistants(blocks: Sequence[Block]) -> Json:
-    message: Json = {"role": "assistant", "content": _joined(blocks)}
-    if thought := "\n".join(
-        it.thinking for it in blocks if isinstance(it, Thinking) and it.thinking
-    ):
-        message["reasoning_content"] = thought
-    if calls := [each.as_call() for each in blocks if isinstance(each, ToolUse)]:
-        message["tool_calls"] = calls
-    return message
+def _assistants(blocks: Sequence[Block]) -> Message:
+    thoughts = (it.thinking for it in blocks if isinstance(it, Thinking) and it.thinking)
+    calls = [ToolCall.of(it.id, it.name, it.input) for it in blocks if isinstance(it, ToolUse)]
+    return Message("assistant", _joined(blocks), reasoning="\n".join(thoughts), tool_calls=calls)
 
 
 def _note_paths(blocks: Sequence[Block], path: str) -> None:

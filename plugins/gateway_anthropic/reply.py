@@ -86,23 +86,21 @@ class MessageWriter:
         return {"type": "message_start", "message": message}
 
     def _grow(self, delta: Delta) -> Iterator[Json]:
-        more = delta.extra.get("delta", {})
-        if thought := more.get("reasoning_content"):
+        if delta.reasoning:
             if self._types[-1:] != ["thinking"]:
                 yield from self._open("thinking", thinking="", signature="")
             if self._shows_thinking:
-                yield self._more(len(self._types) - 1, thought)
-        if text := delta.text or more.get("refusal"):
+                yield self._more(len(self._types) - 1, delta.reasoning)
+        if text := delta.text or delta.refusal:
             if self._types[-1:] != ["text"]:
                 yield from self._open("text", text="")
             yield self._more(len(self._types) - 1, text)
-        for call in more.get("tool_calls", ()):
-            function = call["function"]
-            if call["index"] not in self._calls:
-                self._calls[call["index"]] = len(self._types)
-                yield from self._open("tool_use", id=call["id"], name=function["name"], input={})
-            if function.get("arguments"):
-                yield self._more(self._calls[call["index"]], function["arguments"])
+        for call in delta.tool_calls:
+            if call.index not in self._calls:
+                self._calls[call.index] = len(self._types)
+                yield from self._open("tool_use", id=call.id, name=call.name, input={})
+            if call.arguments:
+                yield self._more(self._calls[call.index], call.arguments)
 
     def _open(self, type: str, **empty: object) -> Iterator[Json]:
         yield from self._close()

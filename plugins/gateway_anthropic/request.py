@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from gateway import RequestError, RequestObject
-from gateway_anthropic.messages import Cacheable, Json, Message, Texts, read_messages
+from gateway_anthropic.messages import Cacheable, Json, Texts, Turn, read_messages
 
 MOST_TOOLS = 2048
 # The types of Anthropic's own tools have a date. Its models know them without a schema.
@@ -26,13 +26,14 @@ REFUSED = (
     *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids", "token_events"),
 )
 SPELLINGS = {
-    r"messages\[.*": "messages",
-    r"continue_final_message": "messages",
-    r"stop": "stop_sequences",
-    r"tool_choice\.function": "tool_choice",
-    r"parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
-    r"response_format(\.json_schema)?": "output_config.format",
-    r"reasoning_effort": "thinking",
+    "messages.*": "messages",
+    "continue_final_message": "messages",
+    "stop": "stop_sequences",
+    "tool_choice.function": "tool_choice",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    "response_format.json_schema": "output_config.format",
+    "response_format": "output_config.format",
+    "reasoning_effort": "thinking",
 }
 
 
@@ -111,7 +112,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
     """Further fields, such as `temperature` and `seed`, mean what they do in a chat."""
 
     model: str = "default"
-    messages: list[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
+    messages: list[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
     system: Texts = []
     tools: list[Annotated[AnyTool, Discriminator(_kind_of)]] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice | None = None
@@ -151,12 +152,12 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
         tools = [each.name or each.type for each in self.tools if isinstance(each, BuiltInTool)]
         return [*tools, *(["context_management"] if self.context_management else [])]
 
-    def spellings(self) -> dict[str, Any]:
-        def path_of(found: re.Match[str]) -> str:
-            places = [at for at, tool in enumerate(self.tools) if isinstance(tool, Tool)]
-            return f"tools[{places[int(found[1])]}]" + ".input_schema" * bool(found[2])
-
-        return {r"tools\[(\d+)\]\.function(\.parameters)?": path_of, **SPELLINGS}
+    def spellings(self) -> dict[str, str]:
+        spellings = dict(SPELLINGS)
+        for n, at in enumerate(at for at, tool in enumerate(self.tools) if isinstance(tool, Tool)):
+            spellings[f"tools[{n}].function"] = f"tools[{at}]"
+            spellings[f"tools[{n}].function.parameters"] = f"tools[{at}].input_schema"
+        return spellings
 
     def _forbids_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.type == "disabled"

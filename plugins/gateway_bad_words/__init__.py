@@ -123,6 +123,6 @@ async def gateway_logits_processor(generation: Generation, model: Model) -> Bann
     bans = BannedPhrases(
         phrases, model.require_tokenizer("bad_words"), generation.outline.has_parts
     )
-    if generation.fields.get("use_beam_search"):
+    if generation.compares_branches:
         await asyncio.to_thread(bans.prepare_masks)
     return bans

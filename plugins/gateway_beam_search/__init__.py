@@ -1,6 +1,7 @@
 """`use_beam_search`: returns the likeliest continuations that a beam search finds."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -40,6 +41,11 @@ class BeamSearch:
     @hookimpl
     def gateway_request_fields(self) -> type[BaseModel]:
         return BeamFields
+
+    @hookimpl(tryfirst=True)
+    def gateway_prepare(self, generation: Generation) -> Generation | None:
+        is_asked = generation.fields.get("use_beam_search")
+        return replace(generation, compares_branches=True) if is_asked else None
 
     @hookimpl
     def gateway_search(self, generation: Generation, model: Model) -> Search | None:

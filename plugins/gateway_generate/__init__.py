@@ -1,10 +1,10 @@
 """`/generate`, `/chat` and `/abort_request`, for programs that do not speak OpenAI."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
-from gateway import Delta, Endpoint, Exchange, RequestError, hookimpl
+from gateway import Delta, Endpoint, Exchange, hookimpl
 from gateway_generate.aborts import Aborts
 from gateway_generate.bodies import AbortBody, ChatBody, GenerateBody
 from gateway_generate.layouts import ChatLayout, text_layout, token_layout
@@ -28,11 +28,11 @@ class Generate:
         if exchange.body.prompt is not None:
             await self._respond(exchange, text_layout)
             return
-        with _renaming("prompt", "prompt_token_ids"):
+        with exchange.naming({"prompt": "prompt_token_ids"}):
             await self._respond(exchange, token_layout)
 
     async def _chat(self, exchange: Exchange[ChatBody]) -> None:
-        with _renaming("messages", "prompt"):
+        with exchange.naming({"messages.*": "prompt"}):
             await self._respond(exchange, ChatLayout())
 
     async def _abort(self, exchange: Exchange[AbortBody]) -> None:
@@ -66,13 +66,3 @@ class Generate:
             else:
                 first, *others = map(layout, Delta.join(sent + cut))
                 await exchange.send(first | ({"choices": [first, *others]} if others else {}))
-
-
-@contextmanager
-def _renaming(core: str, own: str) -> Iterator[None]:
-    """The core's errors name OpenAI's fields."""
-    try:
-        yield
-    except RequestError as error:
-        error.param = own if error.param == core else error.param
-        raise

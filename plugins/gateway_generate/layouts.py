@@ -29,4 +29,4 @@ class ChatLayout:
 
 
 def _rest(delta: Delta) -> dict[str, Any]:
-    return {**delta.extra, "finish_reason": delta.finish_reason, "index": delta.index}
+    return {**delta.openai_extra, "finish_reason": delta.finish_reason, "index": delta.index}

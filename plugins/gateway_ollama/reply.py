@@ -29,11 +29,10 @@ class ReplyWriter:
         """Ollama sends no part of a call, so calls wait for the end."""
         held = []
         async for delta in self._deltas(events):
-            said = delta.extra.get("delta", {})
-            if "tool_calls" in said or delta.finish_reason:
+            if delta.tool_calls or delta.finish_reason:
                 held.append(replace(delta, text="", tokens=()))
             is_scored = self._body.logprobs and any(token.visible for token in delta.tokens)
-            if delta.text or said.get("reasoning_content") or is_scored:
+            if delta.text or delta.reasoning or is_scored:
                 yield self._line(delta)
         [rest] = Delta.join(held)
         if calls := list(_calls(rest)):
@@ -47,12 +46,11 @@ class ReplyWriter:
             elif isinstance(event, Delta):
                 if self._began_at == self._arrived_at:
                     self._began_at = time.monotonic()
-                refusal = event.extra.get("delta", {}).get("refusal")
-                yield replace(event, text=event.text + refusal) if refusal else event
+                yield replace(event, text=event.text + event.refusal) if event.refusal else event
 
     def _line(self, delta: Delta, calls: list[Json] | None = None) -> Json:
-        body, thought = self._body, delta.extra.get("delta", {}).get("reasoning_content")
-        said: Json = {"thinking": thought} if thought else {}
+        body = self._body
+        said: Json = {"thinking": delta.reasoning} if delta.reasoning else {}
         if isinstance(body, ChatRequest):
             said |= {"tool_calls": calls} if calls else {}
             said = {"message": {"role": "assistant", "content": delta.text, **said}}
@@ -84,12 +82,11 @@ def nanoseconds_since(moment: float) -> int:
 
 def _calls(whole: Delta) -> Iterator[Json]:
     is_cut = whole.finish_reason == "length"
-    for call in whole.extra.get("delta", {}).get("tool_calls", ()):
-        function = call["function"]
+    for call in whole.tool_calls:
         with suppress(ValueError):  # It was cut short, as `done_reason` says.
-            arguments = from_json(function["arguments"] or ("" if is_cut else "{}"))
-            own = {"index": call["index"], "name": function["name"], "arguments": arguments}
-            yield {"id": call["id"], "function": own}
+            arguments = from_json(call.arguments or ("" if is_cut else "{}"))
+            own = {"index": call.index, "name": call.name, "arguments": arguments}
+            yield {"id": call.id, "function": own}
 
 
 def _score(token: Token) -> Json:

@@ -1,12 +1,12 @@
 """The bodies of Ollama's routes, and the chat or the completion that each means."""
 
-import json
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from gateway import Image, RequestError, RequestObject
+from gateway import Image, Message, RequestError, RequestObject, ToolCall
 from gateway_ollama.options import Options
 
 Json: TypeAlias = dict[str, Any]
@@ -18,7 +18,7 @@ REFUSED = (
     *("prompt", "prompt_embeds", "messages", "max_completion_tokens", "stream_options", "echo"),
     *("functions", "function_call", "prompt_logprobs", "return_token_ids", "token_events"),
 )
-SPELLINGS = {r"response_format.*": "format", r"reasoning_effort": "think"}
+SPELLINGS = {"response_format.*": "format", "reasoning_effort": "think"}
 
 
 def _empty(reason: str) -> AfterValidator:
@@ -80,7 +80,7 @@ class Call(RequestObject):
     type: Literal["function"] = "function"
 
 
-class Message(RequestObject):
+class Turn(RequestObject):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
@@ -94,7 +94,7 @@ class Message(RequestObject):
 class ChatRequest(TextRequest):
     spellings: ClassVar = SPELLINGS | {"continue_final_message": "messages"}
 
-    messages: list[Message] = Field([], examples=[[{"role": "user", "content": "Hello!"}]])
+    messages: list[Turn] = Field([], examples=[[{"role": "user", "content": "Hello!"}]])
     tools: list[Json] = []
 
     def is_empty(self) -> bool:
@@ -104,14 +104,14 @@ class ChatRequest(TextRequest):
         last = self.messages[-1]
         continues = last.role == "assistant" and bool(last.content) and not last.tool_calls
         return super().translated() | {
-            "messages": _read_messages(self.messages),
+            "messages": list(_read_messages(self.messages)),
             "tools": [{"type": "function", **tool} for tool in self.tools] or None,
             "continue_final_message": continues or None,
         }
 
 
 class GenerateRequest(TextRequest):
-    spellings: ClassVar = SPELLINGS | {r"messages.*": "prompt"}
+    spellings: ClassVar = SPELLINGS | {"messages.*": "prompt"}
 
     prompt: str = Field("", examples=["Hello!"])
     system: str = ""
@@ -132,7 +132,7 @@ class GenerateRequest(TextRequest):
                 raise RequestError(message, param=name)
             return shared | {"prompt": self.prompt, "suffix": self.suffix or None}
         turns = {"system": self.system, "user": _content(self.prompt, self.images, "")}.items()
-        return shared | {"messages": [{"role": role, "content": it} for role, it in turns if it]}
+        return shared | {"messages": [Message(role, it) for role, it in turns if it]}
 
 
 class VectorRequest(ModelRequest):
@@ -158,32 +158,20 @@ class OneEmbeddingRequest(VectorRequest):
         return (self.prompt,)
 
 
-def _read_messages(messages: list[Message]) -> list[Json]:
+def _read_messages(turns: list[Turn]) -> Iterator[Message]:
     """Ollama's calls need no ids. A result then answers the first open call to its tool."""
-    read: list[Json] = []
     open_calls: dict[str, str] = {}  # From an id to its tool's name.
-    for at, message in enumerate(messages):
-        turn: Json = {
-            "role": message.role,
-            "content": _content(message.content, message.images, f"messages[{at}]."),
-        }
-        if message.thinking:
-            turn["reasoning_content"] = message.thinking
-        if message.tool_calls:
-            calls = [_call(it, f"call_{at}_{n}") for n, it in enumerate(message.tool_calls)]
-            open_calls = {each["id"]: each["function"]["name"] for each in calls}
-            turn["tool_calls"] = calls
-        if message.role == "tool":
-            named = message.tool_name or message.name
-            fitting = (id for id, name in open_calls.items() if named in ("", name))
-            turn["tool_call_id"] = id = message.tool_call_id or next(fitting, f"call_{at}")
-            turn |= {"name": named} if named else {}
-            open_calls.pop(id, None)
-        read.append(turn)
-    return read
-
-
-def _call(call: Call, id: str) -> Json:
-    arguments = json.dumps(call.function.arguments, ensure_ascii=False)
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or id, "type": "function", "function": function}
+    for at, turn in enumerate(turns):
+        content = _content(turn.content, turn.images, f"messages[{at}].")
+        if turn.role == "tool":
+            named = turn.tool_name or turn.name or None
+            fitting = (id for id, name in open_calls.items() if named in (None, name))
+            open_calls.pop(id := turn.tool_call_id or next(fitting, f"call_{at}"), None)
+            yield Message("tool", content, tool_call_id=id, name=named)
+            continue
+        calls = [
+            ToolCall.of(it.id or f"call_{at}_{n}", it.function.name, it.function.arguments)
+            for n, it in enumerate(turn.tool_calls)
+        ]
+        open_calls = {call.id: call.name for call in calls} or open_calls
+        yield Message(turn.role, content, reasoning=turn.thinking, tool_calls=calls)

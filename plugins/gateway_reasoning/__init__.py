@@ -110,7 +110,7 @@ async def _report_thinking(events: AsyncIterator[Event]) -> AsyncGenerator[Event
         if isinstance(event, Delta):
             tokens += sum(token.part == PART for token in event.tokens)
             if text := event.parts.get(PART):
-                event = event.adding({"delta": {"reasoning_content": text}})
+                event = replace(event, reasoning=text)
         elif isinstance(event, Usage):
             event = replace(event, reasoning_tokens=tokens)
         yield event

@@ -15,7 +15,7 @@ from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
 from gateway_responses.response import ResponseWriter
 from gateway_responses.store import Store
 from gateway_responses.stored_routes import stored_routes
-from gateway_responses.tools import FUNCTION_PATH, Toolbox
+from gateway_responses.tools import Toolbox
 
 
 class Responses:
@@ -48,7 +48,7 @@ class Responses:
         body = exchange.body
         items, tools, chat = await self._translate(exchange)
         keep = partial(self._store.add, exchange.key_digest, items) if body.store else None
-        naming = partial(exchange.naming, _spellings(tools))
+        naming = partial(exchange.naming, SPELLINGS | tools.spellings)
         with naming():
             async with exchange.generate(exchange.read_translation(chat)) as [reply]:
                 writer = ResponseWriter(body, tools, reply, keep)
@@ -67,7 +67,7 @@ class Responses:
 
     async def _count(self, exchange: Exchange[ResponseRequest]) -> None:
         _, tools, chat = await self._translate(exchange)
-        with exchange.naming(_spellings(tools)):
+        with exchange.naming(SPELLINGS | tools.spellings):
             count = await exchange.count_tokens(exchange.read_translation(chat))
         await exchange.send({"object": "response.input_tokens", "input_tokens": count})
 
@@ -83,7 +83,3 @@ class Responses:
         tools, chat = await asyncio.to_thread(translate)
         exchange.omit(*tools.omitted)
         return [*earlier, *own], tools, chat
-
-
-def _spellings(tools: Toolbox) -> dict[str, Any]:
-    return {FUNCTION_PATH: tools.path_of, **SPELLINGS}

@@ -5,10 +5,11 @@ import json
 import secrets
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from gateway import Image, RequestError
+from gateway import Image, Message, RequestError, ToolCall
 
 Json: TypeAlias = dict[str, Any]
 
@@ -28,13 +29,31 @@ ID_PREFIXES = {
 MOST_ID_LENGTH = 128
 
 
-def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Json]:
-    messages: list[Json] = []
-    if instructions:
-        _add(messages, {"role": "system", "content": [instructions]})
+@dataclass
+class Turn:
+    """An item, or several that make one message."""
+
+    role: str
+    pieces: list[str | Image] = field(default_factory=list)
+    reasoning: str | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    call_id: str | None = None
+
+
+def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Message]:
+    turns = [Turn("system", [instructions])] if instructions else []
     for at, item in enumerate([*earlier, *own], -len(earlier)):
-        _add(messages, _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"))
-    return [message | {"content": _joined(message["content"])} for message in messages]
+        _add(turns, _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"))
+    return [
+        Message(
+            it.role,
+            _joined(it.pieces),
+            reasoning=it.reasoning or "",
+            tool_calls=it.calls,
+            tool_call_id=it.call_id,
+        )
+        for it in turns
+    ]
 
 
 def _joined(pieces: list[str | Image]) -> str | list[Json | Image]:
@@ -80,22 +99,21 @@ def refusal(param: str, problem: str, code: str | None = None) -> RequestError:
     return RequestError(f"{param}: {problem}.", param=param, code=code)
 
 
-def _add(messages: list[Json], new: Json) -> None:
+def _add(turns: list[Turn], new: Turn) -> None:
     """A turn's thinking, text and calls are several items, and one message."""
-    texts = list(filter(None, new["content"]))  # They are joined once, at the end.
-    last: Json = messages[-1] if messages else {"role": None}
-    goes_on = "tool_calls" in new or not (last.get("content") or "reasoning_content" in new)
-    if last["role"] == new["role"] == "assistant" and goes_on:
-        last["content"] += texts
-        if "tool_calls" in new:
-            last.setdefault("tool_calls", []).extend(new["tool_calls"])
-    elif len(messages) == 1 and last["role"] in INSTRUCTING and new["role"] in INSTRUCTING:
-        last["content"] += ["\n\n", *texts]  # Many templates take only one.
+    new.pieces = list(filter(None, new.pieces))  # They are joined once, at the end.
+    last = turns[-1] if turns else Turn("")
+    goes_on = new.calls or not (last.pieces or new.reasoning is not None)
+    if last.role == new.role == "assistant" and goes_on:
+        last.pieces += new.pieces
+        last.calls += new.calls
+    elif len(turns) == 1 and last.role in INSTRUCTING and new.role in INSTRUCTING:
+        last.pieces += ["\n\n", *new.pieces]  # Many templates take only one.
     else:
-        messages.append(new | {"content": texts})
+        turns.append(new)
 
 
-def _read_item(item: Json, path: str) -> Json:
+def _read_item(item: Json, path: str) -> Turn:
     def string(key: str) -> str:
         if not isinstance(value := item.get(key), str):
             raise refusal(f"{path}.{key}", "should be a string")
@@ -105,26 +123,18 @@ def _read_item(item: Json, path: str) -> Json:
         case "message":
             if string("role") not in ("user", "assistant", *INSTRUCTING):
                 raise refusal(f"{path}.role", "should be user, assistant, system or developer")
-            return {"role": item["role"], "content": _pieces(item, "content", path, TEXT_KEYS)}
+            return Turn(item["role"], _pieces(item, "content", path, TEXT_KEYS))
         case "reasoning":
             key = "content" if item.get("content") else "summary"
-            thought = (
-                "".join(map(str, _pieces(item, key, path, THOUGHT_KEYS))) if item.get(key) else ""
-            )
-            return {"role": "assistant", "content": "", "reasoning_content": thought}
+            thoughts = _pieces(item, key, path, THOUGHT_KEYS) if item.get(key) else []
+            return Turn("assistant", reasoning="".join(map(str, thoughts)))
         case "function_call" | "custom_tool_call" as kind:
-            function = {"name": flat_name(item.get("namespace"), string("name"))}
+            name, id = flat_name(item.get("namespace"), string("name")), string("call_id")
             if kind == "function_call":
-                function["arguments"] = string("arguments")
-            else:
-                function["arguments"] = json.dumps(
-                    {CUSTOM_KEY: string("input")}, ensure_ascii=False
-                )
-            call = {"id": string("call_id"), "type": "function", "function": function}
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
+                return Turn("assistant", calls=[ToolCall(id, name, string("arguments"))])
+            return Turn("assistant", calls=[ToolCall.of(id, name, {CUSTOM_KEY: string("input")})])
         case "function_call_output" | "custom_tool_call_output":
-            output = _pieces(item, "output", path, TEXT_KEYS)
-            return {"role": "tool", "tool_call_id": string("call_id"), "content": output}
+            return Turn("tool", _pieces(item, "output", path, TEXT_KEYS), call_id=string("call_id"))
     raise refusal(f"{path}.type", f"should be {', '.join(ID_PREFIXES)} or item_reference")
 
 

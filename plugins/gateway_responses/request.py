@@ -41,11 +41,14 @@ REFUSED = (
     "return_token_ids",
 )
 SPELLINGS = {
-    r"messages(\[\d+\][\w.\[\]]*)?": "input",
-    r"tool_choice\.(function|allowed_tools)": "tool_choice",
-    r"response_format(\.json_schema)?": "text.format",
-    r"reasoning_effort": "reasoning.effort",
-    r"max_(completion_)?tokens": "max_output_tokens",
+    "messages.*": "input",
+    "tool_choice.function": "tool_choice",
+    "tool_choice.allowed_tools": "tool_choice",
+    "response_format.json_schema": "text.format",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
 }
 
 

@@ -88,19 +88,17 @@ class ResponseWriter:
         yield self._event("failed", response=self.response)
 
     def _grow(self, delta: Delta) -> Iterator[Json]:
-        more = delta.extra.get("delta", {})
-        if thought := more.get("reasoning_content"):
-            yield from self._write("reasoning", thought)
-        if text := delta.text or more.get("refusal"):
+        if delta.reasoning:
+            yield from self._write("reasoning", delta.reasoning)
+        if text := delta.text or delta.refusal:
             scores = (delta.extra.get("logprobs") or {}).get("content") or []
             yield from self._write("message", text, logprobs=scores)
-        for call in more.get("tool_calls", ()):
-            function = call.get("function", {})
-            if call["index"] not in self._calls:
-                yield from self._open_call(call.get("id", ""), function.get("name", ""))
-                self._calls[call["index"]] = len(self._output) - 1
-            if arguments := function.get("arguments"):
-                yield from self._write_call(self._calls[call["index"]], arguments)
+        for call in delta.tool_calls:
+            if call.index not in self._calls:
+                yield from self._open_call(call.id, call.name)
+                self._calls[call.index] = len(self._output) - 1
+            if call.arguments:
+                yield from self._write_call(self._calls[call.index], call.arguments)
 
     def _open_call(self, id: str, function: str) -> Iterator[Json]:
         target = self._tools.target(function)

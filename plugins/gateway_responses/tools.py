@@ -17,7 +17,6 @@ BUILT_IN = re.compile(
 )
 # The result is the client's to make, and every tool is shown from the start.
 IDLE_KEYS = {"type", "output_schema", "defer_loading"}
-FUNCTION_PATH = r"tools\[(\d+)\]\.function(\.parameters)?"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,11 @@ class Toolbox:
     def __init__(self, tools: list[Json]) -> None:
         self.functions: list[Json] = []
         self.omitted: list[str] = []
+        self.spellings: dict[str, str] = {}
+        """From each function's path in the chat to its tool's in the request."""
         self._targets: dict[str, Target] = {}
         self._by_namespace = defaultdict[str | None, list[str]](list)
         self._by_name: dict[str, str] = {}
-        self._paths: list[str] = []
         self._budget = Budget()
         for at, tool in enumerate(tools):
             if _is_built_in(tool):
@@ -45,13 +45,6 @@ class Toolbox:
                 self._add_namespace(tool, f"tools[{at}]")
             else:
                 self._add(tool, f"tools[{at}]")
-
-    def path_of(self, found: re.Match[str]) -> str:
-        """For a match of `FUNCTION_PATH`, the tool's path in the request."""
-        place = int(found[1])
-        if found[2] and self.target(self.functions[place]["function"]["name"]).is_custom:
-            return f"{self._paths[place]}.format"
-        return self._paths[place] + (found[2] or "")
 
     def target(self, function: str) -> Target:
         return self._targets.get(function, Target(function))
@@ -114,7 +107,9 @@ class Toolbox:
             texts.append(rules)
         function["name"] = name = flat_name(namespace, target.name)
         function["description"] = "\n".join(filter(None, texts)) or None
-        self._paths.append(path)
+        own = f"tools[{len(self.functions)}].function"
+        schema = "format" if target.is_custom else "parameters"
+        self.spellings |= {own: path, f"{own}.parameters": f"{path}.{schema}"}
         self._by_namespace[namespace].append(name)
         self._by_name.setdefault(target.name, name)
         self.functions.append({"type": "function", "function": function})

@@ -1,17 +1,16 @@
 """Speculative decoding: drafts from earlier text, from a `prediction`, or from a smaller model."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from gateway import (
+    AuxiliaryName,
     BatchDrafter,
-    Gateway,
     Generation,
     Model,
     RequestError,
@@ -20,7 +19,6 @@ from gateway import (
     hookimpl,
 )
 from gateway_speculation.drafter import PREDICTED, Speculator
-from gateway_speculation.loading import Drafts
 from gateway_speculation.prediction import Predicted, Prediction, count_predicted
 
 LONGEST_PREDICTION = 2**20
@@ -30,7 +28,7 @@ class Fields(BaseModel, strict=True):
     prompt_lookup: bool = Field(
         True, description="Speculate from earlier text. It changes no reply."
     )
-    draft_model: str | Literal[False] = Field(
+    draft_model: AuxiliaryName = Field(
         False, description="A smaller model that drafts tokens. It changes no reply."
     )
 
@@ -41,48 +39,26 @@ class ChatFields(Fields):
 
 class Speculation:
     def __init__(self) -> None:
-        self._drafts: dict[Model, Drafts] = {}
-        self._copying: dict[Model, Speculator] = {}
+        # For each model, by the name of the draft model, if there is one.
+        self._drafters: dict[Model, dict[str, Speculator]] = {}
 
     @hookimpl
     def gateway_request_fields(self, dialect: str) -> type[BaseModel]:
         return ChatFields if dialect == "chat" else Fields
 
     @hookimpl
-    def gateway_lifespan(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-
-    @hookimpl
     @contextmanager
     def gateway_model_lifespan(self, model: Model) -> Iterator[None]:
-        with closing(Drafts(self._gateway, model)) as drafts:
-            # A draft model's own rounding depends on its batch, and would change the model's.
-            if model.generator.checks_drafts and not model.settings.deterministic:
-                if name := _usual_draft(model):
-                    drafts.load_usual(name)
-                self._drafts[model] = drafts
-            self._copying[model] = Speculator()
-            try:
-                yield
-            finally:
-                self._drafts.pop(model, None)
-                del self._copying[model]
-
-    @hookimpl(tryfirst=True)
-    def gateway_choose_model(self, generation: Generation, models: Sequence[Model]) -> None:
-        """The key is known here, and the model's defaults are not yet among the fields."""
-        name, allowed = generation.fields.get("draft_model"), self._gateway.allowed_models()
-        if not name or allowed is None or name in allowed:
-            return
-        own = (it for it in models if {it.name, *it.settings.adapters}.intersection(allowed))
-        if name not in map(_usual_draft, own):
-            message = f"draft_model: this key may not use '{name}'."
-            raise RequestError(message, param="draft_model", code="model_not_allowed", status=403)
+        self._drafters[model] = {"": Speculator()}
+        try:
+            yield
+        finally:
+            del self._drafters[model]
 
     @hookimpl
     async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
-        if generation.fields.get("draft_model") and model not in self._drafts:
-            raise UnsupportedError("draft_model", "it checks no drafts, or is deterministic")
+        if generation.fields.get("draft_model") and not model.generator.checks_drafts:
+            raise UnsupportedError("draft_model", "it checks no drafts")
         if not (prediction := generation.fields.get("prediction")):
             return None
         if not generation.renders_here:
@@ -96,18 +72,19 @@ class Speculation:
 
     # Last, so that a plugin with a better drafter takes its place.
     @hookimpl(trylast=True)
-    async def gateway_drafter(self, generation: Generation, model: Model) -> BatchDrafter | None:
-        fields = generation.fields
-        if (name := fields.get("draft_model")) and (drafts := self._drafts.get(model)):
-            return drafts.loaded(name) or await asyncio.to_thread(drafts.load_other, name)
-        is_wanted = fields.get("prompt_lookup", True) or PREDICTED in fields
-        return self._copying.get(model) if is_wanted else None
+    def gateway_drafter(self, generation: Generation, model: Model) -> BatchDrafter | None:
+        fields, drafters = generation.fields, self._drafters.get(model, {})
+        if not (name := fields.get("draft_model")):
+            is_wanted = fields.get("prompt_lookup", True) or PREDICTED in fields
+            return drafters.get("") if is_wanted else None
+        if not (small := model.auxiliary(name)).can_trim:
+            message = f"draft_model: '{name}' cannot roll back, so it cannot draft."
+            raise RequestError(message, param="draft_model")
+        if name not in drafters or drafters[name].model is not small:
+            drafters[name] = Speculator(name, small)
+        return drafters[name]
 
     @hookimpl
     def gateway_transform(self, generation: Generation) -> Transform | None:
         predicted = generation.fields.get(PREDICTED)
         return partial(count_predicted, predicted) if predicted else None
-
-
-def _usual_draft(model: Model) -> str | None:
-    return model.settings.defaults.get("draft_model") or None

@@ -1,7 +1,7 @@
 """OpenAI's and vLLM's ways to ask for a format, and the one constraint that they come to."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
@@ -66,6 +66,8 @@ class StructuredOutputs(RequestObject):
 
 
 class Fields(BaseModel, strict=True):
+    aliases: ClassVar = {"grammar": "guided_grammar", "json_schema": "guided_json"}
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = Field(None, description="A JSON schema.")

@@ -1,7 +1,8 @@
 """Follows a schema's pointers into itself."""
 
 from typing import Any
-from urllib.parse import unquote
+
+from gateway import follow_reference
 
 
 class References:
@@ -12,15 +13,7 @@ class References:
 
     def follow(self, reference: str) -> dict[str, Any] | bool | None:
         """None if it leads elsewhere, or to no schema."""
-        start, *path = unquote(reference).split("/")
-        target: Any = self._root
-        for key in path:
-            key = key.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            target = target.get(key) if isinstance(target, dict) else None
-        known = self._pointers_hold and start == "#" and isinstance(target, dict | bool)
-        return target if known else None
+        return follow_reference(self._root, reference) if self._pointers_hold else None
 
 
 def _has_base(part: object) -> bool:

@@ -21,7 +21,7 @@ from gateway import (
     UnsupportedError,
     hookimpl,
 )
-from gateway_tools import history
+from gateway_tools import history, legacy
 from gateway_tools.families import FALLBACK
 from gateway_tools.fields import Fields, Offer, read_offer
 from gateway_tools.formats import Format, ToolFormat
@@ -80,8 +80,7 @@ class Tools:
         elif template.shows_tools and not can_show(offer.shown, model):
             template = replace(template, shows_tools=False)
         outline, tokenizer = generation.outline, model.require_tokenizer("tools")
-        # Beams would fill up with the spellings of one call.
-        is_rigid = bool(generation.fields.get("use_beam_search"))
+        is_rigid = generation.compares_branches  # They would fill up with one call's spellings.
         calls = Calls(
             PART,
             constraint_for(offer, shapes, format, tokenizer, is_rigid=is_rigid),
@@ -103,7 +102,10 @@ class Tools:
     @hookimpl
     def gateway_transform(self, generation: Generation) -> Transform | None:
         calls = (each for each in generation.outline.alternatives if isinstance(each, Calls))
-        return next((partial(_report_calls, each) for each in calls), None)
+        report = next((partial(_report_calls, each) for each in calls), None)
+        if legacy.IS_LEGACY not in generation.fields:
+            return report
+        return lambda events: legacy.report_function_call(report(events) if report else events)
 
     def _template(self, model: Model) -> Template:
         if model not in self._templates:
@@ -152,8 +154,8 @@ async def _report_calls(calls: Calls, events: AsyncIterator[Event]) -> AsyncGene
     async for event in events:
         if isinstance(event, Delta):
             parser = parsers[event.index]
-            if PART in event.parts and (deltas := parser.feed(event.parts[PART])):
-                event = event.adding({"delta": {"tool_calls": deltas}})
+            if PART in event.parts and (pieces := parser.feed(event.parts[PART])):
+                event = replace(event, tool_calls=pieces)
             if event.finish_reason == "stop" and parser.is_whole:
                 event = replace(event, finish_reason="tool_calls")
         yield event

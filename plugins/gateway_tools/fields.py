@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from gateway import RequestError, RequestObject
+from gateway_tools import legacy
 from gateway_tools.formats import ToolFormat
 
 MOST_TOOLS = 2048
@@ -59,6 +60,9 @@ Choice: TypeAlias = (
 
 
 class Fields(BaseModel, strict=True):
+    aliases: ClassVar = legacy.ALIASES
+    from_aliases: ClassVar = staticmethod(legacy.as_tools)
+
     tools: list[Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Annotated[Choice, Discriminator(_kind_of)] = "auto"
     parallel_tool_calls: bool = True

@@ -4,8 +4,9 @@ import operator
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import replace
 
+from gateway import ToolCall
 from gateway_tools.formats import ANY_KEY, PLACEHOLDER, Format, start_of
 from gateway_tools.parameters import ITEM, OPENINGS, implied_nulls
 from gateway_tools.scanner import WORDS, Scanner, Waiting, escaped
@@ -33,14 +34,14 @@ class CallParser:
         self._ending = start_of(self._tail)
         self._scanner = Scanner(self._emit, has_bare_quotes=format.has_bare_quotes)
         self._index, self._keys = -1, UniqueKeys()
-        self._news: dict[int, dict[str, Any]] = {}
+        self._pieces: dict[int, ToolCall] = {}
         self._reading = self._calls()
 
-    def feed(self, text: str) -> list[dict[str, Any]]:
-        """OpenAI's deltas, with one at most for each call."""
-        self._scanner.text, self._news = self._scanner.text + text, {}
+    def feed(self, text: str) -> tuple[ToolCall, ...]:
+        """One piece at most for each call."""
+        self._scanner.text, self._pieces = self._scanner.text + text, {}
         next(self._reading)
-        return list(self._news.values())
+        return tuple(self._pieces.values())
 
     def _calls(self) -> Waiting[None]:
         format = self._format
@@ -55,12 +56,8 @@ class CallParser:
             found = yield from self._scanner.find(head.search)
             name = next(filter(None, found.groups()))
             self._index, self.is_whole = self._index + 1, False
-            self._news[self._index] = {
-                "index": self._index,
-                "id": f"call_{secrets.token_hex(12)}",
-                "type": "function",
-                "function": {"name": name, "arguments": ""},
-            }
+            id = f"call_{secrets.token_hex(12)}"
+            self._pieces[self._index] = ToolCall(id, name, index=self._index)
             if format.parameter:
                 yield from self._members(self._shapes[name], end, is_list=False)
             else:
@@ -149,8 +146,8 @@ class CallParser:
 
     def _emit(self, arguments: str) -> None:
         if arguments := self._keys.feed(arguments):
-            blank = {"index": self._index, "function": {"arguments": ""}}
-            self._news.setdefault(self._index, blank)["function"]["arguments"] += arguments
+            piece = self._pieces.get(self._index) or ToolCall(index=self._index)
+            self._pieces[self._index] = replace(piece, arguments=piece.arguments + arguments)
 
 
 def _opening_of(tail: str) -> str:

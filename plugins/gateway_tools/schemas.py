@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+
+from gateway import follow_reference
 
 Keywords: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple["Option", ...]
@@ -130,7 +131,7 @@ class SchemaReader:
 
     def _union(self, own: Keywords, depth: int) -> Shape | None:
         keyword, *others = (key for key in UNIONS if key in own)
-        members = [self._follow(own[keyword])] if keyword == "$ref" else own[keyword]
+        members = [follow_reference(self.root, own[keyword])] if keyword == "$ref" else own[keyword]
         if None in members or (keyword == "oneOf" and self.strict):
             return None
         options = dict.fromkeys(it for member in members for it in self.read(member, depth + 1))
@@ -161,16 +162,6 @@ class SchemaReader:
         if names and all(name in KEYWORDS for name in names):
             return names if not self.strict or given in (names, *names) else []
         return [] if names and self.strict else [name for name in KEYWORDS if name != "integer"]
-
-    def _follow(self, reference: str) -> object:
-        start, *path = unquote(reference).split("/")
-        target: object = self.root if start == "#" else None
-        for key in path:
-            if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            key = key.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
-        return target
 
 
 def _merged(objects: list[Keywords], requiring: list[Keywords]) -> Keywords:

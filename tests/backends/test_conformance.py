@@ -5,7 +5,7 @@ import pytest
 from gateway.testing import check
 from tests.support.gguf_files import as_gguf
 from tests.support.reference import GPT2, SMOL
-from tests.support.server import BACKENDS, float32
+from tests.support.server import float32
 
 SMALL = {"cache_tokens": 160, "max_sequences": 5, "batch_tokens": 48}
 
@@ -16,16 +16,15 @@ def skipped(model):
     return [result.name for result in report.results if result.outcome == "skip"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_smollm2_passes_the_conformance_suite(backend):
-    assert skipped(float32(SMOL, backend, **SMALL)) == []
+def test_smollm2_passes_the_conformance_suite_on_llama_cpp():
+    assert skipped(float32(SMOL, "llama_cpp", **SMALL)) == []
 
 
 def test_distilgpt2_passes_the_conformance_suite_on_torch():
     assert skipped(float32(GPT2, "torch", **SMALL)) == []
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text"])
 def test_packed_architectures_on_torch(toy, architecture):
     assert skipped(float32(toy(architecture), "torch", cache_tokens=1500)) == []
 

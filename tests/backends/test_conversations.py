@@ -13,7 +13,15 @@ import transformers
 from gateway.testing import check
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.gguf_files import as_gguf
-from tests.support.long_conversations import CONVERSATIONS, Writer, prefilled
+from tests.support.long_conversations import (
+    CONVERSATIONS,
+    Writer,
+    one_system_prompt,
+    prefilled,
+    restart,
+    six_agents_in_a_small_cache,
+    two_edits,
+)
 from tests.support.reference import SMOL, Reference
 from tests.support.server import BACKENDS, float32, running, user
 from tests.support.shapes import SHAPES, save_shape
@@ -56,8 +64,15 @@ def cached_in_a_right_reply(client, reference, prompt, **fields):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@on_each_shape
-@pytest.mark.parametrize("write", CONVERSATIONS.values(), ids=lambda it: it.__name__)
+# A hybrid can reuse the least, so it has them all. The others have those where their caches differ.
+PREFILLS = [
+    *(("hybrid", write) for write in CONVERSATIONS.values()),
+    *(("windowed", write) for write in (one_system_prompt, two_edits, restart)),
+    *(("plain", write) for write in (six_agents_in_a_small_cache, restart)),
+]
+
+
+@pytest.mark.parametrize(("shape", "write"), PREFILLS)
 def test_a_conversation_is_prefilled_once(folder_of, shape, write):
     @contextmanager
     def start(cache_tokens):

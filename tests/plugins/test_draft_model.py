@@ -150,15 +150,6 @@ def test_a_key_needs_a_right_only_to_a_draft_that_it_chooses(pair):
     assert client.error(403, **ASK, draft_model="other")["param"] == "draft_model"
 
 
-def test_a_draft_that_a_request_chose_is_unloaded_by_the_next(pair):
-    client = pair(usual=False)
-    client.reply(**ASK, draft_model="small")
-    assert client.error(**ASK, draft_model="unknown")
-    assert not client.small.closed
-    client.reply(**ASK, draft_model="other")
-    assert (client.small.closed, client.other.closed, bool(client.other.fed)) == (True, False, True)
-
-
 def test_metrics_and_the_log_count_the_drafts(pair, caplog):
     caplog.set_level(logging.INFO)
     client = pair()

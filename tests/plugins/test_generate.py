@@ -231,3 +231,13 @@ def test_the_routes_are_documented_and_go_with_the_plugin(serve):
     fields = body["content"]["application/json"]["schema"]["properties"]
     assert {"prompt_embeds", "max_length", "use_beam_search"} <= fields.keys()
     assert post(serve(plugins={"generate": False}), prompt="Go").status_code == 404
+
+
+def test_token_events_have_a_version(serve):
+    client, body = serve(), {"prompt_token_ids": [195, 169], "seed": 1}
+    unsaid, first, later = (
+        client.http.post("/generate", json=body | {"token_events": {"logprobs": 2, **it}}).json()
+        for it in ({}, {"version": 1}, {"version": 2})
+    )
+    assert (first, len(first["token_events"])) == (unsaid, 16)
+    assert later["error"]["message"] == "token_events.version: should be 1."

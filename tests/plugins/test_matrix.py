@@ -114,17 +114,21 @@ def check_logprobs(reference, case, choice):
         assert choice["beam_score"] == pytest.approx(mean, abs=1e-3)
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def is_streamed(case):
+    """Any four of the features then meet both whole and streamed."""
+    return sum(case) % 2 == 1
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_features_combine(client, case, stream):
-    check(client, case, stream)
+def test_features_combine(client, case):
+    check(client, case, is_streamed(case))
 
 
 @pytest.mark.parametrize("plugin", [name for name in FIELDS if name != "stop"])
 def test_without_one_plugin_its_fields_are_refused_and_the_rest_works(toy, plugin):
     with serving(float32(toy(), "llama_cpp"), plugins={plugin: False}) as client:
         client.reference = Reference(toy())
-        for case, stream in product(CASES, (False, True)):
+        for case, stream in zip(CASES, map(is_streamed, CASES), strict=True):
             if getattr(case, plugin):
                 assert client.error(**case.request(), stream=stream)["param"] in FIELDS[plugin]
             else:

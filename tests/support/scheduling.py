@@ -54,7 +54,7 @@ def make_request(
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
     speculation = None
     if ahead and not beams and capacity.can_trim:
-        drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"), TOKENIZER)
+        drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"))
         speculation = Speculation(drafter, generation)
     request = Request(
         generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation

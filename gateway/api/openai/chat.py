@@ -13,6 +13,7 @@ from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat, Generation
 from gateway.images import Image
+from gateway.text.turns import modern_calls
 
 TEXT_PARTS = ("text", "refusal")
 BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
@@ -134,7 +135,7 @@ class ChatRequest(GenerationRequest):
                 param="continue_final_message",
             )
         opens = not continues and self.add_generation_prompt is not False
-        messages = tuple(message.model_dump() for message in self.messages)
+        messages = tuple(modern_calls([message.model_dump() for message in self.messages]))
         variables = self.chat_template_kwargs
         return [Chat(messages, opens, continues, variables, cache_breakpoints=self._marked)]
 

@@ -7,15 +7,14 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 
-from gateway.api.exchange import Endpoint, Exchange
-from gateway.api.openai import legacy_functions
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.request import GenerationRequest, Json, StreamOptions
 from gateway.api.openai.usage import UsageCounter
 from gateway.events import Delta, Prompt, merge
-from gateway.request.attempt import Reply
+from gateway.exchange import Endpoint, Exchange
 from gateway.request.limits import require_within
+from gateway.server import Reply
 from gateway.settings.schema import Limits
 from gateway.utils.concurrency import interleave
 
@@ -32,17 +31,10 @@ async def _respond(limits: Limits, exchange: Exchange[GenerationRequest]) -> Non
     if (count := body.prompt_count()) > 1:
         require_within(limits, "batch_size", count * (body.best_of or body.n), "prompt")
     generations = body.generations(exchange.fields)
-    if is_legacy := legacy_functions.is_in_use():
-        generations = list(map(legacy_functions.with_tool_calls, generations))
     async with (
         exchange.generate(*generations) as replies,
-        aclosing(_choices(body, replies, usage, once)) as modern,
+        aclosing(_choices(body, replies, usage, once)) as choices,
     ):
-        choices = (
-            (legacy_functions.with_function_call(it) async for it in modern)
-            if is_legacy
-            else modern
-        )
         head = {
             "id": f"{body.id_prefix}-{replies[0].generation.request_id}",
             "object": body.chunk_object if body.stream else body.reply_object,
@@ -88,10 +80,10 @@ async def _choices(
                 opened += 1
             for delta in _with_a_bare_ending(event) if event.finish_reason else (event,):
                 choice = blank | body.choice_content(delta)
-                if delta.extra:
-                    merge(choice, delta.extra)
+                if extra := delta.openai_extra:
+                    merge(choice, extra)
                 choice["finish_reason"] = delta.finish_reason
-                if delta.text or delta.extra or delta.finish_reason:
+                if delta.text or extra or delta.finish_reason:
                     yield choice
             # Events that are ready never wait, so a backlog would keep the loop to itself.
             unbroken += 1 + len(event.tokens)
@@ -102,15 +94,16 @@ async def _choices(
 
 def _with_a_bare_ending(last: Delta) -> Sequence[Delta]:
     """Some clients skip the chunk with the finish reason, since OpenAI's has no text."""
-    if not last.text and "delta" not in last.extra:
+    extra = last.openai_extra
+    if not last.text and "delta" not in extra:
         return [last]
     # A list has entries for the tokens. The rest, such as a beam's score, is about the choice.
     said = {
         key: value
-        for key, value in last.extra.items()
+        for key, value in extra.items()
         if key in ("delta", "logprobs") or isinstance(value, list)
     }
-    rest = {key: value for key, value in last.extra.items() if key not in said}
+    rest = {key: value for key, value in extra.items() if key not in said}
     if isinstance(columns := said.get("logprobs"), Mapping):  # Clients read it from every chunk.
         rest["logprobs"] = {
             key: [] if isinstance(it, list) else None for key, it in columns.items()

@@ -12,12 +12,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 
+from tests.benchmarks.host.history import environment_for, export_commit
 from tests.benchmarks.racing import stream_all
 from tests.support.process import gateway_process
-from tests.support.release import RELEASE, environment_for, export_release
 from tests.support.schemas import record
 from tests.support.server import TLS
 
+RELEASE = "cc6ffc6"
 VOCABULARY = 150_000
 ITEM = record(name={"type": "string"}, note={"type": "string"})
 SCHEMA = {"type": "array", "items": ITEM, "minItems": 500}
@@ -72,7 +73,7 @@ def main():
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        servers = start(stack, []), start(stack, export_release(folder, flags.against))
+        servers = start(stack, []), start(stack, export_commit(folder, flags.against))
         for number in range(flags.rounds):
             for name, both in costs.items():
                 texts = set()

@@ -7,7 +7,7 @@ import socket
 import pytest
 from pydantic import BaseModel
 
-from gateway import Endpoint
+from gateway import Endpoint, StartupError
 from gateway.testing import ScriptedRunner
 from tests.support.plugins import plugin
 from tests.support.server import RAW_HEAD, user, wait_until
@@ -122,17 +122,16 @@ def test_a_base_url_may_lack_v1(serve):
     assert message_in(client.with_key("a").http.get("/absent"), 404) == "Not Found: GET /absent"
 
 
-def test_a_users_plugin_keeps_a_route_that_a_newer_built_in_has(serve):
+def test_a_route_that_a_built_in_has_stops_start_up_until_that_is_off(serve):
     class Body(BaseModel):
         pass
 
-    def routes(app):
-        app.get("/api/tags")(lambda: "mine")
-        app.post("/v1/responses/input_tokens")(lambda: "mine")
-
-    own = [Endpoint("/v1/messages", Body, lambda exchange: exchange.send("mine"))]
-    client = serve(extra={"mine": plugin(gateway_endpoints=lambda: own, gateway_routes=routes)})
-    assert client.http.post("/v1/messages", json={}).json() == "mine"
-    assert client.http.get("/api/tags").json() == "mine"
-    assert client.http.post("/v1/responses/input_tokens").json() == "mine"
-    assert client.http.get("/api/ps").json()["models"]
+    own = [Endpoint("/api/tags", Body, lambda exchange: exchange.send("mine"), method="GET")]
+    for mine in (
+        plugin(gateway_endpoints=lambda: own),
+        plugin(gateway_routes=lambda app: app.get("/api/tags")(lambda: "mine")),
+    ):
+        with pytest.raises(StartupError, match=r"/api/tags.*turn a plugin off"):
+            serve(extra={"mine": mine})
+        client = serve(extra={"mine": mine}, plugins={"ollama": False})
+        assert client.http.get("/api/tags").json() == "mine"

@@ -117,7 +117,7 @@ def test_the_time_limit_ends_a_reply_that_is_never_read(serve, stream, monkeypat
 def test_an_unread_reply_does_not_keep_another_model_out(
     serve, monkeypatch, tokens, stream, ending
 ):
-    monkeypatch.setattr("gateway.models.reference.UNREAD_SECONDS", 0.5 if stream else 3600)
+    monkeypatch.setattr("gateway.models.lifecycle.UNREAD_SECONDS", 0.5 if stream else 3600)
     monkeypatch.setattr("gateway.models.pool.return_memory", lambda: None)
     lazy = {"lazy": True}
     client = serve(

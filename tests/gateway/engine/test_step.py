@@ -20,6 +20,7 @@ from gateway import (
 )
 from gateway.engine.inputs import InputProcessor
 from gateway.engine.scheduler import Scheduler
+from gateway.plugins.attribution import AttributedDrafter
 from gateway.testing.scripted import PIECES, ScriptedRunner, babble
 from gateway_speculation.lookup import PromptLookup
 from tests.support.plugins import plugin
@@ -51,6 +52,7 @@ def start(runner, scheduler, prompt=b"Go", *processors, drafter=None, logprobs=N
     inputs = InputProcessor(runner.tokenizer, runner.capacity, ModelSettings(source="it"))
     sampling = Sampling(**{"seed": 1, "max_tokens": 6, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=logprobs)
+    drafter = drafter and AttributedDrafter("test", drafter)
     request = asyncio.run(inputs.make_request(generation, Decoding(processors, drafter=drafter)))
     scheduler.add(request)
     return request
@@ -165,7 +167,8 @@ def work_for_a_step(length, *, waiting, **fields):
     if waiting:
         runner.capacity = replace(runner.capacity, tokens=length + 90, context_length=length + 90)
     scheduler, prompt = Scheduler(runner), np.random.default_rng(0).integers(99, size=length)
-    start(runner, scheduler, prompt.tolist(), drafter=PromptLookup(), max_tokens=80, **fields)
+    drafter = None if waiting else PromptLookup()  # With drafts, the wait would end too soon.
+    start(runner, scheduler, prompt.tolist(), drafter=drafter, max_tokens=80, **fields)
     scheduler.step()
     if waiting:
         start(runner, scheduler, [*prompt[:-95].tolist(), *b"~" * 95])

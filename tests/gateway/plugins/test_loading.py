@@ -108,7 +108,7 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
         "  hooks:  gateway_logits_processor, gateway_request_fields\n"
         "  fields: bad_words\n"
         f"beam_search {origin}\n"
-        "  hooks:  gateway_request_fields, gateway_search\n"
+        "  hooks:  gateway_prepare, gateway_request_fields, gateway_search\n"
         "  fields: use_beam_search, length_penalty, early_stopping\n"
         f"contrast {origin}: off\n"
         f"echo {origin}: off\n"

@@ -42,6 +42,12 @@ QUIRKS = {
     "cuts all but the last": HERMES.replace(
         "m.content", f"m.content if loop.revindex < 3 else ({CUT})"
     ),
+    "cuts after thinking": HERMES.replace(
+        "m.content", f"({CUT}) if m.reasoning_content else m.content"
+    ),
+    "cuts, and knows no tools": "{% for m in messages %}{{ m.role }}: {{ "
+    + CUT
+    + " }}<end>{% endfor %}",
     "tools beside the user": "{% if 'user' not in messages | map(attribute='role') %}"
     "{% set tools = none %}{% endif %}" + HERMES,
     "needs thinking": refusing("m.role == 'assistant' and m.thinking is undefined") + HERMES,

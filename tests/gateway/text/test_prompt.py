@@ -26,7 +26,8 @@ def spell(ids):
         "{% for m in messages %}{{ m | tojson }}{{ m.content | tojson(indent=2) }}{% break %}"
         "{% endfor %}{{ messages[-1].content }}",
         "{% for m in messages %}{% generation %}{{ m.content }}!{% endgeneration %}{% endfor %}",
-        "{{ strftime_now('%Y') }}{{ tools is none }}{{ style }}{{ messages[-1].content }}.",
+        "{{ strftime_now('%Y') }}{{ tools is none }}{{ style }}"
+        "{{ messages[0].content }}{{ messages[-1].content }}.",
     ],
 )
 @pytest.mark.parametrize("continues", [False, True])

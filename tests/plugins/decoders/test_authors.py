@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pydantic import create_model
 
-from gateway import LogitsProcessor
+from gateway import Choice, LogitsProcessor, StartupError
 from gateway.testing import babble, check_processor
 from tests.support.pages import files_in
 from tests.support.plugins import plugin
@@ -83,10 +83,43 @@ def test_the_check_passes_a_sound_processor_and_names_each_fault():
     assert "a request leaves nothing behind" in failures(lambda: kept)
 
 
-def test_a_users_plugin_keeps_a_name_or_a_field_that_a_later_built_in_has(serve, tmp_path):
+def test_a_file_replaces_the_plugin_of_its_name_and_a_clash_says_what_to_do(serve, tmp_path):
     theirs = plugin(gateway_request_fields=lambda: create_model("Fields", bad_words=(int, 0)))
-    assert serve(extra={"theirs": theirs}).text(**GREEDY, bad_words=3)
+    with pytest.raises(StartupError, match=r"both claim 'bad_words'.*turn a plugin off"):
+        serve(extra={"theirs": theirs})
+    assert serve(extra={"theirs": theirs}, plugins={"bad_words": False}).text(**GREEDY, bad_words=3)
     (path := tmp_path / "mine.py").write_text(files_in("docs/cookbook.md")["lipogram.py"])
     client = serve(plugins={"filters": {"path": str(path)}})
     assert client.text(**GREEDY, without_letter="e")
     assert client.error(**GREEDY, typical_p=0.5)["param"] == "typical_p"
+
+
+class Resampling:
+    """A search of a plugin's own that happens to sample as the default one does."""
+
+    width, draws = 2, True
+
+    def run(self, root, logits, emit):
+        live, rows = [Choice(root, index) for index in range(2)], [logits] * 2
+        while True:
+            for choice, row in zip(live, rows, strict=True):
+                for delta in choice.append(choice.draw(row), row):
+                    emit(delta)
+            if not (live := [each for each in live if not each.branch.finish_reason]):
+                return
+            rows = yield [each.branch for each in live]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"bad_words": ["ab", "e", *(f"{it}o" for it in "abcdefghijklm")]},
+        {"xtc_probability": 1, "xtc_threshold": 0.02},
+    ],
+    ids=["bad_words", "xtc"],
+)
+def test_a_plugins_search_that_samples_combines_as_the_default_one_does(serve, fields):
+    body = {"prompt": "Go", "seed": 1, "n": 2, "max_tokens": 60, "logprobs": 1}
+    client = serve(extra={"own": plugin(gateway_search=lambda: Resampling())})
+    found = client.reply(**body, **fields)["choices"]
+    assert found == serve().reply(**body, **fields)["choices"] != client.reply(**body)["choices"]

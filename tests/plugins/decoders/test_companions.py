@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.support.agents import vocabulary
 from tests.support.engines import on_tensorrt, serving
 from tests.support.lazy import torch
 from tests.support.reference import Reference
-from tests.support.server import BACKENDS, float32, running, user
+from tests.support.server import BACKENDS, COMPLETIONS, float32, running, user
 
 PROMPT, NEGATIVE = [*b"Go on, go on"], [*b"Stop"]
 GREEDY = {"prompt": PROMPT, "temperature": 0, "max_tokens": 10, "ignore_eos": True, "logprobs": 0}
@@ -123,10 +124,22 @@ def test_a_second_model_that_fails_ends_only_the_request_and_serves_again(serve)
     assert client.text(**body)
 
 
-def test_copies_of_second_models_and_a_negative_prompts_messages_are_limited(serve):
-    client = serve(others={name: {"lazy": True} for name in "abc"}, limits={"messages": 2})
-    body = {"model": "fake", "messages": user("Go"), "max_tokens": 1}
-    statuses = [client.post(body | {"contrast_model": name}).status_code for name in "abca"]
-    assert statuses == [200, 200, 400, 200]
-    error = client.error(**body, guidance_scale=2, negative_prompt=user("No") * 3)
+def test_a_third_second_model_replaces_the_least_recent_one_that_is_idle(serve):
+    client = serve(ScriptedRunner(delay=0.002), others={name: {"lazy": True} for name in "abc"})
+    body = {"model": "fake", "prompt": "Go", "max_tokens": 2}
+    for field, name in ("contrast_model", "a"), ("draft_model", "b"), ("draft_model", "a"):
+        client.reply(**body, **{field: name})
+    client.reply(**body, contrast_model="c")
+    assert [client.runners[name].closed for name in "abc"] == [False, True, False]
+    endless = body | {"max_tokens": 8000, "ignore_eos": True, "stream": True}
+    with ExitStack() as streams:
+        for name in "ac":
+            own = endless | {"contrast_model": name}
+            streams.enter_context(client.http.stream("POST", COMPLETIONS, json=own))
+        assert "both in use" in client.error(429, **body, contrast_model="b")["message"]
+
+
+def test_a_negative_prompts_messages_are_limited(serve):
+    client = serve(limits={"messages": 2})
+    error = client.error(messages=user("Go"), guidance_scale=2, negative_prompt=user("No") * 3)
     assert (error["param"], error["code"]) == ("negative_prompt", "limit_exceeded")

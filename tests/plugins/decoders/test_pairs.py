@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from itertools import combinations
 
 import jsonschema
+import numpy as np
 import pytest
 
-from gateway.testing.scripted import END
-from tests.support.agents import tool
+from gateway.testing.scripted import END, PIECES, ScriptedRunner, babble
+from tests.support.agents import tool, vocabulary
 from tests.support.engines import standing_in
 from tests.support.pages import examples
 from tests.support.reference import Reference
@@ -30,7 +31,7 @@ NEW = {
     "sigma": {"top_n_sigma": 0.02},
     "typical": {"typical_p": 0.5},
     "allowed": {"allowed_token_ids": ALLOWED},
-    "healing": {"token_healing": True},  # Bytes need none. It has tests of its own, on SmolLM2.
+    "healing": {"token_healing": True},
 }
 OLD = {
     "n": {"n": 2},
@@ -50,6 +51,13 @@ MEANINGLESS = {
     ("healing", "tools"): ("token_healing", "tools"),
 }
 PAIRS = [pair for pair in combinations(FIELDS, 2) if pair[0] in NEW]
+# Bytes need no healing, so its pairs have a vocabulary of their own.
+HEALED = [
+    name
+    for name in FIELDS
+    if name != "healing" and not any({name, "healing"} == {*it} for it in MEANINGLESS)
+]
+PAIRS = [pair for pair in PAIRS if "healing" not in pair or pair in MEANINGLESS]
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +96,7 @@ def test_a_pair_means_the_same_on_every_engine(client, pair):
     # Drafts and streaming change nothing. TensorRT-LLM checks no drafts.
     plain = {name: it for name, it in body.items() if name not in ("draft_model", "stream")}
     expected = outcome(client, plain | {"model": "torch"})
-    for engine in ENGINES:
+    for engine in ENGINES if body != plain else set(ENGINES) - {"torch"}:
         own = plain if "drafts" in pair and engine == "tensorrt_llm" else body
         assert outcome(client, own | {"model": engine}) == expected, engine
     for text, calls in expected:
@@ -102,6 +110,31 @@ def test_a_pair_means_the_same_on_every_engine(client, pair):
         ids = client.reference.chat_ids(body["messages"]) + [it["bytes"][0] for it in entries]
         own = client.reference.scores(ids)[-len(entries) :]
         assert [it["logprob"] for it in entries] == pytest.approx(own, abs=0.01)
+
+
+@pytest.mark.parametrize("name", HEALED)
+def test_healing_finishes_a_word_beside_each_other_feature(serve, name):
+    tokenizer, word = vocabulary(words=["on"]), len(PIECES)
+
+    def script(tokens):
+        logits = np.append(babble(tokens), np.float32(-50))
+        logits[word] += 100 * (tokens == [*b"Go "])
+        return logits
+
+    client = serve(ScriptedRunner(script, tokenizer=tokenizer), others={"small": {"lazy": True}})
+    client.runners["small"].tokenizer = tokenizer
+    own = {"logprobs": {"logprobs": 1}, "allowed": {"allowed_token_ids": [*ALLOWED, word]}}
+    body = {"model": "fake", "prompt": "Go o", "seed": 3, "max_tokens": 5} | (FIELDS | own)[name]
+
+    def texts(**more):
+        return (
+            [text_of(client.chunks(**body | more))]
+            if name == "stream"
+            else client.texts(**body | more)
+        )
+
+    assert {text[:1] for text in texts(token_healing=True)} == {"n"}
+    assert {text[:1] for text in texts()} != {"n"}
 
 
 @pytest.mark.parametrize("name", sorted(NEW.keys() - {"healing"}))

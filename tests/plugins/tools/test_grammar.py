@@ -120,6 +120,6 @@ def test_every_call_that_the_grammar_admits_is_valid_however_it_is_cut(format):
 def parse(format, shapes, pieces):
     parser, calls = CallParser(format, shapes), {}
     for delta in (delta for piece in pieces for delta in parser.feed(piece)):
-        calls[delta["index"]] = calls.get(delta["index"], "") + delta["function"]["arguments"]
+        calls[delta.index] = calls.get(delta.index, "") + delta.arguments
     assert parser.is_whole, "".join(pieces)
     return list(calls.values())

@@ -1,4 +1,4 @@
-"""Fields that clients send and the core does not own."""
+"""The fields of OpenAI's API, and of vLLM's, that the core does not implement."""
 
 from typing import Any
 

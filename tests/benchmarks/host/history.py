@@ -1,22 +1,13 @@
-"""The last release's code, from git's history."""
+"""An earlier commit's code, from git's history."""
 
 import os
 import subprocess
 import tomllib
 
-import pytest
-
 from tests.support.pages import ROOT
 
-RELEASE = "5360f0d"
 
-
-def require_history():
-    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode:
-        pytest.skip("This copy of the repository lacks the release's commit.")
-
-
-def export_release(folder, commit=RELEASE):
+def export_commit(folder, commit):
     """Returns the folders that hold its core, its plugins and its backends."""
     command = ["git", "archive", commit, "gateway", "plugins", "backends", "pyproject.toml"]
     archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout

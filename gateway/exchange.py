@@ -1,0 +1,101 @@
+"""One request and its response, as a dialect sees them. The core's dialects and plugins' alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import KW_ONLY, dataclass
+from hashlib import sha256
+from typing import Any, Generic, Literal, TypeAlias
+
+from gateway.context import current_request
+from gateway.errors import GatewayError
+from gateway.generation import Generation
+from gateway.model import Model
+from gateway.server import Reply
+from gateway.utils.validation import ModelT
+
+Framing: TypeAlias = Literal["sse", "data", "typed", "ndjson", "nul"]
+Send: TypeAlias = Callable[[object], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Exchange(ABC, Generic[ModelT]):
+    body: ModelT
+    fields: dict[str, Any]
+    """The plugins' fields, for `Generation.fields`."""
+    key: str | None
+    """The name of the API key that the client gave. None if there are none."""
+    arrived_at: float
+    """By `time.monotonic`, before the body was read."""
+
+    @property
+    def key_digest(self) -> str:
+        """Marks what a key stores. Unlike a name, it never passes to another key."""
+        if not (key := current_request().key):
+            return ""
+        return sha256(f"gateway key {key.key.get_secret_value()}".encode()).hexdigest()
+
+    @contextmanager
+    def naming(self, spellings: Mapping[str, str]) -> Iterator[None]:
+        """Renames the field in an error: see `GatewayError.respell`."""
+        try:
+            yield
+        except GatewayError as error:
+            error.respell(spellings)
+            raise
+
+    @abstractmethod
+    def generate(self, *generations: Generation) -> AbstractAsyncContextManager[list[Reply]]:
+        """Starts them all, or raises. Leaving cancels what is left of them."""
+
+    @abstractmethod
+    def prepare(
+        self, generation: Generation
+    ) -> AbstractAsyncContextManager[tuple[Generation, Model]]:
+        """Yields it as its model would be given it, and that model. Nothing is generated."""
+
+    @abstractmethod
+    async def count_tokens(self, generation: Generation) -> int:
+        """How many tokens a chat's prompt would have. That may be more than the context."""
+
+    @abstractmethod
+    def read_chat(self, body: dict[str, Any]) -> Generation:
+        """What a body for /v1/chat/completions asks for. A dialect can translate into one."""
+
+    @abstractmethod
+    def read_translation(self, body: dict[str, Any]) -> Generation:
+        """As `read_chat`, with the fields that the route's own body does not declare.
+
+        Those that `body` has too, even as None, are refused. With a `prompt`, it is a completion.
+        """
+
+    @abstractmethod
+    def omit(self, *names: str) -> None:
+        """Says, in a header and in the log, which of the client's offers were not taken up."""
+
+    @abstractmethod
+    async def send(self, data: object) -> None:
+        """The whole response, as JSON."""
+
+    @abstractmethod
+    def stream(self, framing: Framing = "sse") -> AbstractAsyncContextManager[Send]:
+        """Yields a function that sends JSON as a server-sent event, as a line, or before a NUL.
+
+        "sse" ends with `[DONE]`. "data" does not, nor "typed", which names events by their `type`.
+        """
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[ModelT]):
+    """A route. The core reads its body, shapes its errors, and cancels it on a disconnect."""
+
+    path: str
+    body: type[ModelT]
+    respond: Callable[[Exchange[ModelT]], Awaitable[None]]
+    dialect: str | None = None
+    """Whose plugins' fields it also takes: "chat" or "completions"."""
+    _: KW_ONLY
+    method: Literal["POST", "GET", "DELETE"] = "POST"
+    """Except for a POST, `body` is read from the strings of the path and the query."""
+    error_body: Callable[[GatewayError], dict[str, Any]] | None = None
+    """The JSON for any error on this route. By default it is OpenAI's."""

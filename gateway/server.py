@@ -1,0 +1,85 @@
+"""A running server and its replies, as hooks see them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from gateway.backend import Runner
+from gateway.context import current_request
+from gateway.errors import GatewayError, RequestError
+from gateway.events import Event, Usage
+from gateway.generation import Generation
+from gateway.model import Model
+
+Way: TypeAlias = Literal["native", "stepped"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    generation: Generation
+    """With the model's defaults and the plugins' changes."""
+    model: Model
+    way: Way
+    events: AsyncIterator[Event]
+
+    @property
+    def model_name(self) -> str:
+        """What to tell the client: the adapter's, if there is one."""
+        return self.generation.adapter or self.model.name
+
+
+@dataclass
+class Outcome:
+    """How a generation ended. With no usage and no error, its reader left."""
+
+    usage: Usage | None = None
+    error: GatewayError | None = None
+    seconds: float = 0.0
+    """These two count the wait for the model."""
+    first_token_seconds: float | None = None
+    finish_reasons: list[str] = field(default_factory=list)
+
+
+class Gateway(ABC):
+    """A running server, as hooks see it."""
+
+    models: Sequence[Model]
+    public_paths: set[str]
+    """Anyone may GET these. Every other route needs a key, if there are any."""
+
+    @abstractmethod
+    def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:
+        """Entering validates the request and starts it. Leaving cancels what is left of it."""
+
+    @abstractmethod
+    def open_runner(self, name: str) -> AbstractContextManager[Runner | None]:
+        """Loads a configured model again, for a plugin to run by itself. Enter it on a thread.
+
+        It gives None for a model that has no runner, such as a remote one.
+        """
+
+    @abstractmethod
+    def model_names(self) -> list[str]:
+        """Those that the current request may use, the routes' included."""
+
+    @abstractmethod
+    def find_model(self, name: str) -> Model | None:
+        """None for a name that a plugin answers to. Refuses one that the request may not use."""
+
+    def allowed_models(self) -> Sequence[str] | None:
+        """The `models` of the current request's API key. None if it may use all."""
+        key = current_request().key
+        return key.models if key else None
+
+    def may_monitor(self) -> bool:
+        """Whether the current request's API key has `metrics: true`."""
+        key = current_request().key
+        return bool(key and key.metrics)
+
+    def require_admin(self) -> None:
+        """Refuses the current request, unless it is an admin's."""
+        if not current_request().is_admin:
+            message = "This needs a key with `admin: true`."
+            raise RequestError(message, code="admin_key_required", status=403)
