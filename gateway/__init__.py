@@ -4,9 +4,10 @@ These names are the public API. Every module beneath is private.
 """
 
 from gateway.affinity import Affinity
-from gateway.api.body import RequestObject
+from gateway.api.body import Hint, RequestObject
 from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
+from gateway.context import omit
 from gateway.decoding.branch import Branch
 from gateway.decoding.choice import Choice
 from gateway.decoding.companions import AuxiliaryModel, Companion
@@ -21,10 +22,18 @@ from gateway.engine.companion_model import CompanionModel
 from gateway.engine.inline import InlineChoice
 from gateway.engine.model_thread import ModelThread
 from gateway.engine.stepper import Stepper
-from gateway.errors import GatewayError, RequestError, SettingError, StartupError, UnsupportedError
+from gateway.errors import (
+    ContextError,
+    GatewayError,
+    RequestError,
+    SettingError,
+    StartupError,
+    UnsupportedError,
+)
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
 from gateway.exchange import Endpoint, Exchange
 from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
+from gateway.history import pack_reasoning, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
 from gateway.images import Image, SplitImage, Tile, Vision
 from gateway.messages import Message, ToolCall
@@ -58,6 +67,7 @@ __all__ = [
     "Companion",
     "CompanionModel",
     "Constraint",
+    "ContextError",
     "Decoding",
     "Delta",
     "Draft",
@@ -74,6 +84,7 @@ __all__ = [
     "Generation",
     "GenerationConfig",
     "Generator",
+    "Hint",
     "Image",
     "InlineChoice",
     "Logits",
@@ -117,5 +128,9 @@ __all__ = [
     "hookimpl",
     "interleave",
     "memory_budget",
+    "omit",
+    "pack_reasoning",
     "read_embeddings",
+    "unpack_reasoning",
+    "unread_note",
 ]

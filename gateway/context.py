@@ -1,7 +1,7 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from typing import Any
 
 from gateway.errors import GatewayError
 from gateway.settings.schema import ApiKey
+
+MOST_OMITTED, LONGEST_NAME = 64, 128
 
 
 @dataclass
@@ -24,6 +26,10 @@ class RequestContext:
     """The shape of its route's errors, if that is not OpenAI's."""
     spellings: dict[str, str] = field(default_factory=dict)
     """The aliases that the client gave, as `GatewayError.respell` takes them."""
+    omitted: dict[str, None] = field(default_factory=dict)
+    """What the client offered and the server left out, in order."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The client's names for fields that may be left out."""
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -42,3 +48,11 @@ CURRENT_REQUEST: ContextVar[RequestContext] = ContextVar("request")
 def current_request() -> RequestContext:
     """Outside a request, as in a `Pipeline`, one that may use any model."""
     return CURRENT_REQUEST.get(None) or RequestContext("")
+
+
+def omit(*names: str) -> None:
+    """Names what the client offered and the server left out, in a header and in the log."""
+    context = current_request()
+    for name in names:
+        if len(context.omitted) < MOST_OMITTED:
+            context.omitted[context.names.get(name, name)[:LONGEST_NAME]] = None

@@ -32,7 +32,7 @@ from gateway.plugins.manager import DIALECTS, Plugins, starting
 from gateway.prompt_cache.cache import PromptCache
 from gateway.request.attempt import Attempt
 from gateway.request.hooks import HookCaller
-from gateway.request.images import with_image_data
+from gateway.request.images import with_image_data, without_results_images
 from gateway.request.plan import Delegate
 from gateway.server import Gateway, Reply
 from gateway.settings.schema import Settings
@@ -109,8 +109,8 @@ class Core(Gateway):
         async with self._pool.using(model, uuid4().hex):
             pass
 
-    async def unload(self, model: HostedModel) -> None:
-        """Its requests have `drain_seconds` to end."""
+    async def unload(self, model: Model) -> None:
+        assert isinstance(model, HostedModel)
         await self._pool.unload(model, self.settings.server.drain_seconds)
 
     @asynccontextmanager
@@ -147,6 +147,7 @@ class Core(Gateway):
     @asynccontextmanager
     async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
         """The first model that would be tried, and what the plugins would give it."""
+        generation = without_results_images(generation)
         for image in generation.images.values():
             raise image.refusal("an image's tokens are counted only in a reply's usage")
         adapter = self.registry.adapter(generation.model, current_request().key)

@@ -2,7 +2,8 @@
 
 GatewayError          a request failed through no fault of the client's (500 unless said)
 └── RequestError      a request cannot be served as it stands (400 unless said)
-    └── UnsupportedError  ... by this backend
+    ├── UnsupportedError  ... by this backend
+    └── ContextError      ... since its prompt is too long
 StartupError          the server cannot start; shown without a traceback
 └── SettingError      ... because of one setting
 """
@@ -86,6 +87,23 @@ class UnsupportedError(RequestError):
     def _locate(self, model: str, backend: str) -> None:
         what = self.param or "this request"
         self.args = (f"The backend '{backend}' cannot honour {what} for {model}: {self._reason}.",)
+
+
+class ContextError(RequestError):
+    """In OpenAI's words, by which clients know to shorten a conversation."""
+
+    def __init__(self, tokens: int | None, limit: int | None, param: str) -> None:
+        """A remote server may not say how long the prompt is, or its context."""
+        message = "The prompt exceeds the context window of this model."
+        if tokens and limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens. However, your {param} "
+                f"resulted in {tokens} tokens, which leaves no room for a reply."
+            )
+        super().__init__(
+            f"{message} Please shorten it.", param=param, code="context_length_exceeded"
+        )
+        self.tokens, self.limit = tokens, limit
 
 
 class StartupError(Exception):

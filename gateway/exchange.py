@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from hashlib import sha256
 from typing import Any, Generic, Literal, TypeAlias
 
-from gateway.context import current_request
+from gateway.context import current_request, omit
 from gateway.errors import GatewayError
 from gateway.generation import Generation
 from gateway.model import Model
@@ -38,6 +38,7 @@ class Exchange(ABC, Generic[ModelT]):
     @contextmanager
     def naming(self, spellings: Mapping[str, str]) -> Iterator[None]:
         """Renames the field in an error: see `GatewayError.respell`."""
+        current_request().names = spellings
         try:
             yield
         except GatewayError as error:
@@ -69,19 +70,24 @@ class Exchange(ABC, Generic[ModelT]):
         Those that `body` has too, even as None, are refused. With a `prompt`, it is a completion.
         """
 
-    @abstractmethod
-    def omit(self, *names: str) -> None:
-        """Says, in a header and in the log, which of the client's offers were not taken up."""
+    omit = staticmethod(omit)
+
+    def note_error(self, error: GatewayError) -> None:
+        """For the log, where a dialect reports it in events of its own."""
+        current_request().log_fields["error"] = error.code or error.status
 
     @abstractmethod
     async def send(self, data: object) -> None:
         """The whole response, as JSON."""
 
     @abstractmethod
-    def stream(self, framing: Framing = "sse") -> AbstractAsyncContextManager[Send]:
+    def stream(
+        self, framing: Framing = "sse", keep_alive: Callable[[], object] | None = None
+    ) -> AbstractAsyncContextManager[Send]:
         """Yields a function that sends JSON as a server-sent event, as a line, or before a NUL.
 
         "sse" ends with `[DONE]`. "data" does not, nor "typed", which names events by their `type`.
+        `keep_alive` makes a frame for a silent stream, in place of a comment.
         """
 
 
@@ -99,3 +105,5 @@ class Endpoint(Generic[ModelT]):
     """Except for a POST, `body` is read from the strings of the path and the query."""
     error_body: Callable[[GatewayError], dict[str, Any]] | None = None
     """The JSON for any error on this route. By default it is OpenAI's."""
+    is_lenient: bool = False
+    """For an API that only programs speak. What is unknown is then left out and named."""

@@ -142,6 +142,8 @@ class Generation:
     """By the mark that stands for each in the text of a chat's messages."""
     cache_on_disk: bool = True
     """False if its state may be kept only in memory."""
+    omits_hints: bool = False
+    """True if a hint that the model cannot take, such as an effort, is left out and not refused."""
     compares_branches: bool = False
     """Set by a search that ranks continuations. A format should then have few spellings."""
     cache_isolation: CacheIsolation = None

@@ -23,6 +23,8 @@ class Image:
     detail: Literal["auto", "low", "high"] = "auto"
     data: bytes = field(default=b"", repr=False)
     """The bytes of its file."""
+    is_result: bool = field(default=False, kw_only=True)
+    """In a tool's result. If the model cannot read it, it is told so, and the request goes on."""
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

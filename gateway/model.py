@@ -43,6 +43,11 @@ class Model(ABC):
     def context_length(self) -> int | None:
         """None if it is unknown, as it may be before the model loads, or on a remote server."""
 
+    @property
+    @abstractmethod
+    def seconds_left(self) -> float:
+        """Until it is unloaded, if no request comes. Infinite for one that stays."""
+
     @abstractmethod
     def auxiliary(self, name: str) -> AuxiliaryModel:
         """One that an `AuxiliaryName` field names, in this generation or in the `defaults`."""

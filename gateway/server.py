@@ -68,6 +68,10 @@ class Gateway(ABC):
     def find_model(self, name: str) -> Model | None:
         """None for a name that a plugin answers to. Refuses one that the request may not use."""
 
+    @abstractmethod
+    async def unload(self, model: Model) -> None:
+        """Its requests have `drain_seconds` to end."""
+
     def allowed_models(self) -> Sequence[str] | None:
         """The `models` of the current request's API key. None if it may use all."""
         key = current_request().key

@@ -17,7 +17,7 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.sources import local_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 BEYOND_LORA = (
     *("use_dora", "use_qalora", "lora_bias", "modules_to_save", "trainable_token_indices"),
     *("layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config"),

@@ -53,7 +53,7 @@ class LlamaEmbedder(Embedder):
         self.tolerance = model.tolerance
         if recipe.reranks and not (options.batch_tokens or model.is_on_gpu):
             self._batch_tokens = CPU_BATCH_TOKENS
-        self._model = model
+        self._model, self.architecture = model, {**self.architecture, **model.footprint}
         self._width = llama.llama_model_n_embd_out(model.handle)
         self._second_segment: Callable[[Sequence[int]], NDArray[np.float32]] | None = None
         if recipe.reranks:

@@ -51,6 +51,11 @@ class LoadedModel:
         if options.kv_cache_type not in (None, "f32", "f16"):
             self.tolerance = max(self.tolerance, COARSE_TOLERANCE)
 
+    @property
+    def footprint(self) -> dict[str, float]:
+        size = llama.llama_model_size(self.handle)
+        return {"weight_bytes": size, "gpu_bytes": size * self.gpu_share * self.is_on_gpu}
+
     def context_settings(self) -> llama.llama_context_params:
         settings: llama.llama_context_params = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = self.threads

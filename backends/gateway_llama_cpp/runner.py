@@ -42,7 +42,7 @@ class LlamaRunner(Runner):
             raise StartupError("it is not a causal language model.")
         self._model, self.vision = model, vision
         self.tokenizer, self.tolerance = model.tokenizer, model.tolerance
-        self.architecture = read_architecture(handle)
+        self.architecture = read_architecture(handle) | model.footprint
         self._input_rows = InputRows(handle, model.path)
         self._suppressed = suppressed_tokens(handle)
         self._lora, self.adapters = Adapters(model, settings), set(settings.adapters)

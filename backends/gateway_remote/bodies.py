@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from gateway import Chat, Embeddings, Generation, Image, RequestError, Sampling, UnsupportedError
@@ -12,6 +13,7 @@ from gateway_remote.formats import translate_format
 from gateway_remote.profiles import DECODING, FILTERS, TOOLS, Profile
 from gateway_remote.quirks import QUIRKS
 
+INSTRUCTING = ("system", "developer")
 NEUTRAL = Sampling().model_dump(exclude={"max_tokens"})
 SPELT_OUT = FILTERS | {"n", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
 NEED_IDS = ("return_token_ids", "prompt_logprobs", *sorted(DECODING))
@@ -38,6 +40,10 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
             message = "tool_choice: it asks for a call, and there are no tools."
             raise RequestError(message, param="tool_choice")
         body = {name: body[name] for name in body if name not in TOOLS}  # OpenAI would refuse them.
+    if not profile.has_plugins:
+        body |= {"tools": list(map(_shown, body["tools"]))} if "tools" in body else {}
+        if "messages" in body and profile.name != "openai":
+            body["messages"] = _with_one_instruction(body["messages"])
     body |= _limit(generation, profile) | _reporting(generation, profile)
     body |= profile.salted(generation.cache_scope)
     if generation.cache_isolation and not profile.takes_salt:
@@ -50,6 +56,24 @@ def write_body(generation: Generation, peer: Peer) -> dict[str, Any]:
     if generation.stream or (profile.counts_each_choice and sampling.n > 1):
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body
+
+
+def _shown(tool: dict[str, Any]) -> dict[str, Any]:
+    """Only a gateway can keep a tool out of its prompt."""
+    function = {key: value for key, value in tool["function"].items() if key != "defer_loading"}
+    return tool | {"function": function}
+
+
+def _with_one_instruction(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Many templates refuse or drop any other. Later ones become the user's, where they stand."""
+    first = list(takewhile(lambda it: it["role"] in INSTRUCTING, messages))
+    rest = [
+        {**it, "role": "user"} if it["role"] in INSTRUCTING else it for it in messages[len(first) :]
+    ]
+    if first and all(isinstance(it["content"], str) for it in first):
+        content = "\n\n".join(it["content"] for it in first)
+        first = [{**first[0], "role": "system", "content": content}]
+    return [*first, *rest]
 
 
 def _rows(prompt: Embeddings) -> Any:

@@ -14,6 +14,7 @@ from gateway_remote.upstream import Upstream
 class Listed(BaseModel):
     id: str
     owned_by: str | None = None
+    max_model_len: int | None = None
 
 
 class Listing(BaseModel):
@@ -25,20 +26,24 @@ class Listing(BaseModel):
 class Peer:
     profile: Profile
     model: str
+    context_length: int | None = None
 
 
 async def detect(upstream: Upstream, options: Options) -> Peer:
     kind: str = options.profile
     model, fields = options.model, set(options.native)
+    context_length = None
     if kind in ("auto", "gateway") or not model:
         listing = await _listing(upstream)
         model = model or _only_model(listing)
+        named = (it for it in listing.data if model in (it.id, "default"))
+        context_length = next((it.max_model_len for it in named), None)
         kind = _kind(listing) if kind == "auto" else kind
         if kind == "gateway":
             fields.update(*(listing.gateway_fields or {}).values())
     profile = PROFILES[kind].adding(fields)
     most = token_events.MOST_ALTERNATIVES if token_events.FIELD in fields else profile.top_logprobs
-    return Peer(replace(profile, top_logprobs=options.top_logprobs or most), model)
+    return Peer(replace(profile, top_logprobs=options.top_logprobs or most), model, context_length)
 
 
 async def _listing(upstream: Upstream) -> Listing:

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import AsyncIterator, Set
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from os.path import expanduser
 from typing import Any
+
+import httpx
 
 from gateway import (
     Chat,
@@ -29,6 +32,7 @@ from gateway_remote.bodies import write_body
 from gateway_remote.detection import Peer, detect
 from gateway_remote.ollama import within_context
 from gateway_remote.options import Options
+from gateway_remote.overflow import has_too_long_a_reply, recognised
 from gateway_remote.replies import ReplyReader
 from gateway_remote.rows import Rows
 from gateway_remote.upstream import Upstream
@@ -142,18 +146,34 @@ class Remote(Generator):
     ) -> AsyncIterator[AsyncIterator[Event]]:
         path = "chat/completions" if isinstance(generation.prompt, Chat) else "completions"
         reader = ReplyReader(generation, peer.profile, self._upstream)
+        async with AsyncExitStack() as stack:
+            try:
+                response = await self._send(stack, path, generation, peer)
+            except RequestError as error:
+                raise recognised(error, "prompt" if path == "completions" else "messages") from None
+            yield await stack.enter_async_context(aclosing(reader.events(response)))
+
+    async def _send(
+        self, stack: AsyncExitStack, path: str, generation: Generation, peer: Peer
+    ) -> httpx.Response:
         body = write_body(generation, peer)
         if peer.profile.name == "ollama":
             body = await within_context(body, self._upstream)
-        async with (
-            self._upstream.call(path, body) as response,
-            aclosing(reader.events(response)) as events,
-        ):
-            yield events
+        try:
+            return await stack.enter_async_context(self._upstream.call(path, body))
+        except RequestError as error:
+            can_be_open = isinstance(generation.prompt, Chat) or peer.profile.no_limit
+            if not (generation.sampling.max_tokens and can_be_open and has_too_long_a_reply(error)):
+                raise
+        # As on a local model, the reply then ends where the context does.
+        sampling = generation.sampling.model_copy(update={"max_tokens": None})
+        return await self._send(stack, path, replace(generation, sampling=sampling), peer)
 
     async def _detect(self) -> Peer:
         if not self._peer:
             self._peer = peer = await detect(self._upstream, self._options)
+            if peer.context_length:
+                self.architecture = {**self.architecture, "max_length": peer.context_length}
             logger.info(
                 "%s: profile %s, model %r", self._upstream.name, peer.profile.name, peer.model
             )

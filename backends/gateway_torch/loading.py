@@ -116,7 +116,9 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     runner = Paths(model, tokenizer, options, threads).fastest(plan)
     runner.fingerprint = _fingerprint(checkpoint, model, runner, lora)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
-    runner.architecture = read_architecture(config.get_text_config(decoder=True))
+    size = model.get_memory_footprint()
+    footprint = {"weight_bytes": size, "gpu_bytes": size * (model.device.type != "cpu")}
+    runner.architecture = read_architecture(config.get_text_config(decoder=True)) | footprint
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 
-from gateway.api.body import BodyReader
+from gateway.api.body import BodyReader, Unknown
 from gateway.api.connection import WhileConnected
 from gateway.api.exchange import HttpExchange
 from gateway.api.measuring import FIELD
@@ -18,7 +18,7 @@ from gateway.api.parsing import LARGE_BYTES, parse_body
 from gateway.api.writer import Writer
 from gateway.context import current_request
 from gateway.core import Core
-from gateway.errors import RequestError
+from gateway.errors import RequestError, StartupError
 from gateway.exchange import Endpoint
 from gateway.plugins.attribution import attribute_errors
 from gateway.settings.schema import Limits
@@ -28,19 +28,20 @@ JSON = "application/json"
 
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
     limits = gateway.settings.limits
-    reader = BodyReader(
-        endpoint.body,
-        gateway.fields[endpoint.dialect] if endpoint.dialect else None,
-        limits,
-        ignore_unknown=gateway.settings.server.unknown_fields == "ignore",
-    )
-
+    unknown: Unknown = "omit" if endpoint.is_lenient else gateway.settings.server.unknown_fields
+    if endpoint.dialect and endpoint.dialect not in gateway.fields:
+        raise StartupError(
+            f"{owner} must give {endpoint.path} the dialect chat or completions, or none."
+        )
+    declared = gateway.fields[endpoint.dialect] if endpoint.dialect else None
+    reader = BodyReader(endpoint.body, declared, limits, unknown)
     has_body = endpoint.method == "POST"
 
     async def create(request: Request) -> Response:
         arrived_at = time.monotonic()
         request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
         if has_body:
+            _check_type(request, endpoint)
             async with _in_time(arrived_at, limits):
                 body, fields = await _read_body(request, reader, limits)
         else:
@@ -49,7 +50,7 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
 
         async def respond(writer: Writer) -> None:
             exchange = HttpExchange(
-                body, fields, key.name if key else None, arrived_at, gateway, writer
+                body, fields, key.name if key else None, arrived_at, gateway, writer, unknown
             )
             async with _in_time(arrived_at, limits):
                 with attribute_errors(owner):
@@ -76,15 +77,20 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
     app.openapi = describe  # type: ignore[method-assign]
 
 
+def _check_type(request: Request, endpoint: Endpoint[Any]) -> None:
+    """A form, which any page may send to any site, cannot have this type, and has an `Origin`."""
+    is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
+    is_from_a_page = "origin" in request.headers or "sec-fetch-site" in request.headers
+    if not is_json and (is_from_a_page or not endpoint.is_lenient):
+        raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
+
+
 async def _read_body(
     request: Request, reader: BodyReader[Any], limits: Limits
 ) -> tuple[Any, dict[str, Any]]:
     def read() -> tuple[Any, dict[str, Any]]:
         return reader.validate(parse_body(raw, limits))
 
-    # A form, which any page may send to any site, cannot have this type.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
-        raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
     raw = bytearray()  # Joining a large body at the end would hold up the event loop.
     async for block in request.stream():
         raw += block

@@ -1,23 +1,22 @@
 """An exchange over HTTP."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
 )
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
-from gateway.api.body import BodyReader
+from gateway.api.body import BodyReader, Unknown
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.fields import FEATURES, asks_for_nothing
 from gateway.api.openai.request import GenerationRequest
 from gateway.api.writer import FRAMINGS, Writer
-from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import RequestError
 from gateway.exchange import Exchange, Framing, Send
@@ -28,7 +27,6 @@ from gateway.server import Reply
 from gateway.utils.concurrency import run_all
 from gateway.utils.validation import ModelT
 
-OMITTED_BYTES = 1024
 MOST_COUNTED_TOKENS = 2**18
 
 
@@ -36,6 +34,7 @@ MOST_COUNTED_TOKENS = 2**18
 class HttpExchange(Exchange[ModelT]):
     _gateway: Core
     _writer: Writer
+    _unknown: Unknown
 
     @asynccontextmanager
     async def generate(self, *generations: Generation) -> AsyncIterator[list[Reply]]:
@@ -80,24 +79,19 @@ class HttpExchange(Exchange[ModelT]):
         is_chat = body.get("prompt") is None
         return self._read(ChatRequest if is_chat else CompletionRequest, body | further)
 
-    def omit(self, *names: str) -> None:
-        if listed := quote(",".join(dict.fromkeys(names)), safe=",")[:OMITTED_BYTES]:
-            current_request().log_fields["omitted"] = listed
-            self._writer.headers.append((b"x-gateway-omitted", listed.encode()))
-
     async def send(self, data: object) -> None:
         await self._writer.json(data)
 
     @asynccontextmanager
-    async def stream(self, framing: Framing = "sse") -> AsyncIterator[Send]:
+    async def stream(
+        self, framing: Framing = "sse", keep_alive: Callable[[], object] | None = None
+    ) -> AsyncIterator[Send]:
         seconds = self._gateway.settings.server.keep_alive_seconds
-        async with self._writer.stream(FRAMINGS[framing], seconds):
+        async with self._writer.stream(FRAMINGS[framing], seconds, keep_alive):
             yield self._writer.frame
 
     def _read(self, kind: type[GenerationRequest], body: dict[str, Any]) -> Generation:
         settings, declared = self._gateway.settings, self._gateway.fields[kind.dialect]
-        ignore = settings.server.unknown_fields == "ignore"
-        reader = BodyReader(kind, declared, settings.limits, ignore_unknown=ignore)
-        request, fields = reader.validate(body)
+        request, fields = BodyReader(kind, declared, settings.limits, self._unknown).validate(body)
         [generation] = request.generations(fields)
-        return generation
+        return replace(generation, omits_hints=True) if self._unknown == "omit" else generation

@@ -51,10 +51,12 @@ class Writer:
         await self._write(body)
 
     @asynccontextmanager
-    async def stream(self, framing: Framing, keep_alive_seconds: float) -> AsyncIterator[None]:
+    async def stream(
+        self, framing: Framing, seconds: float, keep_alive: Callable[[], object] | None
+    ) -> AsyncIterator[None]:
         self._framing = framing
         await self.start(200, [(b"content-type", framing.content_type), *STREAM_HEADERS])
-        keeping_alive = asyncio.create_task(self._keep_alive(keep_alive_seconds))
+        keeping_alive = asyncio.create_task(self._keep_alive(seconds, keep_alive))
         try:
             yield
         finally:
@@ -81,9 +83,9 @@ class Writer:
             await self._finished.pop().aclose()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async def _keep_alive(self, seconds: float) -> None:
+    async def _keep_alive(self, seconds: float, make: Callable[[], object] | None) -> None:
         while self._framing.keep_alive:
             if (wait := self._written_at + seconds - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                await self._write(self._framing.keep_alive)
+                await (self.frame(make()) if make else self._write(self._framing.keep_alive))

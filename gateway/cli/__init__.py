@@ -14,6 +14,7 @@ from gateway.cli import (
     chat,
     check,
     config,
+    connect,
     doctor,
     models,
     new_plugin,
@@ -26,7 +27,20 @@ from gateway.errors import StartupError
 from gateway.plugins.manager import starting
 from gateway.utils.logs import log_as_text
 
-COMMANDS = (serve, chat, batch, pull, models, rm, config, doctor, check, plugins, new_plugin)
+COMMANDS = (
+    serve,
+    chat,
+    connect,
+    batch,
+    pull,
+    models,
+    rm,
+    config,
+    doctor,
+    check,
+    plugins,
+    new_plugin,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class CompanionModel:
         self._cache = PrefixCache(runner)
         self._running = threading.Lock()
         self._is_open = True
+
+    def __deepcopy__(self, _: object) -> Self:
+        """A processor's forks share it."""
+        return self
 
     def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
         rows: dict[int, Logits] = {}

@@ -21,7 +21,7 @@ from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.prompt_processor import PromptProcessor, field_of
 from gateway.engine.request import Request
 from gateway.engine.speculation import Speculation
-from gateway.errors import RequestError
+from gateway.errors import ContextError, RequestError
 from gateway.generation import Chat, Generation, Sampling
 from gateway.settings.schema import ModelSettings
 from gateway.structure.parser import OutputParser
@@ -144,7 +144,7 @@ class InputProcessor:
             raise RequestError(f"{param}: the prompt has no tokens.", param=param)
         room = self._capacity.context_length - prompt_length
         if room < (sampling.max_tokens != 0):
-            raise self._prompts.too_long(f"{prompt_length} tokens", param)
+            raise ContextError(prompt_length, self._capacity.context_length, param)
         return room if sampling.max_tokens is None else min(sampling.max_tokens, room)
 
     def _search(self, decoding: Decoding, generation: Generation, copies: int, room: int) -> Search:

@@ -11,7 +11,7 @@ from gateway.engine.checkpoints import has_checkpoints
 from gateway.engine.fork_points import ForkPoints, end_of_history, length_of_opening
 from gateway.engine.images import ImageEncoder, PromptTile
 from gateway.engine.prompt import EncodedPrompt
-from gateway.errors import RequestError, SettingError
+from gateway.errors import ContextError, RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
 from gateway.images import Image
 from gateway.settings.schema import ModelSettings
@@ -67,14 +67,6 @@ class PromptProcessor:
                 lasting = min(lasting, end_of_history(prompt, keys, encode))
         return replace(encoded, lasting=max(lasting, 0), forks=forks)
 
-    def too_long(self, size: str, param: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {size}, which leaves no room for a reply in this model's context of "
-            f"{self._capacity.context_length} tokens.",
-            param=param,
-            code="context_length_exceeded",
-        )
-
     def check_ids(self, ids: Iterable[int], param: str) -> None:
         if problem := self._tokenizer.unknown_id(ids):
             raise RequestError(f"{param}: {problem}", param=param)
@@ -90,7 +82,11 @@ class PromptProcessor:
                 return EncodedPrompt.of_parts(self._with_images(prompt, generation, abandoned))
             ids = self._encoder.encode(prompt, self._capacity.context_length)
         except OverflowError as error:
-            raise self.too_long(f"{error} characters", field_of(prompt)) from None
+            # It is too long to be worth tokenising, so its length is estimated.
+            limit = self._capacity.context_length
+            raise ContextError(
+                max(error.args[0] // 4, limit + 1), limit, field_of(prompt)
+            ) from None
         self.check_ids(ids, field_of(prompt))
         return EncodedPrompt.of_tokens(ids)
 
@@ -108,7 +104,7 @@ class PromptProcessor:
                 raise first.refusal("nobody waits for it any more")
             for part in images.parts(each, generation) if isinstance(each, Image) else [each]:
                 if (length := length + self._checked_length(part)) > limit:
-                    raise self.too_long(f"over {limit} tokens with its images", "messages")
+                    raise ContextError(length, limit, "messages")
                 yield part
 
     def _checked_length(self, part: PromptTile | Sequence[int]) -> int:

@@ -1,6 +1,8 @@
 """A model, with what only the core may do to it."""
 
 import copy
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +65,11 @@ class HostedModel(Model):
     def context_length(self) -> int | None:
         known = self._loaded and self._loaded.generator.architecture.get("max_length")
         return int(known) if known else self.settings.context_length
+
+    @property
+    def seconds_left(self) -> float:
+        idle = 0 if self.lifecycle.users else time.monotonic() - self.lifecycle.used_at
+        return (self.settings.idle_seconds or math.inf) - idle
 
     def auxiliary(self, name: str) -> AuxiliaryModel:
         return self.loaded.auxiliary[name]

@@ -178,9 +178,7 @@ class Pipeline:
 def read_generation(
     gateway: Core, kind: type[GenerationRequest], given: dict[str, Any]
 ) -> Generation:
-    reader = BodyReader(
-        kind, gateway.fields[kind.dialect], gateway.settings.limits, ignore_unknown=False
-    )
+    reader = BodyReader(kind, gateway.fields[kind.dialect], gateway.settings.limits)
     body, fields = reader.validate(given)
     for name in given.keys() & {"prompt", "messages"}:
         _require_unicode(given[name], name)

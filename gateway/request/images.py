@@ -2,13 +2,17 @@
 
 import asyncio
 import base64
-from contextlib import aclosing
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from gateway.generation import Generation
+from gateway.errors import RequestError
+from gateway.generation import Chat, Generation
+from gateway.history import unread_note
 from gateway.images import Image
 from gateway.settings.schema import Limits, Settings
-from gateway.utils.image_files import measure
+from gateway.text.tokenizer import any_of
+from gateway.utils.image_files import measure, require_whole
 
 FETCH_SECONDS = 20
 MOST_REDIRECTS = 5
@@ -19,14 +23,36 @@ async def with_image_data(generation: Generation, settings: Settings) -> Generat
     """Each image then has its `data`, and the start of a `data:` URL for it as its `url`."""
     limits, loaded = settings.limits, dict[str, Image]()
     room = limits.image_bytes
-    for image in list(generation.images.values())[limits.images :][:1]:
+    # The user's own come first, and then the latest results, since those may be left out.
+    own = [it for it in generation.images.items() if not it[1].is_result]
+    results = [it for it in generation.images.items() if it[1].is_result][::-1]
+    for _, image in own[limits.images :][:1]:
         raise _over(image, "images", limits)
-    for mark, image in generation.images.items():
-        if not image.data and not image.url.startswith("data:"):
-            image = replace(image, data=await _fetch(image, settings.server.image_hosts, room))
-        loaded[mark] = await asyncio.to_thread(_checked, image, limits, room)
-        room -= len(loaded[mark].data)
-    return replace(generation, images=loaded)
+    for mark, image in [*own, *results][: limits.images]:
+        with suppress(*[RequestError] * image.is_result):
+            if not image.data and not image.url.startswith("data:"):
+                image = replace(image, data=await _fetch(image, settings.server.image_hosts, room))
+            loaded[mark] = await asyncio.to_thread(_checked, image, limits, room)
+            room -= len(loaded[mark].data)
+    return keeping_images(generation, loaded)
+
+
+def keeping_images(generation: Generation, kept: Mapping[str, Image]) -> Generation:
+    """With a note to the model in the place of each other one."""
+    images = {mark: kept[mark] for mark in generation.images if mark in kept}
+    if not isinstance(chat := generation.prompt, Chat) or len(images) == len(generation.images):
+        return replace(generation, images=images)
+    note, dropped = unread_note("image"), any_of(generation.images.keys() - kept.keys())
+    messages = (
+        {**it, "content": dropped.sub(note, it["content"])} if dropped.search(it["content"]) else it
+        for it in chat.messages
+    )
+    return replace(generation, prompt=replace(chat, messages=tuple(messages)), images=images)
+
+
+def without_results_images(generation: Generation) -> Generation:
+    own = {mark: image for mark, image in generation.images.items() if not image.is_result}
+    return keeping_images(generation, own) if generation.images else generation
 
 
 def _checked(image: Image, limits: Limits, room: int) -> Image:
@@ -43,6 +69,8 @@ def _checked(image: Image, limits: Limits, room: int) -> Image:
         raise _over(image, "image_pixels", limits)
     if max(width, height) > LONGEST_SHAPE * min(width, height):
         raise image.refusal(f"one side is over {LONGEST_SHAPE} times as long as the other")
+    if image.is_result:
+        require_whole(image)
     return replace(image, url=f"data:{media_type};base64,")
 
 

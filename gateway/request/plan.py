@@ -15,6 +15,7 @@ from gateway.model import Model
 from gateway.plugins.attribution import attribute_errors, attributed_events
 from gateway.plugins.manager import plugin_label
 from gateway.request.hooks import HookCaller
+from gateway.request.images import without_results_images
 from gateway.server import Way
 
 
@@ -64,6 +65,8 @@ class LocalExecutor:
     async def start(self, generation: Generation) -> AsyncIterator[Running]:
         model = self.hooks.model
         backend = f"The backend '{model.backend}'"
+        if not model.generator.sees_images:
+            generation = without_results_images(generation)
         _check_kind(generation, model)
         async with AsyncExitStack() as stack:
             generation, decoding, way = await self._plan(generation, backend, stack)

@@ -1,9 +1,13 @@
 """Reads image files, with Pillow."""
 
+import hashlib
 import io
+import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from gateway.images import Image
@@ -13,6 +17,9 @@ if TYPE_CHECKING:
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 LOW_DETAIL = 512, 512
+ORIENTATION = 0x0112
+# From EXIF's numbers to Pillow's. Its own `exif_transpose` writes the EXIF back, which often fails.
+TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 def measure(image: Image) -> tuple[int, int, str]:
@@ -24,11 +31,11 @@ def measure(image: Image) -> tuple[int, int, str]:
 def decode(image: Image) -> NDArray[np.uint8]:
     """As a viewer shows it: upright, on white, and for an animation its first frame."""
     import PIL.Image
-    import PIL.ImageOps
 
     with _open(image) as file:
         try:
-            picture = PIL.ImageOps.exif_transpose(file)
+            file.load()
+            picture = _upright(file)
             if picture.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them.
                 picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             if picture.has_transparency_data:
@@ -40,6 +47,20 @@ def decode(image: Image) -> NDArray[np.uint8]:
     if image.detail == "low":
         picture.thumbnail(LOW_DETAIL)
     return np.array(picture)
+
+
+@cached(LRUCache(4096), lambda image: hashlib.sha256(image.data).digest(), threading.Lock())
+def require_whole(image: Image) -> None:
+    """A history's images come again with every request, so each is decoded for this only once."""
+    decode(image)
+
+
+def _upright(file: "PIL.Image.Image") -> "PIL.Image.Image":
+    import PIL.Image
+
+    with suppress(Exception):  # Damaged EXIF does the pixels no harm.
+        return file.transpose(PIL.Image.Transpose(TURNS[file.getexif()[ORIENTATION]]))
+    return file
 
 
 def _open(image: Image) -> "PIL.Image.Image":

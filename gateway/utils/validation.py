@@ -11,8 +11,6 @@ from gateway.utils.fail_fast import fail_fast_validator
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 UNKNOWN_KEY = "unknown key"
-IGNORE_UNKNOWN = object()
-"""The context in which a `RequestObject` drops unknown keys."""
 
 
 def validate_request(

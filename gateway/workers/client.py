@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from gateway.context import current_request
+from gateway.context import current_request, omit
 from gateway.generation import Generation
 from gateway.request.plan import Delegate, Running
 from gateway.text.tokenizer import Tokenizer
@@ -45,6 +45,7 @@ class ReplicaClient(Delegate):
             key = key.model_copy(update={"key": SecretStr(key.name)})
         async with aclosing(self.run(Job(generation, key))) as updates:
             started: Started = unless_failure(await anext(updates))
+            omit(*started.omitted)
             sampling = generation.sampling.model_copy(update=started.sampling)
             async with aclosing(unless_failure(each) async for each in updates) as events:
                 yield Running(replace(generation, sampling=sampling), started.way, events)

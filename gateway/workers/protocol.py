@@ -17,6 +17,8 @@ ATTRIBUTES = {
     "status",
     "retry_after",
     "is_clients_spelling",
+    "tokens",
+    "limit",
     "_reason",
     "path",
     "problem",
@@ -43,6 +45,7 @@ class Started:
     way: Way
     sampling: Mapping[str, Any]
     """Its numbers, as the plugins have left them. The reply's layout depends on `n`."""
+    omitted: tuple[str, ...]
 
 
 @dataclass(frozen=True)

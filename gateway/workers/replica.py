@@ -103,10 +103,11 @@ class Replica:
 
     async def _generate(self, job: Job, queue: FlowQueue[Update], has_room: asyncio.Event) -> None:
         job.generation = generation = self._sharing_fields(job.generation)
-        CURRENT_REQUEST.set(RequestContext(generation.request_id, job.key))
+        CURRENT_REQUEST.set(context := RequestContext(generation.request_id, job.key))
         try:
             async with self._attempt(generation).run(observed=False) as reply:
-                queue.put([Started(reply.way, reply.generation.sampling.model_dump(exclude=LISTS))])
+                sampling = reply.generation.sampling.model_dump(exclude=LISTS)
+                queue.put([Started(reply.way, sampling, tuple(context.omitted))])
                 async for event in reply.events:
                     queue.put([event])
                     await has_room.wait()

@@ -1,9 +1,10 @@
 """Anthropic's `/v1/messages`. A request becomes a chat, so every feature works here."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gateway import Endpoint, Exchange, GatewayError, Generation, hookimpl
+from gateway import ContextError, Endpoint, Exchange, GatewayError, Generation, hookimpl
 from gateway_anthropic.reply import MessageWriter
 from gateway_anthropic.request import CountRequest, MessagesRequest
 
@@ -22,9 +23,10 @@ ERROR_TYPES = {
 
 @hookimpl
 def gateway_endpoints() -> list[Endpoint[Any]]:
+    route = partial(Endpoint, error_body=_error_body, is_lenient=True)
     return [
-        Endpoint("/v1/messages", MessagesRequest, _respond, error_body=_error_body),
-        Endpoint("/v1/messages/count_tokens", CountRequest, _count, error_body=_error_body),
+        route("/v1/messages", MessagesRequest, _respond),
+        route("/v1/messages/count_tokens", CountRequest, _count),
     ]
 
 
@@ -32,11 +34,9 @@ async def _respond(exchange: Exchange[MessagesRequest]) -> None:
     body = exchange.body
     with exchange.naming(body.spellings()):
         async with exchange.generate(_generation(exchange)) as [reply]:
-            thinks_elsewhere = body.allowance() and reply.model.generator.renders_chats
-            exchange.omit(*body.omitted(), *(["thinking"] if thinks_elsewhere else []))
             writer = MessageWriter(body, reply)
             if body.stream:
-                async with exchange.stream("typed") as send:
+                async with exchange.stream("typed", lambda: {"type": "ping"}) as send:
                     async for event in writer.events():
                         await send(event)
             else:
@@ -46,11 +46,11 @@ async def _respond(exchange: Exchange[MessagesRequest]) -> None:
 async def _count(exchange: Exchange[CountRequest]) -> None:
     with exchange.naming(exchange.body.spellings()):
         count = await exchange.count_tokens(_generation(exchange))
-    exchange.omit(*exchange.body.omitted())
     await exchange.send({"input_tokens": count})
 
 
 def _generation(exchange: Exchange[MessagesRequest] | Exchange[CountRequest]) -> Generation:
+    exchange.omit(*exchange.body.omitted())
     generation = exchange.read_translation(exchange.body.as_chat())
     if allowance := exchange.body.allowance():
         return replace(generation, fields={**generation.fields, ALLOWANCE: allowance})
@@ -59,7 +59,12 @@ def _generation(exchange: Exchange[MessagesRequest] | Exchange[CountRequest]) ->
 
 def _error_body(error: GatewayError) -> dict[str, Any]:
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
-    # Anthropic's clients know this error by its words, and then shorten the conversation.
-    opening = "prompt is too long: " * (error.code == "context_length_exceeded")
-    details = {"type": ERROR_TYPES.get(error.status, usual), "message": f"{opening}{error}"}
+    message = str(error)
+    # Anthropic's clients know this error by its words, and shorten the conversation by its numbers.
+    if isinstance(error, ContextError) and error.tokens and error.limit:
+        most = min(error.limit, error.tokens - 1)  # A reply needs room too.
+        message = f"prompt is too long: {error.tokens} tokens > {most} maximum"
+    elif error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"
+    details = {"type": ERROR_TYPES.get(error.status, usual), "message": message}
     return {"type": "error", "error": details}

@@ -1,181 +1,157 @@
-"""Anthropic's messages and their blocks, and the chat's messages that they mean."""
+"""Anthropic's messages, and the chat's messages that they mean."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import model_validator
 
-from gateway import Image, Message, RequestObject, ToolCall
+from gateway import (
+    Image,
+    Message,
+    RequestError,
+    RequestObject,
+    ToolCall,
+    omit,
+    unpack_reasoning,
+    unread_note,
+)
+from gateway_anthropic.blocks import (
+    Block,
+    Content,
+    Document,
+    Json,
+    Picture,
+    SearchResult,
+    Text,
+    Thinking,
+    ToolReference,
+    ToolResult,
+    ToolUse,
+)
 
-Json: TypeAlias = dict[str, Any]
+Part: TypeAlias = Json | Image
 
 # Claude Code begins its system prompt with this. It changes, so no prefix would ever be reused.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-class Cacheable(RequestObject):
-    cache_control: Json | None = Field(None, description="Every prefix is cached, marked or not.")
-
-
-class Text(Cacheable):
-    type: Literal["text"]
-    text: str
-    citations: list[Any] = []
-
-    def as_part(self) -> Json:
-        return {"type": "text", "text": self.text, "cache_control": self.cache_control}
-
-
-class Source(RequestObject):
-    type: Literal["base64", "url"]
-    media_type: str = Field("", description="The file itself says.")
-    data: str = ""
-    url: str = ""
-
-
-class Picture(Cacheable):
-    type: Literal["image"]
-    source: Source
-    _path: str = ""
-
-    def as_part(self) -> Image:
-        source = self.source
-        if source.data if source.type == "url" else source.url:
-            raise Image(param=self._path).refusal("its source has a field of the other type")
-        return Image(source.url or f"data:;base64,{source.data}", self._path)
-
-
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _tag(block: object) -> str:
-    """In brackets, since an error's path must not take it for the block's key of that name."""
-    return f"<{block.get('type') if isinstance(block, dict) else getattr(block, 'type', None)}>"
-
-
-def _by_type(listed: str) -> Discriminator:
-    message = f"only {listed} blocks are supported here"
-    return Discriminator(_tag, custom_error_type="block", custom_error_message=message)
-
-
-def _only_text(block: object) -> object:
-    if _tag(block) != "<text>":
-        raise ValueError("only text blocks are supported here")
-    return block
-
-
-Texts: TypeAlias = Annotated[
-    list[Annotated[Text, BeforeValidator(_only_text)]],
-    BeforeValidator(_as_blocks, json_schema_input_type=str | list[Text]),
-]
-
-
-class Thinking(RequestObject):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-    signature: str = ""
-    data: str = Field("", description="Redacted thinking, which only Anthropic's models can read.")
-
-
-class ToolUse(Cacheable):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-    caller: Json | None = None
-
-
-class ToolResult(Cacheable):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[
-        list[
-            Annotated[
-                Annotated[Text, Tag("<text>")] | Annotated[Picture, Tag("<image>")],
-                _by_type("text and image"),
-            ]
-        ],
-        BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json]),
-    ] = []
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-    def as_message(self) -> Message:
-        parts = _parts(self.content, "Error: " * (self.is_error or self.status == "failed"))
-        return Message("tool", parts, tool_call_id=self.tool_use_id)
-
-
-Block: TypeAlias = Annotated[
-    Annotated[Text, Tag("<text>")]
-    | Annotated[Picture, Tag("<image>")]
-    | Annotated[Thinking, Tag("<thinking>")]
-    | Annotated[Thinking, Tag("<redacted_thinking>")]
-    | Annotated[ToolUse, Tag("<tool_use>")]
-    | Annotated[ToolResult, Tag("<tool_result>")],
-    _by_type("text, image, thinking, tool_use and tool_result"),
-]
+ROLES = {"tool_result": "user", "image": "user", "thinking": "assistant", "tool_use": "assistant"}
 
 
 class Turn(RequestObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
-    ]
+    content: Content = []
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
         for block in self.content:
-            role = "user" if isinstance(block, ToolResult | Picture) else "assistant"
-            if not isinstance(block, Text) and self.role != role:
+            if (role := ROLES.get(block.type, self.role)) != self.role:
                 raise ValueError(f"a {block.type} block belongs in a message of the {role}")
         return self
 
 
-def read_messages(system: Sequence[Text], messages: Sequence[Turn]) -> Iterator[Message]:
-    for at, message in enumerate(messages):
-        _note_paths(message.content, f"messages[{at}]")
-    if system and BILLING_LINE.match(system[0].text):
-        first = system[0].model_copy(update={"text": BILLING_LINE.sub("", system[0].text)})
-        system = [*[first] * bool(first.text), *system[1:]]
-    if _joined(system):
-        yield Message("system", _parts(system))
-    # As at Anthropic, consecutive messages of one role are one turn.
-    for role, turn in groupby(messages, lambda message: message.role):
-        blocks = [block for message in turn for block in message.content]
-        if role == "assistant":
-            yield _assistants(blocks)
-            continue
-        for is_result, run in groupby(blocks, lambda block: isinstance(block, ToolResult)):
-            if not is_result:
-                yield Message(role, _parts(list(run)))
-            else:
-                yield from (each.as_message() for each in run if isinstance(each, ToolResult))
+class HistoryReader:
+    def __init__(self, deferred: Mapping[str, Json]) -> None:
+        """`deferred` has the definitions of the tools that a result may load, by name."""
+        self.loaded: set[str] = set()
+        self._deferred = deferred
+
+    def read(self, system: Sequence[Block], turns: Sequence[Turn]) -> Iterator[Message]:
+        match system:
+            case [Text(text=text) as first, *rest] if BILLING_LINE.match(text):
+                first = first.model_copy(update={"text": BILLING_LINE.sub("", text)})
+                system = [first, *rest] if first.text else rest
+        if content := _content(self._parts(_placed(system, "system"))):
+            yield Message("system", content)
+        # As at Anthropic, consecutive messages of one role are one turn.
+        for role, run in groupby(enumerate(turns), lambda it: it[1].role):
+            blocks = [
+                it for at, turn in run for it in _placed(turn.content, f"messages[{at}].content")
+            ]
+            yield from (
+                [self._assistants(blocks)] if role == "assistant" else self._said(role, blocks)
+            )
+
+    def _said(self, role: str, blocks: list[tuple[str, Block]]) -> Iterator[Message]:
+        # Agents put the files that a tool has read beside its result, too.
+        has_results = any(isinstance(block, ToolResult) for _, block in blocks)
+        for is_result, run in groupby(blocks, lambda it: isinstance(it[1], ToolResult)):
+            if is_result:
+                yield from (
+                    self._result(path, it) for path, it in run if isinstance(it, ToolResult)
+                )
+            elif parts := list(self._parts(run, is_result=has_results)):
+                yield Message(role, _content(parts))
+
+    def _result(self, path: str, result: ToolResult) -> Message:
+        parts = self._parts(_placed(result.content, f"{path}.content"), is_result=True)
+        content = _content(parts, "Error: " * (result.is_error or result.status == "failed"))
+        return Message("tool", content, tool_call_id=result.tool_use_id)
+
+    def _assistants(self, blocks: list[tuple[str, Block]]) -> Message:
+        own = [block for _, block in blocks]
+        thoughts = (
+            it.thinking or unpack_reasoning(it.signature) for it in own if isinstance(it, Thinking)
+        )
+        calls = [ToolCall.of(it.id, it.name, it.input) for it in own if isinstance(it, ToolUse)]
+        said = self._parts(it for it in blocks if not isinstance(it[1], Thinking | ToolUse))
+        text = "\n".join(part["text"] for part in said if isinstance(part, dict))
+        return Message(
+            "assistant", text, reasoning="\n".join(filter(None, thoughts)), tool_calls=calls
+        )
+
+    def _parts(
+        self, blocks: Iterable[tuple[str, Block]], *, is_result: bool = False
+    ) -> Iterator[Part]:
+        for path, block in blocks:
+            match block:
+                case Text():
+                    yield _text(block.text) | {"cache_control": block.cache_control}
+                case Picture():
+                    yield replace(block.as_image(path), is_result=is_result)
+                case SearchResult():
+                    yield _text(f"{block.title}\n{block.source}")
+                    yield from self._parts(
+                        _placed(block.content, f"{path}.content"), is_result=is_result
+                    )
+                case Document(source=source) if source.type in ("text", "content"):
+                    yield from map(_text, filter(None, (block.title, block.context, source.data)))
+                    inner = _placed(source.content, f"{path}.source.content")
+                    yield from self._parts(inner, is_result=is_result)
+                case ToolReference():
+                    yield _text(self._load(block.tool_name))
+                case _ if is_result:
+                    yield _text(unread_note(block.type))
+                case Document():
+                    message = f"{path}: no model here reads such a document. Send its text."
+                    error = RequestError(message, param=path, code="unsupported_parameter")
+                    error.is_clients_spelling = True
+                    raise error
+                case _:
+                    omit(block.type)
+
+    def _load(self, name: str) -> str:
+        """Its definition stands in the result, so that the cached prefix stays."""
+        self.loaded.add(name)
+        definition = self._deferred.get(name)
+        shown = f": {json.dumps(definition, ensure_ascii=False)}" if definition else "."
+        return f"The tool {name} can now be called{shown}"
 
 
-def _assistants(blocks: Sequence[Block]) -> Message:
-    thoughts = (it.thinking for it in blocks if isinstance(it, Thinking) and it.thinking)
-    calls = [ToolCall.of(it.id, it.name, it.input) for it in blocks if isinstance(it, ToolUse)]
-    return Message("assistant", _joined(blocks), reasoning="\n".join(thoughts), tool_calls=calls)
+def _placed(blocks: Sequence[Block], path: str) -> list[tuple[str, Block]]:
+    return [(f"{path}[{at}]", block) for at, block in enumerate(blocks)]
 
 
-def _note_paths(blocks: Sequence[Block], path: str) -> None:
-    for at, block in enumerate(blocks):
-        if isinstance(block, Picture):
-            block._path = f"{path}.content[{at}]"
-        elif isinstance(block, ToolResult):
-            _note_paths(block.content, f"{path}.content[{at}]")
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
-def _parts(blocks: Sequence[Block], opening: str = "") -> str | list[Json | Image]:
-    is_marked = not opening and any(isinstance(it, Text) and it.cache_control for it in blocks)
-    if not is_marked and not any(isinstance(block, Picture) for block in blocks):
-        return opening + _joined(blocks)
-    parts: list[Json | Image] = [{"type": "text", "text": opening}] if opening else []
-    return parts + [block.as_part() for block in blocks if isinstance(block, Text | Picture)]
-
-
-def _joined(blocks: Sequence[Block]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, Text))
+def _content(given: Iterable[Part], opening: str = "") -> str | list[Part]:
+    parts = list(given)
+    texts = [part for part in parts if isinstance(part, dict)]
+    is_marked = not opening and any(part.get("cache_control") for part in texts)
+    if len(texts) == len(parts) and not is_marked:
+        return opening + "\n".join(part["text"] for part in texts)
+    return [_text(opening), *parts] if opening else parts

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from gateway import Delta, GatewayError, Reply, Usage
-from gateway_anthropic.messages import Json
+from gateway import Delta, GatewayError, Reply, Usage, pack_reasoning
+from gateway_anthropic.blocks import Json
 from gateway_anthropic.request import MessagesRequest
 
 STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
@@ -25,6 +25,7 @@ class MessageWriter:
         self._stops = body.stop_sequences or []
         self._shows_thinking = not body.thinking or body.thinking.display != "omitted"
         self._types: list[str] = []  # Of the blocks so far.
+        self._hidden: list[str] = []  # The thinking of the open block, if it is not shown.
         self._calls: dict[int, int] = {}  # From a call's index to its block's.
 
     async def events(self) -> AsyncIterator[Json]:
@@ -58,6 +59,8 @@ class MessageWriter:
                     message = event["message"]
                 case "content_block_start":
                     message["content"].append(event["content_block"])
+                case "content_block_delta" if "signature" in event["delta"]:
+                    message["content"][event["index"]]["signature"] = event["delta"]["signature"]
                 case "content_block_delta":
                     key = DELTAS[self._types[event["index"]]][1]
                     pieces[event["index"]].append(event["delta"][key])
@@ -91,6 +94,8 @@ class MessageWriter:
                 yield from self._open("thinking", thinking="", signature="")
             if self._shows_thinking:
                 yield self._more(len(self._types) - 1, delta.reasoning)
+            else:
+                self._hidden.append(delta.reasoning)
         if text := delta.text or delta.refusal:
             if self._types[-1:] != ["text"]:
                 yield from self._open("text", text="")
@@ -113,6 +118,11 @@ class MessageWriter:
         return {"type": "content_block_delta", "index": index, "delta": {"type": type, key: text}}
 
     def _close(self) -> Iterator[Json]:
+        if self._types[-1:] == ["thinking"]:
+            # Clients send back only a block that is signed. A hidden one's text comes back in that.
+            delta = {"type": "signature_delta", "signature": pack_reasoning("".join(self._hidden))}
+            self._hidden.clear()
+            yield {"type": "content_block_delta", "index": len(self._types) - 1, "delta": delta}
         if self._types:
             yield {"type": "content_block_stop", "index": len(self._types) - 1}
 

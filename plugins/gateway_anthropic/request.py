@@ -1,7 +1,6 @@
 """The body of `/v1/messages`, and the chat that it means."""
 
 import json
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,12 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from gateway import RequestError, RequestObject
-from gateway_anthropic.messages import Cacheable, Json, Texts, Turn, read_messages
+from gateway import Hint, RequestError, RequestObject
+from gateway_anthropic.blocks import Cacheable, Content, Json
+from gateway_anthropic.messages import HistoryReader, Turn
 
 MOST_TOOLS = 2048
-# The types of Anthropic's own tools have a date. Its models know them without a schema.
-BUILT_IN = re.compile(r"\w{1,64}_\d{8}|tool_search_\w{1,64}|mcp_toolset")
 # A chat's fields that have another name here, or whose results a message has no place for.
 REFUSED = (
     *("prompt", "max_completion_tokens", "stream_options", "functions", "function_call", "echo"),
@@ -44,7 +42,7 @@ class Tool(Cacheable):
     input_schema: Json
     input_examples: list[Json] = []
     strict: bool = False
-    defer_loading: bool = Field(False, description="Every tool is shown from the start.")
+    defer_loading: bool = Field(False, description="It is shown in the result that loads it.")
     eager_input_streaming: bool = Field(False, description="Input always streams as it is made.")
     allowed_callers: list[str] = ["direct"]
 
@@ -55,17 +53,22 @@ class Tool(Cacheable):
             raise ValueError("no code runs here, so the model must call it 'direct'")
         return callers
 
-    def as_function(self) -> Json:
+    def definition(self) -> Json:
         examples = (f"Example: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
-        function = {
+        return {
             "name": self.name,
             "description": "\n".join([self.description, *examples]),
             "parameters": self.input_schema,
         }
-        return {"type": "function", "function": function | {"strict": self.strict or None}}
+
+    def as_function(self, *, is_deferred: bool) -> Json:
+        flags = {"strict": self.strict or None, "defer_loading": is_deferred or None}
+        return {"type": "function", "function": self.definition() | flags}
 
 
 class BuiltInTool(RequestObject):
+    """Anthropic runs it, or its models know it without a schema."""
+
     model_config = ConfigDict(extra="allow")
 
     type: str
@@ -74,7 +77,7 @@ class BuiltInTool(RequestObject):
 
 def _kind_of(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return "<built in>" if BUILT_IN.fullmatch(str(kind)) else "<custom>"
+    return "<custom>" if kind in (None, "custom") else "<built in>"
 
 
 AnyTool = Annotated[Tool, Tag("<custom>")] | Annotated[BuiltInTool, Tag("<built in>")]
@@ -93,9 +96,9 @@ class ToolChoice(RequestObject):
 
 
 class Thinking(RequestObject):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Annotated[Literal["enabled", "adaptive", "disabled"], Hint] = "adaptive"
     budget_tokens: int | None = Field(None, ge=1)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Annotated[Literal["summarized", "omitted"], Hint] = "summarized"
 
 
 class Format(RequestObject):
@@ -104,7 +107,7 @@ class Format(RequestObject):
 
 
 class OutputConfig(RequestObject):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Annotated[Literal["low", "medium", "high", "xhigh", "max"] | None, Hint] = None
     format: Format | None = None
 
 
@@ -113,7 +116,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
 
     model: str = "default"
     messages: list[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
-    system: Texts = []
+    system: Content = []
     tools: list[Annotated[AnyTool, Discriminator(_kind_of)]] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
@@ -122,7 +125,15 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
     context_management: Json | None = Field(None, description="A conversation is never edited.")
 
     def as_chat(self) -> Json:
-        messages = list(read_messages(self.system, self.messages))
+        tools = [tool for tool in self.tools if isinstance(tool, Tool)]
+        reader = HistoryReader({it.name: it.definition() for it in tools if it.defer_loading})
+        messages = list(reader.read(self.system, self.messages))
+        # A search that Anthropic would run cannot load a tool here.
+        can_load = not any(tool.type.startswith("tool_search") for tool in self.tools)
+        functions = [
+            it.as_function(is_deferred=it.defer_loading and (can_load or it.name in reader.loaded))
+            for it in tools
+        ]
         last: Json = messages[-1] if messages else {"role": None}
         if continues := last["role"] == "assistant" and "tool_calls" not in last:
             continues = bool(last["content"] or "reasoning_content" in last)
@@ -132,7 +143,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
             "model": self.model,
             "messages": messages,
             "continue_final_message": continues or None,
-            "tools": [it.as_function() for it in self.tools if isinstance(it, Tool)] or None,
+            "tools": functions or None,
             "tool_choice": choice and self._choice(choice),
             "parallel_tool_calls": False if choice and choice.disable_parallel_tool_use else None,
             "response_format": format

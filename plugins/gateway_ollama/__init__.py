@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from pydantic import BaseModel
 
 from gateway import (
+    ContextError,
     Endpoint,
     Exchange,
     Gateway,
@@ -21,7 +22,7 @@ from gateway import (
     Vectors,
     hookimpl,
 )
-from gateway_ollama.catalogue import Catalogue, ShowRequest
+from gateway_ollama.catalogue import Catalogue, PullRequest, ShowRequest
 from gateway_ollama.options import SPELLINGS
 from gateway_ollama.reply import ReplyWriter, nanoseconds_since
 from gateway_ollama.requests import ChatRequest, EmbedRequest, GenerateRequest, OneEmbeddingRequest
@@ -43,6 +44,7 @@ class Ollama:
     def gateway_routes(self, app: "FastAPI", gateway: Gateway) -> None:
         from fastapi.responses import JSONResponse
 
+        self._gateway = gateway
         self._catalogue = Catalogue(gateway)
 
         # Not an endpoint, since its body is not JSON.
@@ -58,7 +60,14 @@ class Ollama:
             respond: Callable[[Exchange[Any]], Awaitable[None]],
             method: Literal["POST", "GET", "DELETE"] = "POST",
         ) -> Endpoint[Any]:
-            return Endpoint(f"/api/{name}", body, respond, method=method, error_body=_error_body)
+            return Endpoint(
+                f"/api/{name}",
+                body,
+                respond,
+                method=method,
+                error_body=_error_body,
+                is_lenient=True,
+            )
 
         return [
             route("chat", ChatRequest, self._generate),
@@ -66,10 +75,11 @@ class Ollama:
             route("embed", EmbedRequest, self._embed),
             route("embeddings", OneEmbeddingRequest, self._embed),
             route("show", ShowRequest, lambda it: self._catalogue.show(it)),
-            route("tags", Anything, lambda it: it.send(self._catalogue.all()), "GET"),
-            route("ps", Anything, lambda it: it.send(self._catalogue.loaded()), "GET"),
+            route("tags", Anything, lambda it: self._catalogue.all(it), "GET"),
+            route("ps", Anything, lambda it: self._catalogue.loaded(it), "GET"),
             route("version", Anything, lambda it: it.send({"version": API_VERSION}), "GET"),
-            *(route(name, Anything, _refuse) for name in ("pull", "push", "create", "copy")),
+            route("pull", PullRequest, self._pull),
+            *(route(name, Anything, _refuse) for name in ("push", "create", "copy")),
             route("delete", Anything, _refuse, "DELETE"),
         ]
 
@@ -77,15 +87,8 @@ class Ollama:
         body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
         writer = ReplyWriter(body, exchange.arrived_at)
         if body.is_empty():
-            for name in body.model_extra or ():
-                raise RequestError(f"{name}: there is no prompt for it to apply to.", param=name)
-            if re.fullmatch(r"0+(\.0*)?[a-z]*", str(body.keep_alive)):
-                raise RequestError(f"keep_alive: {NOT_MANAGED}", param="keep_alive")
-            with suppress(UnsupportedError):  # A remote model has nothing to load.
-                async with exchange.prepare(Generation("", model)):
-                    pass
-            exchange.omit(*body.omitted())
-            return await exchange.send(writer.loaded())
+            return await exchange.send(writer.empty(await self._manage(exchange, model)))
+        exchange.omit(*body.omitted())
         with exchange.naming(SPELLINGS | body.spellings):
             generation = exchange.read_translation(body.translated() | {"model": model})
             generation = replace(
@@ -94,20 +97,49 @@ class Ollama:
                 logprobs=body.top_logprobs if body.logprobs else None,
             )
             async with exchange.generate(generation) as [reply]:
-                exchange.omit(*body.omitted())
+                writer.note_loaded()
                 if not body.stream:
                     return await exchange.send(await writer.whole(reply.events))
                 async with exchange.stream("ndjson") as send:
                     async for line in writer.lines(reply.events):
                         await send(line)
 
+    async def _manage(self, exchange: Exchange[Any], name: str) -> str:
+        """A request with no prompt loads its model, or with a `keep_alive` of 0 unloads it."""
+        if re.fullmatch(r"0+(\.0*)?[a-z]*", str(exchange.body.keep_alive)):
+            self._gateway.require_admin()
+            if model := self._gateway.find_model(name):
+                await self._gateway.unload(model)
+            return "unload"
+        with suppress(UnsupportedError):  # A remote model has nothing to load.
+            async with exchange.prepare(Generation("", name)):
+                pass
+        exchange.omit(*exchange.body.omitted(), *(exchange.body.model_extra or ()))
+        return "load"
+
+    async def _pull(self, exchange: Exchange[PullRequest]) -> None:
+        """Programs pull their model as they start, whether or not it is there."""
+        try:
+            self._gateway.find_model(self._catalogue.own_name(exchange.body.wanted))
+        except RequestError as error:
+            error.args = (f"{error} {NOT_MANAGED}",)
+            raise
+        if not exchange.body.stream:
+            return await exchange.send({"status": "success"})
+        async with exchange.stream("ndjson") as send:
+            await send({"status": "success"})
+
     async def _embed(self, exchange: Exchange[EmbedRequest | OneEmbeddingRequest]) -> None:
         body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
+        if not body.texts():  # It asks only that the model be loaded.
+            await self._manage(exchange, model)
+            return await exchange.send({"model": body.model, "embeddings": [], "embedding": []})
         # A backend that cuts no text refuses a long one, or its server does as it sees fit.
         fields = {"truncate_prompt_tokens": -1} if body.truncate else {}
         generation = Generation(Texts(body.texts()), model, dialect="ollama", fields=fields)
         with exchange.naming(body.spellings):
             async with exchange.generate(replace(generation, stream=False)) as [reply]:
+                load_duration = nanoseconds_since(exchange.arrived_at)
                 events = [event async for event in reply.events]
         exchange.omit(*body.omitted())
         [vectors] = (each for each in events if isinstance(each, Vectors))
@@ -119,6 +151,7 @@ class Ollama:
                 "model": body.model,
                 "embeddings": rows,
                 "total_duration": nanoseconds_since(exchange.arrived_at),
+                "load_duration": load_duration,
                 "prompt_eval_count": sum(
                     it.prompt_tokens for it in events if isinstance(it, Usage)
                 ),
@@ -131,4 +164,7 @@ async def _refuse(exchange: Exchange[Anything]) -> NoReturn:
 
 
 def _error_body(error: GatewayError) -> dict[str, Any]:
+    if isinstance(error, ContextError):  # In Ollama's words.
+        sizes = f" ({error.tokens} > {error.limit} tokens)" if error.tokens and error.limit else ""
+        return {"error": f"the input length exceeds the context length{sizes}"}
     return {"error": str(error)}

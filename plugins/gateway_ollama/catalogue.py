@@ -1,14 +1,19 @@
 """The models, as Ollama lists and describes them. Looking loads none."""
 
-from datetime import UTC, datetime
+import asyncio
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import Exchange, Gateway, RequestError
+from gateway import Exchange, Gateway, Model, RequestError
+from gateway_common.sources import weight_bytes
 from gateway_ollama.requests import Json
 
 FAMILY = "gateway"
+FOR_EVER = 100 * 365 * 86400
 DETAILS = {
     "family": FAMILY,
     "families": [FAMILY],
@@ -16,10 +21,21 @@ DETAILS = {
 }
 
 
-class ShowRequest(BaseModel, strict=True):
+class Named(BaseModel, strict=True):
     model: str = ""
     name: str = Field("", description="As `model`.")
+
+    @property
+    def wanted(self) -> str:
+        return self.model or self.name or "default"
+
+
+class ShowRequest(Named):
     verbose: bool = Field(False, description="There is no more to show.")
+
+
+class PullRequest(Named):
+    stream: bool = True
 
 
 class Catalogue:
@@ -33,22 +49,21 @@ class Catalogue:
         is_known = name in self._gateway.model_names() or name in aliases
         return name if is_known else name.removesuffix(":latest")
 
-    def all(self) -> Json:
-        names = self._gateway.model_names()
-        return {"models": [_entry(name) | {"modified_at": self._started} for name in names]}
+    async def all(self, exchange: Exchange[Any]) -> None:
+        entries = [await _entry(name, model) for name, model in self._models()]
+        await exchange.send({"models": [it | {"modified_at": self._started} for it in entries]})
 
-    def loaded(self) -> Json:
-        models = {name: self._gateway.find_model(name) for name in self._gateway.model_names()}
-        return {
-            "models": [
-                _entry(name) | {"context_length": model.context_length}
-                for name, model in models.items()
-                if model and model.state == "loaded"
-            ]
-        }
+    async def loaded(self, exchange: Exchange[Any]) -> None:
+        loaded = [(name, it) for name, it in self._models() if it and it.state == "loaded"]
+        await exchange.send(
+            {"models": [await _entry(name, it) | _running(it) for name, it in loaded]}
+        )
+
+    def _models(self) -> list[tuple[str, Model | None]]:
+        return [(name, self._gateway.find_model(name)) for name in self._gateway.model_names()]
 
     async def show(self, exchange: Exchange[ShowRequest]) -> None:
-        name = self.own_name(exchange.body.model or exchange.body.name or "default")
+        name = self.own_name(exchange.body.wanted)
         model, info = self._gateway.find_model(name), {"general.basename": name}
         sizes = {f"{FAMILY}.context_length": model and model.context_length}
         shown: Json = {
@@ -68,16 +83,37 @@ class Catalogue:
         await exchange.send(shown)
 
 
-def _entry(name: str) -> Json:
+async def _entry(name: str, model: Model | None) -> Json:
     """Clients tell models apart by their digests, so each gets that of its name."""
+    size = (
+        model.generator.architecture.get("weight_bytes") if model and model.state == "loaded" else 0
+    )
+    if model and not size:
+        size = await asyncio.to_thread(weight_bytes, model.settings)
     digest = sha256(name.encode()).hexdigest()
-    return {"name": name, "model": name, "digest": digest, "size": 0, "details": DETAILS}
+    return {
+        "name": name,
+        "model": name,
+        "digest": digest,
+        "size": int(size or 0),
+        "details": DETAILS,
+    }
+
+
+def _running(model: Model) -> Json:
+    is_loaded = model.state == "loaded"
+    return {
+        "context_length": model.context_length,
+        "size_vram": int(model.generator.architecture.get("gpu_bytes", 0)) if is_loaded else 0,
+        "expires_at": datetime.now(UTC) + timedelta(seconds=min(model.seconds_left, FOR_EVER)),
+    }
 
 
 async def _can_think(exchange: Exchange[ShowRequest], name: str) -> bool:
     chat = {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
     try:
-        async with exchange.prepare(exchange.read_chat(chat | {"reasoning_effort": "high"})):
+        generation = exchange.read_chat(chat | {"reasoning_effort": "high"})
+        async with exchange.prepare(replace(generation, omits_hints=False)):
             return True
     except RequestError:
         return False

@@ -16,10 +16,13 @@ class ReplyWriter:
     def __init__(self, body: ChatRequest | GenerateRequest, arrived_at: float) -> None:
         self._body = body
         self._arrived_at = self._began_at = arrived_at
-        self._usage = Usage()
+        self._usage, self._load_duration = Usage(), 0
 
-    def loaded(self) -> Json:
-        return self._line(Delta()) | {"done": True, "done_reason": "load"}
+    def empty(self, reason: str) -> Json:
+        return self._line(Delta()) | {"done": True, "done_reason": reason}
+
+    def note_loaded(self) -> None:
+        self._load_duration = nanoseconds_since(self._arrived_at)
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         [whole] = Delta.join([delta async for delta in self._deltas(events)])
@@ -69,11 +72,12 @@ class ReplyWriter:
             "done": True,
             "done_reason": "length" if last.finish_reason == "length" else "stop",
             "total_duration": total,
+            "load_duration": self._load_duration,
             "prompt_eval_count": self._usage.prompt_tokens,
-            "prompt_eval_duration": max(total - decode, 0),
+            "prompt_eval_duration": max(total - decode - self._load_duration, 1),
             "eval_count": self._usage.completion_tokens,
             "eval_duration": decode,
-        }
+        } | ({} if isinstance(self._body, ChatRequest) else {"context": []})
 
 
 def nanoseconds_since(moment: float) -> int:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from gateway import Image, Message, RequestError, RequestObject, ToolCall
-from gateway_ollama.options import Options
+from gateway import Image, Message, RequestError, RequestObject, ToolCall, omit
+from gateway_ollama.options import RENAMED, Options
 
 Json: TypeAlias = dict[str, Any]
 Text: TypeAlias = Annotated[str, Field(min_length=1)]
@@ -32,7 +32,10 @@ def _empty(reason: str) -> AfterValidator:
 
 def _content(text: str, images: list[str], path: str) -> str | list[Json | Image]:
     """As in Ollama, the images come first."""
-    parts = [Image(f"data:;base64,{it}", f"{path}images[{at}]") for at, it in enumerate(images)]
+    parts = [
+        Image(it if it.startswith("data:") else f"data:;base64,{it}", f"{path}images[{at}]")
+        for at, it in enumerate(images)
+    ]
     return [*parts, {"type": "text", "text": text}] if parts else text
 
 
@@ -65,7 +68,12 @@ class TextRequest(ModelRequest, extra="allow"):
             }
         effort = ("high" if self.think else "none") if isinstance(self.think, bool) else self.think
         own = {"stream": self.stream, "response_format": format, "reasoning_effort": effort, "n": 1}
-        return dict.fromkeys(REFUSED) | self.options.as_fields() | own
+        options = {name: it for name, it in self.options.as_fields().items() if it is not None}
+        further = self.model_extra or {}
+        for name in [*(options.keys() & further.keys()), *RENAMED]:
+            if further.pop(name, None) is not None:  # Ollama reads only `options`.
+                omit(name)
+        return dict.fromkeys(REFUSED) | options | own
 
 
 class Function(RequestObject):
@@ -105,7 +113,7 @@ class ChatRequest(TextRequest):
         continues = last.role == "assistant" and bool(last.content) and not last.tool_calls
         return super().translated() | {
             "messages": list(_read_messages(self.messages)),
-            "tools": [{"type": "function", **tool} for tool in self.tools] or None,
+            "tools": list(map(_read_tool, self.tools)) or None,
             "continue_final_message": continues or None,
         }
 
@@ -143,19 +151,28 @@ class VectorRequest(ModelRequest):
 class EmbedRequest(VectorRequest):
     spellings: ClassVar[dict[str, str]] = {}
 
-    input: Text | Annotated[list[Text], Field(min_length=1)] = Field(examples=["Hello!"])
+    input: str | list[Text] = Field("", examples=["Hello!"])
 
     def texts(self) -> tuple[str, ...]:
-        return (self.input,) if isinstance(self.input, str) else tuple(self.input)
+        return (self.input,) if self.input and isinstance(self.input, str) else tuple(self.input)
 
 
 class OneEmbeddingRequest(VectorRequest):
     spellings: ClassVar = {"input": "prompt"}
 
-    prompt: Text = Field(examples=["Hello!"])
+    prompt: str = Field("", examples=["Hello!"])
 
     def texts(self) -> tuple[str, ...]:
-        return (self.prompt,)
+        return (self.prompt,) if self.prompt else ()
+
+
+def _read_tool(tool: Json) -> Json:
+    """Go's structs write a key that has no value as null, or as an empty text."""
+    match tool:
+        case {"function": {"parameters": dict(schema)} as function}:
+            given = {key: value for key, value in schema.items() if value not in (None, "")}
+            tool = tool | {"function": {**function, "parameters": given}}
+    return tool | {"type": tool.get("type") or "function"}
 
 
 def _read_messages(turns: list[Turn]) -> Iterator[Message]:

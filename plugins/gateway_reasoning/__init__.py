@@ -18,11 +18,12 @@ from gateway import (
     UnsupportedError,
     Usage,
     hookimpl,
+    omit,
 )
-from gateway_reasoning.efforts import closes_unasked, reads, stands, switches
+from gateway_reasoning.efforts import closes_unasked, reads, stands, switches, takes
 from gateway_reasoning.markers import Markers, find_markers, thinking_after
 
-PART = "reasoning"
+PART, EFFORT = "reasoning", "reasoning_effort"
 ALLOWANCE = "reasoning.allowance"
 """A dialect may put an effort and a most of tokens in `fields`, for a model that can think."""
 Effort: TypeAlias = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
@@ -61,14 +62,21 @@ class Reasoning:
         effort, given = fields.reasoning_effort, fields.reasoning_markers
         if not isinstance(chat, Chat):
             return None
+        most = None
+        if ALLOWANCE in generation.fields:
+            effort, most = generation.fields[ALLOWANCE]
         if not generation.renders_here or not model.tokenizer:
+            if effort and generation.omits_hints:
+                omit(EFFORT)
+                fields.reasoning_effort = None
             for name in fields.model_dump(exclude_none=True):
                 raise UnsupportedError(name, "the server would not apply it")
             return None
         markers = Markers(given[0], given[1]) if given else self._markers_of(model)
-        limit = most = None
-        if markers and ALLOWANCE in generation.fields:
-            effort, most = generation.fields[ALLOWANCE]
+        if effort and generation.omits_hints and not takes(effort, model, can_close=bool(markers)):
+            omit(EFFORT)
+            effort = None
+        limit = None
         if effort and stands(effort, chat, model):
             chat = replace(
                 chat, template_kwargs={**chat.template_kwargs, **switches(effort, model)}

@@ -67,6 +67,13 @@ def reads(effort: str, model: Model, *, can_close: bool) -> bool:
     return prompt != fullest
 
 
+def takes(effort: str, model: Model, *, can_close: bool) -> bool:
+    with suppress(RequestError):
+        reads(effort, model, can_close=can_close)
+        return True
+    return False
+
+
 def _refusal(model: Model, problem: str) -> RequestError:
     message = f"reasoning_effort: the model '{model.name}' {problem}."
     return RequestError(message, param="reasoning_effort")

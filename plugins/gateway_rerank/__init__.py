@@ -30,7 +30,7 @@ class RerankRequest(BaseModel, strict=True):
     documents: list[str | Document] = Field(min_length=1, examples=[["In Portugal.", "A ferry."]])
     top_n: int | None = Field(None, ge=1)
     return_documents: bool | None = Field(None, description="On for /v1, and off for /v2.")
-    truncate: bool = Field(False, description="Cut a document that does not fit beside the query.")
+    truncate: bool | None = Field(None, description="Cut a document to fit. On for /v2.")
     max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each to this, and to fit.")
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = Field(
         None, description="Cut each so that it has this many tokens with the query."
@@ -52,13 +52,16 @@ def gateway_prepare(generation: Generation) -> None:
         raise UnsupportedError(name, "it cuts no input")
 
 
-async def _respond(returns_documents: bool, exchange: Exchange[RerankRequest]) -> None:
+async def _respond(is_v1: bool, exchange: Exchange[RerankRequest]) -> None:
     body = exchange.body
     texts = tuple(each if isinstance(each, str) else each.text for each in body.documents)
     cuts = {TRUNCATE: -1} if body.truncate else {}
     cuts |= body.model_dump(include={TRUNCATE, PER_DOCUMENT}, exclude_none=True)
+    # Cohere's second version cuts unasked. A server that cannot then does as it sees fit.
+    is_implied = not (is_v1 or cuts) and body.truncate is None
+    dialect, cuts = ("rerank_v2", {TRUNCATE: -1}) if is_implied else ("rerank", cuts)
     prompt = Texts(texts, query=body.query)
-    generation = Generation(prompt, body.model, dialect="rerank", fields=cuts, stream=False)
+    generation = Generation(prompt, body.model, dialect=dialect, fields=cuts, stream=False)
     with exchange.naming(
         {"input": "documents"} | ({TRUNCATE: "truncate"} if body.truncate else {})
     ):
@@ -66,7 +69,7 @@ async def _respond(returns_documents: bool, exchange: Exchange[RerankRequest]) -
             events = [event async for event in reply.events]
     [scores] = (each.rows[:, 0].tolist() for each in events if isinstance(each, Vectors))
     tokens = sum(each.prompt_tokens for each in events if isinstance(each, Usage))
-    is_shown = returns_documents if body.return_documents is None else body.return_documents
+    is_shown = is_v1 if body.return_documents is None else body.return_documents
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({"document": {"text": texts[index]}} if is_shown else {})

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import Endpoint, Exchange, GatewayError, hookimpl
+from gateway import ContextError, Endpoint, Exchange, GatewayError, hookimpl
 from gateway_responses.history import whole_input
 from gateway_responses.items import Json
 from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
@@ -32,8 +32,8 @@ class Responses:
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         self._has_routes = True
         return [
-            Endpoint("/v1/responses", ResponseRequest, self._respond),
-            Endpoint("/v1/responses/input_tokens", ResponseRequest, self._count),
+            Endpoint("/v1/responses", ResponseRequest, self._respond, is_lenient=True),
+            Endpoint("/v1/responses/input_tokens", ResponseRequest, self._count, is_lenient=True),
             *stored_routes(self._store),
         ]
 
@@ -49,21 +49,29 @@ class Responses:
         items, tools, chat = await self._translate(exchange)
         keep = partial(self._store.add, exchange.key_digest, items) if body.store else None
         naming = partial(exchange.naming, SPELLINGS | tools.spellings)
-        with naming():
-            async with exchange.generate(exchange.read_translation(chat)) as [reply]:
-                writer = ResponseWriter(body, tools, reply, keep)
-                if not body.stream:
-                    async for _ in writer.events():
-                        pass
-                    return await exchange.send(writer.response)
-                async with exchange.stream("typed") as send:
-                    try:
-                        with naming():
-                            async for event in writer.events():
-                                await send(event)
-                    except GatewayError as error:
-                        for event in writer.failure(error):
+        async with AsyncExitStack() as stack:
+            with naming():
+                generation = exchange.read_translation(chat)
+            writer, send = ResponseWriter(body, tools, generation, keep), None
+            streaming = exchange.stream("typed", writer.in_progress)
+            try:
+                with naming():
+                    [reply] = await stack.enter_async_context(exchange.generate(generation))
+                    send = await stack.enter_async_context(streaming) if body.stream else None
+                    async for event in writer.events(reply):
+                        if send:
                             await send(event)
+            except GatewayError as error:
+                # As at OpenAI. Clients compact on this event, and give up on a status of 400.
+                if body.stream and not send and isinstance(error, ContextError):
+                    await (send := await stack.enter_async_context(streaming))(writer.created())
+                if not send:
+                    raise
+                exchange.note_error(error)
+                for event in writer.failure(error):
+                    await send(event)
+            if not send:
+                await exchange.send(writer.response)
 
     async def _count(self, exchange: Exchange[ResponseRequest]) -> None:
         _, tools, chat = await self._translate(exchange)

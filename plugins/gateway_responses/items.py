@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from gateway import Image, Message, RequestError, ToolCall
+from gateway import Image, Message, RequestError, ToolCall, omit, unpack_reasoning, unread_note
 
 Json: TypeAlias = dict[str, Any]
 
@@ -26,6 +26,12 @@ ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
 }
+ITEM_KEYS = {
+    *("type", "id", "status", "role", "content", "summary", "encrypted_content"),
+    *("call_id", "name", "namespace", "arguments", "input", "output"),
+}
+PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs", "image_url", "detail"}
+UNREADABLE = ("input_file", "input_audio", "input_video")
 MOST_ID_LENGTH = 128
 
 
@@ -43,7 +49,8 @@ class Turn:
 def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Message]:
     turns = [Turn("system", [instructions])] if instructions else []
     for at, item in enumerate([*earlier, *own], -len(earlier)):
-        _add(turns, _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"))
+        if turn := _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"):
+            _add(turns, turn)
     return [
         Message(
             it.role,
@@ -77,7 +84,7 @@ def as_listed(items: list[Json]) -> Iterator[Json]:
             # From its content, so that a history which is sent again is not stored again.
             repeats[text := json.dumps(item)] += 1
             digest = hashlib.sha256(f"{repeats[text]} {text}".encode()).hexdigest()
-            id = f"{ID_PREFIXES[kind]}_{digest[:32]}"
+            id = f"{ID_PREFIXES.get(kind, 'item')}_{digest[:32]}"
         ids.add(id)
         listed = {**item, "type": kind, "id": id, "status": item.get("status") or "completed"}
         if kind == "message" and isinstance(text := item["content"], str):
@@ -113,29 +120,36 @@ def _add(turns: list[Turn], new: Turn) -> None:
         turns.append(new)
 
 
-def _read_item(item: Json, path: str) -> Turn:
+def _read_item(item: Json, path: str) -> Turn | None:
     def string(key: str) -> str:
         if not isinstance(value := item.get(key), str):
             raise refusal(f"{path}.{key}", "should be a string")
         return value
 
-    match item.get("type") or "message":
+    if not isinstance(kind := item.get("type") or "message", str):
+        raise refusal(f"{path}.type", "should be a string")
+    if kind in ID_PREFIXES:
+        omit(*(f"input.{key}" for key, value in item.items() if value and key not in ITEM_KEYS))
+    match kind:
         case "message":
             if string("role") not in ("user", "assistant", *INSTRUCTING):
                 raise refusal(f"{path}.role", "should be user, assistant, system or developer")
             return Turn(item["role"], _pieces(item, "content", path, TEXT_KEYS))
         case "reasoning":
+            if packed := unpack_reasoning(str(item.get("encrypted_content"))):
+                return Turn("assistant", reasoning=packed)
             key = "content" if item.get("content") else "summary"
             thoughts = _pieces(item, key, path, THOUGHT_KEYS) if item.get(key) else []
             return Turn("assistant", reasoning="".join(map(str, thoughts)))
-        case "function_call" | "custom_tool_call" as kind:
+        case "function_call" | "custom_tool_call":
             name, id = flat_name(item.get("namespace"), string("name")), string("call_id")
             if kind == "function_call":
                 return Turn("assistant", calls=[ToolCall(id, name, string("arguments"))])
             return Turn("assistant", calls=[ToolCall.of(id, name, {CUSTOM_KEY: string("input")})])
         case "function_call_output" | "custom_tool_call_output":
             return Turn("tool", _pieces(item, "output", path, TEXT_KEYS), call_id=string("call_id"))
-    raise refusal(f"{path}.type", f"should be {', '.join(ID_PREFIXES)} or item_reference")
+    omit(kind)
+    return None
 
 
 def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str | Image]:
@@ -145,12 +159,28 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
         raise refusal(f"{path}.{key}", "should be a string or a list of parts")
     pieces: list[str | Image] = []
     for at, part in enumerate(parts):
-        if keys is TEXT_KEYS and isinstance(part, dict) and part.get("type") == "input_image":
-            pieces.append(_image(part, f"{path}.{key}[{at}]"))
+        kind, place = part.get("type") if isinstance(part, dict) else None, f"{path}.{key}[{at}]"
+        if not isinstance(kind, str):
+            raise refusal(place, "should be an object with a type")
+        if kind in keys or kind == "input_image":
+            omit(*(f"{key}.{name}" for name in part if part[name] and name not in PART_KEYS))
+        if kind in keys:
+            if not isinstance(text := part.get(keys[kind]), str):
+                raise refusal(f"{place}.{keys[kind]}", "should be a string")
+        elif (
+            kind == "input_image"
+            and keys is TEXT_KEYS
+            and (key != "output" or part.get("image_url"))
+        ):
+            pieces.append(_image(part, place))
             continue
-        text = part.get(keys.get(str(part.get("type")))) if isinstance(part, dict) else None
-        if not isinstance(text, str):
-            raise refusal(f"{path}.{key}[{at}]", f"should be {' or '.join(keys)}, or an image")
+        elif key == "output":
+            text = unread_note(kind)
+        elif kind in UNREADABLE:
+            raise refusal(place, "no model here reads it. Send its text", "unsupported_parameter")
+        else:
+            omit(kind)
+            continue
         pieces += ["\n", text] if pieces and isinstance(pieces[-1], str) else [text]
     return pieces
 
@@ -158,6 +188,4 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
 def _image(part: Json, path: str) -> Image:
     if not isinstance(url := part.get("image_url"), str):
         raise refusal(path, "it needs an `image_url`, since this server keeps no files")
-    if (detail := part.get("detail") or "auto") not in ("auto", "low", "high", "original"):
-        raise refusal(path, "its detail should be auto, low, high or original")
-    return Image(url, path, "low" if detail == "low" else "auto")
+    return Image(url, path, "low" if part.get("detail") == "low" else "auto")

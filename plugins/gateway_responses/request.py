@@ -5,30 +5,17 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from gateway import RequestObject
+from gateway import Hint, RequestObject, omit
 from gateway_responses.items import Json, read_input, refusal
 from gateway_responses.tools import Toolbox
 
-# All but the first are about things that no response here has.
-Included: TypeAlias = Literal[
-    "message.output_text.logprobs",
-    "reasoning.encrypted_content",
-    "message.input_image.image_url",
-    "code_interpreter_call.outputs",
-    "computer_call_output.output.image_url",
-    "file_search_call.results",
-    "web_search_call.action.sources",
-    "web_search_call.results",
-]
-
+LOGPROBS, PACKED_REASONING = "message.output_text.logprobs", "reasoning.encrypted_content"
 MOST_ITEMS = 2**14
 # Each with the values that ask for nothing, and what to do instead.
 NOT_OFFERED: dict[str, tuple[tuple[object, ...], str]] = {
     "conversation": ((), "this server keeps no conversations. Use `previous_response_id`"),
     "prompt": ((), "this server stores no prompts. Send the text as `instructions`"),
     "background": ((False,), "a response ends with its request. Use `stream` for a long reply"),
-    "truncation": (("disabled",), "an input is never cut. Leave out old items yourself"),
-    "context_management": (([],), "an input is never compacted. Leave out old items yourself"),
     "n": ((1,), "a response has one output. Send several requests"),
 }
 # A chat's fields that have another name here, or whose results a response has no place for.
@@ -52,16 +39,20 @@ SPELLINGS = {
 }
 
 
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Auto: TypeAlias = Annotated[Literal["auto"] | None, Hint]
+
+
 class Text(RequestObject):
     format: Json | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Annotated[Literal["medium"] | None, Hint] = None
 
 
 class Reasoning(RequestObject):
-    effort: str | None = None
-    summary: Literal["auto"] | None = Field(None, description="The whole text is given instead.")
-    generate_summary: Literal["auto"] | None = None
-    context: Literal["auto"] | None = None
+    effort: Annotated[Effort | None, Hint] = None
+    summary: Auto = Field(None, description="The whole text is given instead.")
+    generate_summary: Auto = None
+    context: Auto = None
 
 
 class ResponseRequest(BaseModel, strict=True, extra="allow"):
@@ -83,17 +74,16 @@ class ResponseRequest(BaseModel, strict=True, extra="allow"):
     max_tool_calls: int | None = Field(None, description="It limits only hosted tools.")
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: list[Included] = Field([], description="`message.output_text.logprobs` adds logprobs.")
+    include: list[str] = Field([], description="`message.output_text.logprobs` adds logprobs.")
     top_logprobs: int | None = None
     metadata: dict[str, str] = {}
     client_metadata: Json = Field({}, description="It has no effect.")
     stream: bool = False
+    truncation: Annotated[Literal["disabled"], Hint] = "disabled"
     # Only their idle values pass.
     conversation: SkipJsonSchema[Any] = None
     prompt: SkipJsonSchema[Any] = None
     background: SkipJsonSchema[Any] = None
-    truncation: SkipJsonSchema[Any] = None
-    context_management: SkipJsonSchema[Any] = None
     n: SkipJsonSchema[Any] = None
 
 
@@ -103,7 +93,8 @@ def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: 
             raise refusal(name, advice, code="unsupported_parameter")
     shared = {"model", "temperature", "top_p", "parallel_tool_calls", "top_logprobs", "stream"}
     given = body.model_fields_set
-    is_scored = body.top_logprobs or "message.output_text.logprobs" in body.include
+    is_scored = body.top_logprobs or LOGPROBS in body.include
+    omit(*(each for each in body.include if each not in (LOGPROBS, PACKED_REASONING)))
     return {
         **dict.fromkeys(REFUSED),
         **body.model_dump(include=shared & given),

@@ -8,11 +8,12 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from gateway import Delta, GatewayError, Reply, Usage
+from gateway import ContextError, Delta, GatewayError, Generation, Reply, Usage, pack_reasoning
 from gateway_responses.items import CUSTOM_KEY, Json, new_id
-from gateway_responses.request import ResponseRequest
+from gateway_responses.request import PACKED_REASONING, ResponseRequest
 from gateway_responses.tools import Toolbox
 
+SAMPLING = {"temperature", "top_p"}
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of item: the name of its text in the events.
 TEXTS = {
@@ -28,27 +29,28 @@ class ResponseWriter:
         self,
         body: ResponseRequest,
         tools: Toolbox,
-        reply: Reply,
+        generation: Generation,
         keep: Callable[[Json], Awaitable[bool]] | None,
     ) -> None:
         """`keep` stores the finished response, and says whether it could."""
-        self._tools, self._reply, self._keep = tools, reply, keep
+        self._tools, self._keep = tools, keep
+        self._packs_reasoning = PACKED_REASONING in body.include
         self._output: list[Json] = []
         self._calls: dict[int, int] = {}  # From a call's index to its place in the output.
         self._custom: dict[str, CustomInput] = {}  # By the id of an item.
         self._numbers = count()
         echoed = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls"}
         self.response: Json = {
-            "id": f"resp_{reply.generation.request_id}",
+            "id": f"resp_{generation.request_id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": reply.model_name,
+            "model": generation.model,
             "output": self._output,
             "error": None,
             "incomplete_details": None,
             **body.model_dump(include={*echoed, "metadata", "top_logprobs"}),
-            **reply.generation.sampling.model_dump(include={"temperature", "top_p"}),
+            **generation.sampling.model_dump(include=SAMPLING),
             "tools": list(map(_echoed, body.tools)),
             "text": {"format": body.text.format or {"type": "text"}},
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
@@ -57,11 +59,21 @@ class ResponseWriter:
             "store": body.store,
         }
 
-    async def events(self) -> AsyncIterator[Json]:
-        yield self._event("created", response=self.response)
-        yield self._event("in_progress", response=self.response)
+    def created(self) -> Json:
+        return self._event("created", response=self.response)
+
+    def in_progress(self) -> Json:
+        return self._event(
+            "in_progress", response=self.response | {"status": "in_progress", "output": []}
+        )
+
+    async def events(self, reply: Reply) -> AsyncIterator[Json]:
+        self.response["model"] = reply.model_name
+        self.response |= reply.generation.sampling.model_dump(include=SAMPLING)
+        yield self.created()
+        yield self.in_progress()
         reason = None
-        async for event in self._reply.events:
+        async for event in reply.events:
             if isinstance(event, Delta):
                 reason = INCOMPLETE.get(event.finish_reason or "")
                 for each in self._grow(event):
@@ -82,7 +94,8 @@ class ResponseWriter:
         details = {"code": error.code, "message": str(error), "param": error.param}
         # The SDK raises only for an event with the key `error`.
         yield {"type": "error", **details, "error": details, "sequence_number": next(self._numbers)}
-        code = "invalid_prompt" if error.status == 400 else "server_error"
+        usual = "invalid_prompt" if error.status == 400 else "server_error"
+        code = error.code if isinstance(error, ContextError) else usual
         self.response |= {"store": False, "completed_at": None}
         self.response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield self._event("failed", response=self.response)
@@ -149,6 +162,8 @@ class ResponseWriter:
                 yield self._about(-1, done, input=item["input"])
             else:
                 [part] = item["content"]
+                if item["type"] == "reasoning" and self._packs_reasoning:
+                    item["encrypted_content"] = pack_reasoning(part["text"])
                 yield self._about(
                     -1, done, **{key: part[key] for key in part.keys() & {"text", "logprobs"}}
                 )

@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 from gateway import Endpoint, Exchange, RequestError
 from gateway_responses.history import GONE
 from gateway_responses.items import refusal
-from gateway_responses.request import Included
 from gateway_responses.store import Store
 
 
@@ -18,12 +17,12 @@ class One(BaseModel):
 
 
 class Retrieval(One):
-    include: list[Included] = Field([], description="A response has what it had when it was made.")
+    include: list[str] = Field([], description="A response has what it had when it was made.")
     stream: Literal["false"] = "false"
 
 
 class Page(One):
-    include: list[Included] = []
+    include: list[str] = []
     after: str | None = None
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
@@ -31,10 +30,11 @@ class Page(One):
 
 def stored_routes(store: Store) -> list[Endpoint[Any]]:
     path = "/v1/responses/{id}"
+    route = partial(Endpoint, is_lenient=True)
     return [
-        Endpoint(path, Retrieval, partial(_retrieve, store), method="GET"),
-        Endpoint(path, One, partial(_delete, store), method="DELETE"),
-        Endpoint(f"{path}/input_items", Page, partial(_list_input, store), method="GET"),
+        route(path, Retrieval, partial(_retrieve, store), method="GET"),
+        route(path, One, partial(_delete, store), method="DELETE"),
+        route(f"{path}/input_items", Page, partial(_list_input, store), method="GET"),
     ]
 
 

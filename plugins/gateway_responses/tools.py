@@ -1,6 +1,5 @@
 """A request's tools as a chat's functions, and the way back from a call to its tool."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,6 @@ from gateway_responses.items import CUSTOM_KEY, Json, flat_name, refusal
 
 MOST_TOOLS = 2048
 MOST_NAME_LENGTH = 128
-# OpenAI runs these, or its models know them without a schema.
-BUILT_IN = re.compile(
-    r"(web_search|computer)\w{0,32}|file_search|code_interpreter|image_generation|mcp|tool_search"
-    r"|(local_)?shell|apply_patch|programmatic_tool_calling"
-)
 # The result is the client's to make, and every tool is shown from the start.
 IDLE_KEYS = {"type", "output_schema", "defer_loading"}
 
@@ -90,8 +84,11 @@ class Toolbox:
             raise refusal(f"{path}.name", f"it has over {MOST_NAME_LENGTH} characters")
         about = _string(namespace, "description", path, "")
         for at, tool in enumerate(tools):
-            # The model reads it once, with the first of them.
-            self._add(tool, f"{path}.tools[{at}]", name, "" if at else about)
+            if _is_built_in(tool):
+                self.omitted.append(tool["type"])
+            else:
+                self._add(tool, f"{path}.tools[{at}]", name, about)
+                about = ""  # The model reads it once, with the first of them.
 
     def _add(self, tool: Any, path: str, namespace: str | None = None, preface: str = "") -> None:
         if not isinstance(tool, dict) or tool.get("type") not in ("function", "custom"):
@@ -142,7 +139,9 @@ def _one_string(keywords: Json) -> Json:
 
 
 def _is_built_in(tool: Any) -> bool:
-    return isinstance(tool, dict) and bool(BUILT_IN.fullmatch(str(tool.get("type"))))
+    """OpenAI runs it, or its models know it without a schema."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return isinstance(kind, str) and kind not in ("function", "custom", "namespace")
 
 
 def _string(tool: Json, key: str, path: str, default: str | None = None) -> str:

@@ -23,6 +23,7 @@ class Function(Name):
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
+    defer_loading: bool = Field(False, description="Keep it out of the prompt. It can be called.")
 
 
 class Tool(RequestObject):
@@ -106,7 +107,8 @@ def read_offer(fields: Fields) -> Offer | None:
         if name not in paths:
             raise _refusal("tool_choice", f"there is no tool '{name}' in `tools`")
     return Offer(
-        [_shown(tool.function) for tool in fields.tools],
+        [_shown(it) for it in functions.values() if not it.defer_loading]
+        or [_shown(it) for it in functions.values()],
         {paths[name]: functions[paths[name]] for name in names},
         is_required,
         fields.parallel_tool_calls and not isinstance(choice, Named),
@@ -115,7 +117,7 @@ def read_offer(fields: Fields) -> Offer | None:
 
 def _shown(function: Function) -> dict[str, Any]:
     """Templates fail without a description or parameters, and no model was trained on `strict`."""
-    shown = function.model_dump(exclude={"strict"})
+    shown = function.model_dump(exclude={"strict", "defer_loading"})
     if isinstance(stand_in := function.parameters.get(SHOWN_AS), dict):
         shown["parameters"] = stand_in
     return {"type": "function", "function": shown}

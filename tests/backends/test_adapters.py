@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from gateway import ModelSettings, StartupError
 from gateway.testing import check
@@ -161,3 +162,14 @@ def test_a_backend_with_no_adapters_or_a_name_that_is_taken_stops_start_up(serve
         serve(model={"adapters": {"a": "b"}})
     with pytest.raises(StartupError, match="has this name already"):
         serve(model={"adapters": {"fake": "b"}})
+
+
+def test_an_adapter_that_was_saved_with_its_name_in_each_key_is_read(toy, trained, tmp_path):
+    original, base = Path(trained[0]["all"]), ModelSettings(source=str(toy()))
+    file = shutil.copytree(original, tmp_path / "a") / "adapter_model.safetensors"
+    named = {
+        key.replace(".weight", ".default.weight"): it
+        for key, it in load_file(original / file.name).items()
+    }
+    save_file(named, file)
+    assert repr(read_peft(file.parent, base)) == repr(read_peft(original, base))

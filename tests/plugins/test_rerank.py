@@ -90,6 +90,12 @@ def test_a_long_document_is_refused_or_cut(client, expected):
         assert found == pytest.approx(
             expected([it[:9999] for it in documents], length).tolist(), abs=0.01
         )
+    second = cohere.ClientV2("unused", base_url=client.url)
+    results = second.rerank(model="marco", query=QUERY, documents=documents).results
+    scores = expected([it[:9999] for it in documents]).sigmoid().tolist()
+    assert {it.index: it.relevance_score for it in results} == pytest.approx(
+        dict(enumerate(scores)), abs=0.01
+    )
     error = error_in(post(client, query=documents[1], documents=["a"], truncate=True), 400)
     assert error["param"] == "query"
 

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from contextlib import suppress
+from urllib.parse import quote
 from uuid import uuid4
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +16,7 @@ from gateway.plugins.manager import Plugins, ask_one
 
 logger = logging.getLogger("gateway.requests")
 
+OMITTED_BYTES = 1024
 HEADER = b"x-request-id"
 PLAIN = re.compile(r"[\w./:-]{1,128}", re.ASCII)
 PROBES = ("/health", "/ready", "/metrics")
@@ -40,6 +42,9 @@ class AccessLog:
                     *message.get("headers", ()),
                     (HEADER, context.request_id.encode()),
                 ]
+                if omitted := quote(",".join(context.omitted), safe=",")[:OMITTED_BYTES]:
+                    context.log_fields["omitted"] = omitted
+                    message["headers"].append((b"x-gateway-omitted", omitted.encode()))
             await send(message)
 
         try:

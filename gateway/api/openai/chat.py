@@ -85,7 +85,7 @@ class Message(RequestObject):
         if "audio" in given:
             raise ValueError("audio is not supported")
         if "content" not in given:
-            if self.role != "assistant" or not given & {"tool_calls", "function_call", "refusal"}:
+            if self.role != "assistant":
                 raise ValueError("content is required")
             self.content = str(getattr(self, "refusal", ""))
         return self

@@ -50,6 +50,7 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
+HINTS = {"verbosity", "reasoning_effort"}
 NOT_BUILT_IN = {
     "audio": "this server makes no audio",
     "modalities": "this server makes only text",

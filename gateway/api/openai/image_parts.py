@@ -1,9 +1,12 @@
 """Takes the images out of a chat's messages, and leaves a mark in the text for each."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from gateway.errors import RequestError
+from gateway.history import unread_note
 from gateway.images import Image
 
 # Qwen's clients send these, beside the URL or within its object.
@@ -15,7 +18,8 @@ def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
     for at, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
             continue
-        own = [_read(part, f"messages[{at}].content[{n}]") for n, part in enumerate(parts)]
+        read = _read_result if message.get("role") in ("tool", "function") else _read
+        own = [read(part, f"messages[{at}].content[{n}]") for n, part in enumerate(parts)]
         for n, part in enumerate(own):
             if isinstance(part, Image):
                 # Digits come through any template unchanged, and nobody can guess these.
@@ -27,6 +31,16 @@ def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
 
 class Mark(str):
     """A part that stands for an image. No line break is put around it."""
+
+
+def _read_result(part: Any, path: str) -> Any:
+    with suppress(RequestError):
+        if isinstance(read := _read(part, path), Image):
+            return replace(read, is_result=True)
+    match part:
+        case {"type": str(kind)} if kind not in ("text", "refusal"):
+            return {"type": "text", "text": unread_note(kind)}
+    return part
 
 
 def _read(part: Any, path: str) -> Any:

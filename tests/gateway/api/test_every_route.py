@@ -31,6 +31,7 @@ READING = {
     "/api/embed": {"input": "Go"},
     "/api/embeddings": {"prompt": "Go"},
     "/api/show": {},
+    "/api/pull": {},
     "/infill": {"input_prefix": "a", "input_suffix": "b"},
     "/v1/rerank": {"query": "a", "documents": ["b"]},
     "/v2/rerank": {"query": "a", "documents": ["b"]},

@@ -33,6 +33,7 @@ GREYS = (50,) * 3, (200,) * 3
 FILES = {
     "png": (saved(halves()), RED, BLUE),
     "jpeg": (saved(halves(), "JPEG"), RED, BLUE),
+    "damaged EXIF": (saved(halves(), "WEBP", exif=b"Exif\0\0not TIFF"), RED, BLUE),
     "rotated": (turned(), RED, BLUE),
     "webp": (saved(halves(), "WEBP"), RED, BLUE),
     "gif": (saved(halves(), "GIF", save_all=True, append_images=[halves(BLUE)]), RED, BLUE),
@@ -201,5 +202,8 @@ def test_every_dialect_shows_an_image_even_to_a_remote_server_or_names_it(serve)
                 assert f"[{letter * 3}]What?" in behind.runner.last_read()
     for path, body, param in dialects(letters("a")):
         response = blind.http.post(path, json=body)
+        if param in ("input[1].output[0]", "messages[0].content[0].content[0]"):  # Tools' results.
+            assert response.raise_for_status().headers["x-gateway-omitted"] == "image"
+            continue
         assert response.status_code == 400
         assert f"{param}: the model 'fake' cannot see" in response.text

@@ -190,7 +190,7 @@ def test_a_text_that_cannot_fit_is_not_tokenised(serve):
             sizes.clear()
             error = client.error(**prompt)
             assert error["code"] == "context_length_exceeded"
-            assert " characters, " in error["message"]
+            assert "maximum context length is 4000 tokens" in error["message"]
             assert sum(sizes) <= most
     client = serve(ScriptedRunner(context_length=10_000, tokens=10_000, batch_tokens=10_000))
     client.reply(prompt="<think>" * 9999)

@@ -50,7 +50,7 @@ def test_a_tool_loop_gives_the_prompt_that_a_chat_does(agent):
     }
     first = both_ways(client, **asked)
     call = {"type": "tool_use", "name": "set_lamp", "input": {"state": "on"}}
-    thought = {"type": "thinking", "thinking": "Hm.", "signature": ""}
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "gateway1:"}
     assert gist(first)[:2] == ([thought, {"type": "text", "text": "Sure."}, call, call], "tool_use")
     results = [
         {"type": "tool_result", "tool_use_id": first.content[2].id, "content": "ok"},
@@ -142,7 +142,7 @@ def test_claude_codes_requests_share_a_prefix_on_a_model_that_does_not_think(age
             context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         )
         start, *_, delta, _ = response.parse()
-    assert response.headers["x-gateway-omitted"] == "web_search,context_management"
+    assert response.headers["x-gateway-omitted"] == "web_search,context_management,thinking"
     assert "system: You are an agent.<end>" in client.runner.prompt
     assert delta.usage.input_tokens == 1
     assert start.message.usage.input_tokens == delta.usage.cache_read_input_tokens + 1
@@ -161,20 +161,15 @@ def test_a_failure_in_mid_stream_raises(agent):
         list(sdk(client).messages.create(**USUAL, stream=True))
 
 
-IMAGE = {"type": "document", "source": {}}
-RESULT = {"type": "tool_result", "tool_use_id": "a"}
+PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
 UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
 BAD = [
     ({"max_tokens": None}, "max_tokens: this is required"),
-    ({"messages": user([IMAGE])}, "messages[0].content[0]: only text"),
-    (
-        {"messages": user([RESULT | {"content": [IMAGE]}])},
-        "messages[0].content[0].content[0]: only",
-    ),
+    ({"messages": user([PDF])}, "messages[0].content[0]: no model here reads"),
     ({"messages": user([{"type": "text", "text": 1}])}, "messages[0].content[0].text: should"),
     ({"messages": user([{"type": "thinking"}])}, "messages[0]: a thinking block belongs"),
     ({"messages": user("a" * 9000)}, "prompt is too long"),
-    ({"system": [IMAGE]}, "system[0]: only text"),
+    ({"system": [PDF]}, "system[0]: no model here reads"),
     ({"tools": [SEARCH, TOOL | {"name": ""}]}, "tools[1].name: "),
     ({"tools": [TOOL | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema: "),
     ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice: it demands"),

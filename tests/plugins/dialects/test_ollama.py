@@ -1,5 +1,8 @@
 """The routes under /api, through Ollama's client."""
 
+import time
+
+import httpx
 import numpy as np
 import ollama
 import pytest
@@ -114,10 +117,11 @@ def test_a_key_sees_and_loads_its_own_models(serve):
         lambda: api.create_blob(__file__),
         lambda: api.copy("fake", "b"),
         lambda: api.delete("fake"),
-        lambda: api.generate("fake", keep_alive=0),
     ):
         with pytest.raises(ollama.ResponseError, match="set by its operator"):
             manage()
+    with pytest.raises(ollama.ResponseError, match=r"admin.*403"):
+        api.generate("fake", keep_alive=0)
 
 
 def test_embeddings_are_openais_and_long_texts_are_cut(toy):
@@ -142,9 +146,6 @@ BAD = [
     ("chat", {"options": {"temperature": 9}}, "options.temperature: "),
     ("chat", {"options": {"num_predict": -3}}, "options.num_predict: "),
     ("chat", {"options": {"mirostat": 2}}, "options.mirostat: "),
-    ("chat", {"options": {"tempreture": 1}}, "options.tempreture: unknown key"),
-    ("chat", {"temperature": 1}, "Unknown field 'temperature'. Use 'options.temperature'."),
-    ("chat", {"think": True}, "think: the model 'fake' is not known to think"),
     ("chat", {"format": {"type": "array", "uniqueItems": True}}, "format: "),
     ("chat", {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name: "),
     ("generate", {"suffix": "a"}, "suffix: "),
@@ -152,7 +153,7 @@ BAD = [
     ("generate", {"raw": True, "system": "a"}, "system: "),
     ("generate", {"raw": True, "think": True}, "think: a raw"),
     ("generate", {"top_logprobs": 1}, "top_logprobs needs"),
-    ("embed", {"input": []}, "input: "),
+    ("embed", {"input": [1]}, "input"),
 ]
 
 
@@ -162,3 +163,36 @@ def test_bad_input_gets_ollamas_error_with_the_field(serve):
         response = client.http.post(f"/api/{route}", json=usual.get(route, {}) | fields)
         assert response.status_code == 400
         assert response.json()["error"].startswith(start)
+
+
+def test_the_command_line_shows_lists_and_stops_a_model(toy):
+    model = {"source": str(toy()), "idle_seconds": 600}
+    with running({"models": {"m": model}}) as client:
+        api = ollama.Client(client.url)
+        unused = {"system": "", "template": "", "verbose": False, "options": None, "name": ""}
+        assert client.http.post("/api/show", json={"model": "m", **unused}).status_code == 200
+        [loaded] = api.ps().models
+        assert loaded.size == pytest.approx(
+            sum(it.stat().st_size for it in toy().iterdir()), rel=0.6
+        )
+        assert loaded.expires_at.timestamp() == pytest.approx(time.time() + 600, abs=60)
+        assert api.generate("m", keep_alive=0).done_reason == "unload"
+        assert not api.ps().models
+        assert api.list().models[0].size > 0
+        assert api.pull("m:latest").status == next(api.pull("m", stream=True)).status == "success"
+        assert api.embed("m", []).embeddings == []
+        last = api.generate("m", "Go", options={"num_predict": 2}).model_dump()
+        assert all(
+            last[name] > 0
+            for name in last
+            if name.endswith(("_duration", "eval_count")) and "cache" not in name
+        )
+
+
+def test_a_program_needs_no_content_type_and_a_page_does(serve):
+    url, body = f"{serve().url}/api/generate", '{"prompt": "Go", "options": {"num_predict": 1}}'
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    for headers in {}, form:
+        assert httpx.post(url, content=body, headers=headers).status_code == 200
+    for page, status in ({"origin": "http://a.example"}, 403), ({"sec-fetch-site": "none"}, 415):
+        assert httpx.post(url, content=body, headers=form | page).status_code == status

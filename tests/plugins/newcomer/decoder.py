@@ -19,9 +19,6 @@ class Average(LogitsProcessor):
     def combine(self, logits, companion, branch):
         logits[:] = (logits + companion) / 2
 
-    def fork(self):
-        return self  # It has no state, and the other model must not be copied.
-
 
 @hookimpl
 def gateway_request_fields():

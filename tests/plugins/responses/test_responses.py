@@ -126,13 +126,11 @@ UNIQUE = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqu
     ("fields", "param", "words"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "not stored"),
-        ({"tools": [TOOL, {"type": "functoin"}]}, "tools[1].type", "'function'"),
         ({"tools": [SEARCH, {**TOOL, "name": ""}]}, "tools[1].name", "tools[1].name"),
         ({"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice", "hosted tool"),
         ({"tools": [SEARCH], "tool_choice": "required"}, "tool_choice", "hosted tool"),
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"background": True}, "background", "Use `stream`"),
-        ({"truncation": "auto"}, "truncation", "never cut"),
         ({"input": [IMAGE]}, "input[0].content[0]", "not a whole PNG"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "not stored"),
         ({"input": [{"type": "function_call"}]}, "input[0].name", "string"),
@@ -140,12 +138,8 @@ UNIQUE = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqu
         ({"input": "a" * 9000}, "input", "no room"),
         ({"tools": [{**TOOL, "name": ""}]}, "tools[0].name", "tools[0].name"),
         ({"text": {"format": UNIQUE}}, "text.format.schema", "uniqueItems"),
-        ({"reasoning": {"effort": "huge"}}, "reasoning.effort", "reasoning.effort"),
-        ({"reasoning": {"summary": "detailed"}}, "reasoning.summary", "auto"),
-        ({"include": ["logprobs"]}, "include[0]", "message.output_text.logprobs"),
         ({"max_tokens": 5}, "max_tokens", "max_output_tokens"),
         ({"messages": user("Go")}, "messages", "Use 'input'"),
-        ({"sed": 1}, "sed", "seed"),
     ],
 )
 def test_what_is_not_offered_is_refused_with_what_to_do(fake, fields, param, words):

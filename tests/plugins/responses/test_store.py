@@ -65,7 +65,7 @@ def test_a_response_and_its_input_read_back(serve):
         assert "".join(item.content[0].text for item in pages) == texts
     path = f"{PATH}/{response['id']}/input_items"
     replies.parse(client.http.get(path).text, responses.ResponseItemList)
-    for name, value in {"limit": 0, "after": "b", "order": "up", "limt": 1}.items():
+    for name, value in {"limit": 0, "after": "b", "order": "up"}.items():
         assert error_in(client.http.get(path, params={name: value}), 400)["param"] == name
     assert not is_stored(client, whole(client, store=False, max_output_tokens=1))
 
