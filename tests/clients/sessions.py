@@ -76,7 +76,8 @@ class Stage:
 
         floods = [shell(FLOOD.format(n)) for n in range(10, 10 + fill + flood)]
         actor.replies += [calls(*floods[:fill]), calls(*floods[fill:]), "ROUND three is over."]
-        assert "three is over" in ask("Begin ROUND three.", goes_on=True)
+        # opencode goes on after an overflow, and still exits with 1.
+        assert "three is over" in ask("Begin ROUND three.", goes_on=True, check=False)
         assert actor.summaries
         assert set(self.statuses) == {None, "context_length_exceeded"}, self.statuses
 
