@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gateway.decoding.arrays import Floats
+from gateway.decoding.drafts import Draft
 from gateway.decoding.draws import Draw, Sample, sample_on_host
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
@@ -45,6 +46,15 @@ class Capacity:
     """Set if some layers keep only this many positions, so that `trim` has a limited reach."""
     idle_tokens: int | None = None
     """Set if tokens slow every pass just by being held. Finished prompts beyond this are saved."""
+    undo_tokens: int = 0
+    """Without `can_trim`: straight after a pass of one feed, which has at most one token more than
+    this, `trim` can take back all but its first token. That spares a draft its checkpoint."""
+    has_draft_head: bool = False
+    """Whether it has `predict`."""
+
+    @property
+    def can_roll_back(self) -> bool:
+        return self.can_trim or self.can_save
 
     @property
     def trims_freely(self) -> bool:
@@ -143,6 +153,10 @@ class Runner(ABC):
         """Keep the first `length` tokens, with the checkpoint that was taken after those."""
         raise NotImplementedError
 
+    def predict(self, feeds: Sequence[Feed]) -> Sequence[Logits | None]:
+        """A cheap guess at the row after each feed, as from an MTP head. No sequence changes."""
+        raise NotImplementedError
+
     def clock(self) -> float:
         """Seconds, by which the engine measures what a pass costs. A simulation overrides it."""
         return time.perf_counter()
@@ -172,6 +186,8 @@ class Generator(ABC):
     """Whether it takes `Texts`, and answers them with `Vectors`."""
     checks_drafts: bool = False
     """Whether it runs `Decoding.drafter` in this process."""
+    draft_head: Callable[[Sequence[Draft]], Mapping[int, Logits]] | None = None
+    """For a drafter: the model's own guess at the next row of some drafts, by their places."""
     renders_chats: bool = False
     """Whether it applies a chat template of its own, and parses the reply, unless it `steps`."""
 

@@ -81,7 +81,7 @@ def _settings(
     settings.n_ctx = capacity.tokens
     if capacity.window and shape.has_ring:
         settings.n_ctx += capacity.sequences * capacity.window >= capacity.tokens  # Its reserve.
-    settings.n_seq_max = capacity.sequences
+    settings.n_seq_max, settings.n_rs_seq = capacity.sequences, shape.undo_tokens
     # llama.cpp asserts that a batch could hold a token, and a row, for every sequence.
     settings.n_batch = max(capacity.batch_tokens, capacity.sequences)
     settings.n_outputs_max = max(capacity.batch_logits, capacity.sequences)

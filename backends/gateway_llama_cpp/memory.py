@@ -10,6 +10,7 @@ from gateway import StartupError, memory_budget
 from gateway_common.cache_memory import CacheCost, Room, room_on_gpu, room_on_host
 from gateway_llama_cpp import devices
 from gateway_llama_cpp.model import LoadedModel, place
+from gateway_llama_cpp.mtp import UNDO_TOKENS
 from gateway_llama_cpp.states import PARTIAL, WHOLE, state_size
 
 FEWEST_SEQUENCES = 4
@@ -24,6 +25,8 @@ class CacheShape:
     window_token_bytes: int
     state_bytes: int
     """Of a sequence's recurrent layers, or 0."""
+    undo_tokens: int
+    """How many earlier copies of that it keeps."""
 
     @classmethod
     def measure(cls, model: LoadedModel) -> Self:
@@ -45,9 +48,9 @@ class CacheShape:
         window = llama.llama_model_n_swa(handle) if part < whole else 0
         in_window = longer_part - part if window else 0
         state_bytes = max(part, 1) if has_state else 0
-        return cls(
-            longer - whole - in_window, window if in_window else None, in_window, state_bytes
-        )
+        undo_tokens = UNDO_TOKENS if model.has_head and has_state else 0
+        token_bytes = longer - whole - in_window
+        return cls(token_bytes, window if in_window else None, in_window, state_bytes, undo_tokens)
 
     @property
     def has_ring(self) -> bool:
@@ -57,7 +60,8 @@ class CacheShape:
     @property
     def sequence_bytes(self) -> int:
         """What each sequence takes, whether or not it is in use."""
-        return self.state_bytes or (self.window or 0) * self.window_token_bytes
+        states = self.state_bytes * (1 + self.undo_tokens)
+        return states or (self.window or 0) * self.window_token_bytes
 
 
 def sequences_that_fit(model: LoadedModel, shape: CacheShape) -> int:

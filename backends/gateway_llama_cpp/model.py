@@ -9,6 +9,7 @@ from typing import Any
 import llama_cpp as llama
 
 from gateway_common.cores import usable_cores
+from gateway_llama_cpp.header import has_mtp_head
 from gateway_llama_cpp.native import owned
 from gateway_llama_cpp.offloading import plan_offloading
 from gateway_llama_cpp.options import Options
@@ -34,6 +35,7 @@ class LoadedModel:
         with ExitStack() as stack:
             settings = llama.llama_model_default_params()
             settings.n_gpu_layers = layers
+            settings.load_mtp = self.has_head = options.mtp and has_mtp_head(path)
             if shares:
                 settings.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*shares)
             loaded = llama.llama_model_load_from_file(bytes(path), settings)

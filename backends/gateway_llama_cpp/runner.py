@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import llama_cpp as llama
 import numpy as np
@@ -18,6 +19,7 @@ from gateway_llama_cpp.context import fingerprint, open_context
 from gateway_llama_cpp.input_rows import InputRows, as_entries
 from gateway_llama_cpp.memory import CacheShape
 from gateway_llama_cpp.model import LoadedModel, place
+from gateway_llama_cpp.mtp import Head
 from gateway_llama_cpp.native import logger, take_errors
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.positions import Positions
@@ -51,7 +53,16 @@ class LlamaRunner(Runner):
         capacity, self._context, self._batch = open_context(
             model, shape, settings.context_length, options, sees=bool(vision)
         )
-        self.capacity = replace(capacity, embedding_width=self._input_rows.width)
+        self.capacity = replace(
+            capacity,
+            embedding_width=self._input_rows.width,
+            undo_tokens=llama.llama_n_rs_seq(self._context),
+            has_draft_head=model.has_head,
+        )
+        self._head: Head | None = None
+        if model.has_head:
+            self._head = on_a_temporary_thread(lambda: Head(model, self._context, capacity))
+        self._undone: set[int] = set()  # llama.cpp takes these back only in their next pass.
         files = [*self._lora.sources, *([vision.path] if vision else [])]
         self.fingerprint = repr((fingerprint(model, capacity, files), list(settings.adapters)))
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
@@ -63,13 +74,14 @@ class LlamaRunner(Runner):
             self._windows = SharedWindows(self._context, window, first.position)
         self.release(0)
         logger.info(
-            "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s",
+            "%s: a context of %d tokens, a cache of %d, %d sequences, %d threads%s%s",
             model.path.name,
             self.capacity.context_length,
             self.capacity.tokens,
             self.capacity.sequences,
             model.threads,
             ", on the GPU" if model.is_on_gpu else "",
+            ", drafting with its MTP head" if self._head else "",
         )
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -94,9 +106,19 @@ class LlamaRunner(Runner):
             code = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
         if code:
             raise RuntimeError(f"llama.cpp failed a batch with code {code}: {take_errors()}")
-        return [self._row(index) for index in wanted]
+        if self._head:
+            self._head.observe(feeds)
+            self._undone.difference_update(feed.sequence for feed in feeds)
+        return [self._row(self._context, index) for index in wanted]
+
+    def predict(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+        return self._head.predict(feeds, self._row) if self._head else [None] * len(feeds)
 
     def fork(self, source: int, target: int) -> None:
+        if source in self._undone:  # The fork would get the state from before that.
+            self._set_state(source, PARTIAL, self.checkpoint(source))
+        if self._head:
+            self._head.fork(source, target)
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         self._positions.fork(source, target)
         if self._windows:
@@ -107,6 +129,8 @@ class LlamaRunner(Runner):
         if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
             raise RuntimeError(f"llama.cpp cannot trim a sequence to {length} tokens")
         self._positions.trim(sequence, length)
+        if self.capacity.undo_tokens:
+            self._undone.add(sequence)
 
     def can_trim_to(self, sequence: int, length: int) -> bool:
         """llama.cpp may reuse the cells that have left a sequence's window."""
@@ -120,6 +144,9 @@ class LlamaRunner(Runner):
     def release(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         self._positions.trim(sequence, 0)
+        self._undone.discard(sequence)
+        if self._head:
+            self._head.release(sequence)
         if self._windows:
             self._windows.forked.discard(sequence)
 
@@ -138,6 +165,7 @@ class LlamaRunner(Runner):
     def roll_back(self, sequence: int, length: int, checkpoint: memoryview) -> None:
         self._set_state(sequence, PARTIAL, checkpoint)
         self.trim(sequence, length)
+        self._undone.discard(sequence)
 
     def close(self) -> None:
         self._model.close()
@@ -149,6 +177,7 @@ class LlamaRunner(Runner):
         if self._windows:  # A failure for want of cells would empty the sequence.
             self._windows.free_old_cells()
         set_state(self._context, sequence, flags, state)
+        self._undone.discard(sequence)
 
     def _add(self, feed: Feed) -> list[int]:
         """Puts a feed into the batch, and returns its indexes there."""
@@ -159,9 +188,9 @@ class LlamaRunner(Runner):
         rows = (as_entries if feed.tile else self._input_rows.for_batch)(feed.embeddings)
         return [llama.llama_batch_ext_add_embd(batch, sequence, row) for row in rows]
 
-    def _row(self, index: int) -> Logits:
+    def _row(self, context: Any, index: int) -> Logits:
         row = np.empty(len(self.tokenizer.pieces), np.float32)
-        source = llama.llama_get_logits_ith(self._context, index)
+        source = llama.llama_get_logits_ith(context, index)
         if not source:
             raise RuntimeError(f"llama.cpp gave no logits: {take_errors()}")
         ctypes.memmove(row.ctypes.data, source, row.nbytes)

@@ -1,7 +1,7 @@
-"""The general path: one call of the model for each sequence, with whatever state it hands back.
+"""The general path: the model runs on whatever state it hands back, kept for each sequence.
 
-Sequences never share a call, so nothing rests on how a model pads or broadcasts. transformers'
-RWKV, for one, mixes up the sequences of a batched one-token step.
+Sequences share a call only where a trial has shown that the model pads and broadcasts correctly.
+transformers' RWKV, for one, mixes up the sequences of a batched one-token step.
 """
 
 import copy
@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,9 +17,11 @@ from transformers import DynamicLayer
 
 from gateway import Capacity, Feed, Tokenizer
 from gateway_torch.runner import TorchRunner
+from gateway_torch.stacking import can_stack, stack, unstack
 from gateway_torch.states import StateCodec
 
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+MOST_PADDING = 256  # In tokens, beyond doubling a sequence.
 
 
 class Pace(Enum):
@@ -36,10 +38,14 @@ class GeneralRunner(TorchRunner):
     ) -> None:
         super().__init__(model, tokenizer, replace(capacity, can_trim=False), threads)
         self.way = f"one sequence at a time, {pace.value}"
-        self._pace = pace
+        self._pace, self._stacks = pace, False
         self._arguments = set(inspect.signature(model.forward).parameters)
         self._states: dict[int, Any] = {}
         self._codec = StateCodec()
+
+    def decode_together(self) -> Self:
+        self._stacks, self.way = True, f"decoding its sequences together, {self._pace.value}"
+        return self
 
     @torch.inference_mode()
     def learn_to_save(self, sequence: int) -> None:
@@ -81,7 +87,38 @@ class GeneralRunner(TorchRunner):
         return [it for it in layers if type(it) is DynamicLayer and it.is_initialized]
 
     def _logits(self, feeds: Sequence[Feed]) -> Tensor:
-        return torch.cat([rows for feed in feeds for rows in self._advance(feed)])
+        rows: dict[int, list[Tensor]] = {}
+        for group in self._groups(feeds) if self._stacks else ():
+            for feed, row in zip(group, self._step_together(group), strict=True):
+                rows[feed.sequence] = [row[: feed.logits]]
+        parts = (rows.get(feed.sequence) or self._advance(feed) for feed in feeds)
+        return torch.cat([each for part in parts for each in part])
+
+    def _groups(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
+        """Of the feeds that decode one token. Those in a group have about the same length."""
+        groups: list[list[Feed]] = []
+        decoding = (it for it in feeds if it.position and len(it.tokens) == 1)
+        for feed in sorted(decoding, key=lambda it: it.position):
+            if not groups or feed.position > 2 * groups[-1][0].position + MOST_PADDING:
+                groups.append([])
+            groups[-1].append(feed)
+        return [group for group in groups if len(group) > 1]
+
+    def _step_together(self, feeds: list[Feed]) -> Tensor:
+        [name] = self._states[feeds[0].sequence]
+        caches = [self._states[feed.sequence][name] for feed in feeds]
+        if not can_stack(caches[0]):
+            raise NotImplementedError("its states cannot be stacked")
+        positions = torch.tensor([[feed.position] for feed in feeds], device=self._device)
+        distances = torch.arange(feeds[-1].position, -1, -1, device=self._device)
+        arguments = {key: it.transpose(0, 1) for key, it in self._inputs(feeds).items()}
+        arguments |= {name: stack(caches), "attention_mask": (distances <= positions).long()}
+        if "position_ids" in self._arguments:
+            arguments["position_ids"] = positions
+        output = self._model(**arguments, use_cache=True, return_dict=True)
+        unstack(output[name], caches, [feed.position + 1 for feed in feeds])
+        rows: Tensor = output["logits"]
+        return rows
 
     def _advance(self, feed: Feed) -> list[Tensor]:
         if self._pace is Pace.REREAD:

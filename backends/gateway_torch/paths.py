@@ -61,7 +61,10 @@ class Paths:
         if has_state and not transformers.__version__.startswith("4."):
             # Some models, given several tokens, start their recurrence afresh.
             takes_chunks = trial.error(self._general(Pace.CHUNKS)) < limit
-            runner = self._general(Pace.CHUNKS if takes_chunks else Pace.TOKENS)
+            pace = Pace.CHUNKS if takes_chunks else Pace.TOKENS
+            runner = self._general(pace).decode_together()
+            if not trial.stacking_error(runner) < limit:
+                runner = self._general(pace)
             can_save = trial.saving_error(runner) < 2 * limit
             room = self._room(COPIES * trial.token_bytes(runner)) if can_save else UNKNOWN_ROOM
             runner.capacity = replace(capacity(room), can_trim=False, can_save=can_save)

@@ -56,6 +56,26 @@ class Trial:
             runner.release(0)
             runner.release(1)
 
+    def stacking_error(self, runner: TorchRunner) -> float:
+        """That of decoding the text in two sequences at once, one of them far behind."""
+        ids, lead = self._ids, len(self._ids) - 4
+        try:
+            _run(runner, Feed(0, 0, ids[:lead], 1), Feed(1, 0, ids[:1], 1))
+            logits = self._expected.copy()
+            for at in range(3):
+                feeds = (
+                    Feed(n, it, ids[it : it + 1], 1) for n, it in enumerate((lead + at, 1 + at))
+                )
+                logits[[lead + at, 1 + at]] = _run(runner, *feeds)
+            logits[4:6] = _run(runner, Feed(1, 4, ids[4:6], 2))
+            return self._difference(logits)
+        except Exception:
+            logger.debug("Its sequences cannot share a call", exc_info=True)
+            return np.inf
+        finally:
+            runner.release(0)
+            runner.release(1)
+
     def saving_error(self, runner: GeneralRunner) -> float:
         """That of going on from a checkpoint, in a sequence that has been saved and restored."""
         ids, cut = self._ids, len(self._ids) // 2

@@ -125,7 +125,7 @@ class Branch:
         penalties = self._counts.penalties(len(self.output))
         if not (processors := self._processors):
             return penalties.apply(logits) if penalties else logits
-        companions = logits.companions if isinstance(logits, Accompanied) else {}
+        companions = logits.companions if isinstance(logits, Accompanied) else None
         logits = apply_stages(["before_penalties"], processors, logits, companions, self)
         if isinstance(logits, DeadEnd):
             return logits
@@ -257,7 +257,7 @@ class CoreBranch(Branch):
         row, sampling = self.process(logits), self._generation.sampling
         if not self._is_filtered or isinstance(row, DeadEnd):
             return row, sampling
-        companions = logits.companions if isinstance(logits, Accompanied) else {}
+        companions = logits.companions if isinstance(logits, Accompanied) else None
         row = Logits(sampler.after_filters(row.values, sampling))
         row = apply_stages(["after_filters"], self._processors, row, companions, self)
         return row, GREEDY if sampler.is_greedy(sampling) else UNFILTERED

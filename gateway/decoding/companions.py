@@ -1,5 +1,6 @@
 """A second sequence that follows a branch's output, and whose row a processor is given."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,13 +14,13 @@ class AuxiliaryModel(Protocol):
     """A second model, which runs between the passes of the first."""
 
     context_length: int
-    can_trim: bool
+    can_roll_back: bool
 
-    def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
-        """The row after each list of tokens, which comes with its cache scope."""
+    def rows(self, wanted: Sequence[tuple[CacheKeys, str, int]]) -> list[list[Logits]]:
+        """For each list of tokens, in its cache scope, the rows after so many of its last."""
 
     def rows_in_one_pass(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[int, Logits]:
-        """Those that one pass reaches, by their places. A long prefill goes on in the next call."""
+        """The last rows that one pass reaches. A long prefill goes on in the next call."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Companion:
 class Accompanied(Logits):
     """A branch's row, with those of its companions by their processors' places."""
 
-    def __init__(self, row: Logits, companions: Mapping[int, Floats]) -> None:
+    def __init__(self, row: Logits, companions: Mapping[int, Floats | None]) -> None:
         super().__init__(row.values)
         self.companions = companions
 
@@ -45,3 +46,8 @@ class Accompanied(Logits):
 
     def damped(self, tokens: Ids, factor: float) -> Logits:
         return Accompanied(super().damped(tokens, factor), self.companions)
+
+
+def unaccompanied(values: Floats) -> Logits:
+    """For a draft, which is only a guess: processors that need a companion pass it over."""
+    return Accompanied(Logits(values), defaultdict(lambda: None))

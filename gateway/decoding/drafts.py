@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gateway.decoding import sampler
-from gateway.decoding.arrays import Ids, fitted
+from gateway.decoding.arrays import CacheKeys, Ids, fitted
 from gateway.decoding.branch import CoreBranch
+from gateway.decoding.companions import unaccompanied
 from gateway.decoding.logits import Logits
 from gateway.errors import GatewayError
 from gateway.generation import Generation
@@ -62,7 +63,8 @@ class Draft:
             if (ahead := self._catch_up()) is None:
                 self.room = 0
                 return
-            row, sampling = ahead.for_draw(Logits(fitted(logits.values, ahead.vocabulary_size)))
+            row = unaccompanied(fitted(logits.values, ahead.vocabulary_size))
+            row, sampling = ahead.for_draw(row)
             self.add(*sampler.draw_with_chance(row.values, sampling, ahead.draw_key))
         except GatewayError:  # If the reply does come this way, it will meet the error itself.
             self.room = 0
@@ -72,7 +74,7 @@ class Draft:
         ahead = self._ahead = self._ahead or self._branch.fork()
         for token in self.ids[len(ahead.ids) :].tolist():
             if ahead.has_processors:
-                blank = Logits(np.zeros(ahead.vocabulary_size, np.float32))
+                blank = unaccompanied(np.zeros(ahead.vocabulary_size, np.float32))
                 if ahead.process(blank).values[token] == -np.inf:
                     return None
             ahead.append(token, None)
@@ -83,6 +85,9 @@ class Draft:
 
 class CoreDraft(Draft):
     """With what only the engine may do to it. Every draft is one."""
+
+    unfed: tuple[int, int, CacheKeys]
+    """The runner's sequence, its length, and the tokens that come between that and the draft."""
 
     @property
     def tokens(self) -> list[int]:
@@ -109,3 +114,6 @@ class BatchDrafter(ABC):
 
         The engine calls it again within a step, for as long as more tokens seem to pay.
         """
+
+    def finish(self, draft: Draft) -> None:  # noqa: B027
+        """Its request is complete, and its `ids` end with the whole reply."""

@@ -24,7 +24,7 @@ def apply_stages(
     stages: Sequence[Stage],
     processors: Sequence[LogitsProcessor],
     logits: Logits,
-    companions: Mapping[int, Floats],
+    companions: Mapping[int, Floats | None] | None,
     branch: "Branch",
     masked_by: str | None = None,
 ) -> Logits:
@@ -36,10 +36,10 @@ def apply_stages(
     for place in places:
         if not (processor := processors[place]).companion:
             processor.apply(values, branch)
-        elif place in companions:
-            processor.combine(values, companions[place], branch)
-        else:
+        elif companions is None:
             raise GatewayError(f"{processor} needs the row that the engine gave to the search.")
+        elif (companion := companions[place]) is not None:
+            processor.combine(values, companion, branch)
         if (peak := values.max()) == -np.inf:
             earlier = reversed(processors[: place + 1])
             fields = [

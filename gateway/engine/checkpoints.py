@@ -1,10 +1,13 @@
 """How far back a sequence can go, and where one that cannot trim takes checkpoints."""
 
+import logging
 from collections.abc import Iterable
 
 from gateway.backend import Capacity, Runner
 from gateway.engine.slots import Slot
 from gateway.prompt_cache.snapshot import SHORTEST_PREFIX, Checkpoint
+
+logger = logging.getLogger("gateway")
 
 MOST_CHECKPOINTS = 32
 # A long prefill takes some even where no fork is expected: at intervals, and before its end, where
@@ -25,6 +28,13 @@ class Checkpoints:
         # Until its window is full, a sequence has lost nothing. So it needs no checkpoint until
         # then, and the one that it then takes serves every shorter length.
         self._whole = (self._capacity.window or 0) if self._capacity.can_trim else 0
+
+    def take(self, slot: Slot) -> Checkpoint | None:
+        try:
+            return Checkpoint(slot.length, self._runner.checkpoint(slot.id))
+        except Exception:
+            logger.warning("The backend failed to take a checkpoint.", exc_info=True)
+            return None
 
     def can_trim(self, slot: Slot, length: int) -> bool:
         return length == slot.length or self._runner.can_trim_to(slot.id, length)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -12,9 +12,14 @@ from gateway.decoding.logits import Logits
 from gateway.engine.prefix_cache import PrefixCache
 from gateway.engine.slots import Reuse, Slot
 from gateway.errors import shutting_down
+from gateway.prompt_cache.snapshot import thinned
 
 # A draft may be taken back this far, and a sequence with no more to feed is not prefilling.
 FEW_TOKENS = 32
+# A model that cannot trim keeps a checkpoint every few tokens near its end, and fewer before that.
+RECENT_GAP, RECENT, OLDER_GAP, OLDER = 6, 7, 256, 5
+
+Wanted: TypeAlias = tuple[CacheKeys, str, int]
 
 
 class CompanionModel:
@@ -22,7 +27,7 @@ class CompanionModel:
 
     def __init__(self, runner: Runner) -> None:
         self.context_length = runner.capacity.context_length
-        self.can_trim = runner.capacity.can_trim
+        self.can_roll_back = runner.capacity.can_roll_back
         self._runner = runner
         self._cache = PrefixCache(runner)
         self._running = threading.Lock()
@@ -32,20 +37,25 @@ class CompanionModel:
         """A processor's forks share it."""
         return self
 
-    def rows(self, wanted: Sequence[tuple[CacheKeys, str]]) -> list[Logits]:
-        rows: dict[int, Logits] = {}
-        while left := [at for at in range(len(wanted)) if at not in rows]:
-            found = self.rows_in_one_pass([wanted[at] for at in left])
-            rows |= {left[at]: row for at, row in found.items()}
-        return [rows[at] for at in range(len(wanted))]
+    def rows(self, wanted: Sequence[Wanted]) -> list[list[Logits]]:
+        rows: list[list[Logits]] = [[] for _ in wanted]
+        while left := [at for at, own in enumerate(rows) if len(own) < wanted[at][2]]:
+            rest = [(*wanted[at][:2], wanted[at][2] - len(rows[at])) for at in left]
+            for at, found in self._one_pass(rest).items():
+                rows[left[at]] += found
+        return rows
 
     def rows_in_one_pass(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[int, Logits]:
+        found = self._one_pass([(*each, 1) for each in wanted])
+        return {at: rows[0] for at, rows in found.items() if rows}
+
+    def _one_pass(self, wanted: Sequence[Wanted]) -> dict[int, list[Logits]]:
         with self._running:
             if not self._is_open:
                 raise shutting_down()
             batch = self._admit(wanted)
             try:
-                rows = self._feed({slot: wanted[at][0] for slot, at in batch.items()})
+                rows = self._feed({slot: wanted[at] for slot, at in batch.items()})
             except Exception:
                 for slot in batch:
                     self._cache.release(slot)
@@ -59,13 +69,13 @@ class CompanionModel:
         with self._running:
             self._is_open = False
 
-    def _admit(self, wanted: Sequence[tuple[CacheKeys, str]]) -> dict[Slot, int]:
+    def _admit(self, wanted: Sequence[Wanted]) -> dict[Slot, int]:
         capacity, batch = self._runner.capacity, dict[Slot, int]()
         pending, has_prefill = 0, False
-        for at, (tokens, scope) in enumerate(wanted):
+        for at, (tokens, scope, count) in enumerate(wanted):
             if len(batch) == min(capacity.sequences, capacity.batch_logits):
                 break
-            slot = self._cache.acquire(tokens[:-1], scope, Reuse(len(tokens) - FEW_TOKENS))
+            slot = self._cache.acquire(tokens[:-count], scope, Reuse(len(tokens) - FEW_TOKENS))
             missing = len(tokens) - slot.length
             # A second prefill waits, since it may share the first one's.
             is_second = has_prefill and missing > FEW_TOKENS
@@ -76,17 +86,33 @@ class CompanionModel:
                 has_prefill |= missing > FEW_TOKENS
         return batch
 
-    def _feed(self, batch: dict[Slot, CacheKeys]) -> dict[Slot, Logits]:
-        size, feeds = len(self._runner.tokenizer.pieces), dict[Slot, Feed]()
-        budget = self._runner.capacity.batch_tokens
-        for slot, tokens in batch.items():
-            if len(part := tokens[slot.length : slot.length + budget]):
+    def _feed(self, batch: dict[Slot, Wanted]) -> dict[Slot, list[Logits]]:
+        capacity, size = self._runner.capacity, len(self._runner.tokenizer.pieces)
+        budget, room, feeds = capacity.batch_tokens, capacity.batch_logits, dict[Slot, Feed]()
+        needs_checkpoints = capacity.can_save and not capacity.can_trim
+        for slot, (tokens, _, count) in batch.items():
+            unscored = len(tokens) - count
+            end = min(len(tokens), slot.length + budget, unscored + room)
+            if needs_checkpoints and slot.reuse.lasting > slot.length + FEW_TOKENS:
+                end = min(end, slot.reuse.lasting)  # The next turn may leave it about here.
+            if len(part := tokens[slot.length : end]):
                 known = np.where(part < size, part, 0).tolist()  # Paddings may differ.
-                is_whole = slot.length + len(part) == len(tokens)
-                feeds[slot] = Feed(slot.id, slot.length, known, int(is_whole))
-                budget -= len(part)
-        self._cache.make_room(self._runner.capacity.batch_tokens - budget)
-        rows = self._runner.forward([*feeds.values()]) if feeds else []
+                feeds[slot] = feed = Feed(slot.id, slot.length, known, max(end - unscored, 0))
+                budget, room = budget - len(part), room - feed.logits
+                if needs_checkpoints:
+                    self._checkpoint(slot, len(part))
+        self._cache.make_room(capacity.batch_tokens - budget)
+        rows = iter(self._runner.forward([*feeds.values()]) if feeds else [])
         for slot, feed in feeds.items():
-            self._cache.extend(slot, batch[slot][: slot.length + len(feed.tokens)])
-        return dict(zip((slot for slot, feed in feeds.items() if feed.logits), rows, strict=True))
+            self._cache.extend(slot, batch[slot][0][: slot.length + len(feed.tokens)])
+        return {slot: [next(rows) for _ in range(feed.logits)] for slot, feed in feeds.items()}
+
+    def _checkpoint(self, slot: Slot, count: int) -> None:
+        """It is not told which tokens are drafts, so any of the last few may be taken back."""
+        if slot.length >= RECENT_GAP + (slot.checkpoints[-1].length if slot.checkpoints else 0):
+            slot.planned = (slot.length,)
+        self._cache.checkpoint(slot, count)
+        older, recent = slot.checkpoints[:-RECENT], slot.checkpoints[-RECENT:]
+        if len(older) > 1 and older[-1].length - older[-2].length < OLDER_GAP:
+            older = older[:-1]
+        slot.checkpoints = (thinned(older, ()) if len(older) > OLDER else older) + recent

@@ -1,14 +1,13 @@
 """Gives each of a request's sequences its companions, and gathers their rows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gateway.backend import Capacity
 from gateway.decoding.arrays import fitted
 from gateway.decoding.companions import Accompanied, AuxiliaryModel
-from gateway.decoding.logits import Logits
 from gateway.decoding.token_list import TokenList
 from gateway.engine.prompt import EncodedPrompt
 from gateway.engine.sequence import Sequence
@@ -34,18 +33,22 @@ def accompany(
     sequence: Sequence, parent: Sequence | None, companions: list[EncodedCompanion]
 ) -> Iterator[tuple[AuxiliaryModel | None, Sequence]]:
     for index, each in enumerate(companions):
-        keys = np.concatenate((each.prompt.keys, sequence.branch.output), dtype=np.int64)
-        own = Sequence(sequence.branch, each.prompt, TokenList(keys), len(keys), len(keys) - 1, [])
+        if parent and sequence.done:  # It waits along with its branch.
+            own = replace(parent.companions[index])
+        else:
+            keys = np.concatenate((each.prompt.keys, sequence.branch.output), dtype=np.int64)
+            length = len(keys)
+            own = Sequence(sequence.branch, each.prompt, TokenList(keys), length, length - 1, [])
         if parent:
             own.inherit(parent.companions[index])
         sequence.companions += (own,)
         yield each.model, own
 
 
-def row_of(sequence: Sequence, companions: list[EncodedCompanion]) -> Logits:
-    row = sequence.rows[0]
-    if not companions:
-        return row
-    pairs = zip(companions, sequence.companions, strict=True)
-    size = len(row.values)
-    return Accompanied(row, {it.place: fitted(own.rows[0].values, size) for it, own in pairs})
+def join_rows(sequence: Sequence, companions: list[EncodedCompanion]) -> None:
+    """Gives each of the rows that it has just received those of its companions."""
+    for at, row in enumerate(sequence.rows):
+        if not isinstance(row, Accompanied):
+            pairs, size = zip(companions, sequence.companions, strict=True), len(row.values)
+            beside = {it.place: fitted(own.rows[at].values, size) for it, own in pairs}
+            sequence.rows[at] = Accompanied(row, beside)

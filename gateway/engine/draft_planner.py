@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, product
 from weakref import WeakKeyDictionary
 
+from gateway.backend import Capacity
 from gateway.decoding.drafts import BatchDrafter, CoreDraft
 from gateway.engine.pass_costs import PassCosts
 from gateway.engine.request import Request
@@ -19,6 +20,8 @@ FREE = 0.02  # A drafter that costs less than this share of a pass is always ask
 SURE = 0.95
 SMOOTHING = 0.1
 LEAST_GAIN = 0.05  # Below this, a token is not worth checking even where it seems to be free.
+# Planning that finds no draft may take this share of the time. Steps are skipped to keep to that.
+IDLE_SHARE, LONGEST_REST = 0.005, 16
 
 
 @dataclass(slots=True, eq=False)
@@ -30,7 +33,9 @@ class Candidate:
     reach: float
     """The gain, in tokens, if one more were sure to be accepted."""
     gains: list[float] = field(default_factory=list)
-    """For each drafted token, the chance that it and all before it are accepted."""
+    """For each token that the draft adds to the pass, the chance that it is accepted."""
+    rated: int = 0
+    """How many of the draft's tokens have been looked at."""
 
     @property
     def may_grow(self) -> bool:
@@ -45,27 +50,39 @@ class Candidate:
 class DraftPlanner:
     """A token is worth checking if its gain exceeds what its time would usually bring."""
 
-    def __init__(self, costs: PassCosts, clock: Callable[[], float]) -> None:
+    def __init__(self, costs: PassCosts, clock: Callable[[], float], capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._rest = 0
         self._costs = costs
         self._clock = clock
         self._round_costs = WeakKeyDictionary[BatchDrafter, float]()
         # Recent steps' expected tokens and their time, each against a step without drafts.
         self._tokens = self._time = 1.0
 
+    def is_resting(self) -> bool:
+        """Ask once in each step."""
+        self._rest -= 1
+        return self._rest >= 0
+
     def add_drafts(self, requests: list[Request], size: int, room: int) -> None:
         """`size` tokens are to be fed for these decoding requests, and up to `room` more may be."""
-        candidates = list(_candidates(requests))
+        began, candidates = self._clock(), list(_candidates(requests))
         # A pass without drafts is what the others are judged against, so it is measured first.
         if room <= 0 or not candidates or not self._costs.knows(size):
             return
-        count = sum([len(request.sequences) for request in requests])
-        curve = self._costs.curve[size : size + room + 1]
+        count = sum([len(request.sequences) // request.copies for request in requests])
+        most = min(room, LONGEST_DRAFT * sum([each.request.copies for each in candidates]))
+        curve = self._costs.curve[size : size + most + 1]
         price = max(self._tokens / self._time, 1) * count / curve[0]
         prices = [price * (cost - curve[0]) for cost in curve]
         spent, growing = 0.0, candidates
         while growing := self._worth_a_round(candidates, growing, prices, price):
             cost, growing = self._draft_a_round(growing)
             spent += cost
+        if not self._capacity.can_trim:
+            free = self._capacity.undo_tokens + 1 - size if len(candidates) == count == 1 else 0
+            for each in candidates:
+                _charge_for_refeeding(each, prices[-1] / (len(prices) - 1), free)
         ranked = sorted(
             ((gain, it) for it in candidates for gain in it.gains), key=lambda it: -it[0]
         )
@@ -74,9 +91,15 @@ class DraftPlanner:
         for _, candidate in ranked[:best]:
             lengths[candidate] += 1
         for each in candidates:
-            start = len(each.draft.ids) - len(each.draft.tokens) if lengths[each] else 0
-            each.speculation.note_fed(each.sequence.branch, start, lengths[each])
-            each.sequence.feed_ahead(each.draft.tokens[: lengths[each]])
+            sequence, length = each.sequence, lengths[each] // each.request.copies
+            start = len(sequence.branch.ids) + sequence.ahead
+            each.speculation.note_fed(sequence.branch, start, length)
+            if length:
+                sequence.feed_ahead(each.draft.tokens[:length])
+        if not best and self._costs.unit:
+            allowed = IDLE_SHARE * curve[0] * self._costs.unit
+            own = self._clock() - began
+            self._rest = min(int(own / allowed), LONGEST_REST)
         gained = sum([gain for gain, _ in ranked[:best]])
         self._tokens += (1 + gained / count - self._tokens) * SMOOTHING
         self._time += ((curve[best] + spent) / curve[0] - self._time) * SMOOTHING
@@ -128,9 +151,10 @@ class DraftPlanner:
             self._round_costs[drafter] = usual + (min(cost, 2 * usual + 0.1) - usual) * SMOOTHING
             total += min(cost, 1)
             for each in group:
-                for claimed in (new := each.draft.chances[len(each.gains) :]):
+                new, each.rated = each.draft.chances[each.rated :], len(each.draft.chances)
+                for claimed in new:
                     each.reach *= each.speculation.chance(claimed)
-                    each.gains += [each.reach] if each.reach >= LEAST_GAIN else []
+                    each.gains += [each.reach] * each.request.copies * (each.reach >= LEAST_GAIN)
                 grown += [each] if new and each.reach >= LEAST_GAIN else []
         return total, grown
 
@@ -140,13 +164,31 @@ def _candidates(requests: list[Request]) -> Iterator[Candidate]:
         if not (speculation := request.speculation) or not speculation.drafter:
             continue
         for sequence in request.sequences:
-            if sequence.is_fresh and sequence.slot:
+            if sequence.is_fresh and (slot := sequence.slot) and not request.unplaced:
                 sequence.is_fresh, branch = False, sequence.branch
-                forced = sequence.tokens.array[sequence.next_row + 1 :].tolist()
+                forced = sequence.tokens.array[sequence.length - sequence.ahead :].tolist()
                 room = min(branch.tokens_left - 1 - len(forced), LONGEST_DRAFT)
                 draft = speculation.begin(branch, forced, max(room, 0))
+                draft.unfed = slot.id, slot.length, sequence.tokens.array[slot.length :]
                 # A request's choices keep in step, so a pass is saved only if all of them gain.
                 yield Candidate(request, sequence, speculation, draft, 1 / len(request.sequences))
+
+
+def _charge_for_refeeding(candidate: Candidate, price: float, free: int) -> None:
+    """Where a rejection goes back to the start of the pass, the tokens before it are fed again.
+
+    `price` is that of one token. A draft of up to `free` tokens is taken back in place.
+    """
+    copies, pending = candidate.request.copies, len(candidate.draft.unfed[2])
+    before, owed, gains = 1 / len(candidate.request.sequences), 0.0, [1.0]
+    for at, reach in enumerate(candidate.gains[::copies]):
+        owed += (before - reach) * price * (pending + at) * copies
+        before, paid = reach, owed * (at >= free)
+        owed -= paid
+        if (gain := min(reach - paid, gains[-1])) < LEAST_GAIN:
+            break
+        gains += [gain] * copies
+    candidate.gains = gains[1:]
 
 
 def _best(gains: list[float], prices: list[float]) -> tuple[float, int]:

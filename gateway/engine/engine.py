@@ -2,12 +2,14 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 from gateway.backend import Generator, Runner
 from gateway.context import current_request
 from gateway.decoding.search import Decoding
 from gateway.engine.images import ImageEncoder
 from gateway.engine.inputs import InputProcessor
+from gateway.engine.speculation import predict
 from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Usage
@@ -29,7 +31,9 @@ class Engine(Generator):
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
-        self.checks_drafts = runner.capacity.can_trim
+        self.checks_drafts = runner.capacity.can_roll_back
+        if runner.capacity.has_draft_head and not settings.deterministic:
+            self.draft_head = partial(predict, runner)
         self._images = ImageEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
         self.adapters, self.sees_images = runner.adapters, self._images is not None
         self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings, self._images)

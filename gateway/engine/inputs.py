@@ -81,7 +81,8 @@ class InputProcessor:
         root.reopened = reopened
         search = self._search(decoding, generation, copies, room) if max_tokens else None
         # Drafts pay only where one token is drawn from each row, and need a rollback.
-        can_draft = self._capacity.can_trim and not decoding.search and not companions
+        others_can = all(each.model.can_roll_back for each in companions if each.model)
+        can_draft = self._capacity.can_roll_back and others_can and not decoding.search
         drafter = decoding.drafter if can_draft else None
         return Request(
             generation,
@@ -90,7 +91,7 @@ class InputProcessor:
             search,
             self._tokenizer,
             self._capacity,
-            jump_forward=self._jump_forward and not companions,
+            jump_forward=self._jump_forward and others_can,
             speculation=Speculation(drafter, generation) if drafter else None,
             companions=companions,
         )

@@ -24,10 +24,14 @@ class KVCacheManager:
 
     def hand_over(self, request: Request, previous: list[Sequence]) -> None:
         """Passes the slots of a request's last step to the sequences that inherit them."""
+        if len(previous) == len(request.sequences) == 1:
+            [before], [now] = previous, request.sequences
+            if (slot := now.slot) and slot is before.slot and now.reusable == slot.length:
+                return  # As in nearly every step of a stream.
         inherited = {sequence.slot for sequence in request.sequences}
         for sequence in previous:
             if sequence.slot and sequence.slot not in inherited:
-                self._give_up(sequence.slot, keep=sequence.branch.finish_reason is not None)
+                self._give_up(sequence, keep=sequence.branch.finish_reason is not None)
         for sequence in request.sequences:
             if sequence.slot in inherited:
                 inherited.remove(sequence.slot)
@@ -83,21 +87,23 @@ class KVCacheManager:
     def free(self, request: Request, *, keep: bool) -> None:
         """Gives up every slot, for the prefix cache to `keep` or not. The step can be resumed."""
         for sequence in request.sequences:
-            if sequence.slot:
-                self._give_up(sequence.slot, keep=keep)
-                sequence.slot = None
+            self._give_up(sequence, keep=keep)
         self._find_unplaced(request)
 
-    def _give_up(self, slot: Slot, *, keep: bool) -> None:
+    def _give_up(self, sequence: Sequence, *, keep: bool) -> None:
+        if not (slot := sequence.slot):
+            return
+        if keep and (slot.undo or slot.undoable):  # A rejected draft would hide the whole reply.
+            start, output = len(sequence.prompt.keys), sequence.branch.output.astype("int64")
+            right = start + common_prefix(slot.tokens[start:], output)
+            self.cache.take_back(slot, min(right, slot.length))
         (self.cache.retire if keep else self.cache.release)(slot)
+        sequence.slot = None
 
     def _roll_back(self, sequence: Sequence, slot: Slot) -> None:
         """Drops what a slot holds beyond its new branch, such as a rejected draft."""
-        if self.cache.can_trim(slot, sequence.reusable):
-            self.cache.trim(slot, sequence.reusable)
-        else:
-            self._give_up(slot, keep=bool(slot.checkpoints))  # Placing it will find those.
-            sequence.slot = None
+        if not self.cache.take_back(slot, sequence.reusable):
+            self._give_up(sequence, keep=bool(slot.checkpoints))  # Placing it will find those.
 
     def _find_unplaced(self, request: Request) -> None:
         groups: dict[EncodedPrompt, list[Sequence]] = {}

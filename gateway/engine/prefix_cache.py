@@ -12,7 +12,7 @@ from gateway.engine.prompt import PromptLogprobs
 from gateway.engine.slot_pool import SlotPool
 from gateway.engine.slots import Reuse, Slot
 from gateway.engine.swapping import SwapIn, Swapper
-from gateway.prompt_cache.snapshot import Checkpoint, Snapshot, size_of, thinned
+from gateway.prompt_cache.snapshot import Snapshot, size_of, thinned
 
 logger = logging.getLogger("gateway")
 
@@ -96,13 +96,31 @@ class PrefixCache(SlotPool):
             if not kept and (self._free or self._idle):
                 self.retire(self.fork(slot))
             return
-        try:
-            slot.checkpoints += (Checkpoint(slot.length, self._runner.checkpoint(slot.id)),)
-        except Exception:
-            logger.warning("The backend failed to take a checkpoint.", exc_info=True)
+        if taken := self._checkpoints.take(slot):
+            slot.checkpoints += (taken,)
         if len(slot.checkpoints) > MOST_CHECKPOINTS:
             slot.checkpoints = thinned(slot.checkpoints, slot.reuse.forks)
         self._limit_checkpoints()
+
+    def expect_drafts(self, slot: Slot, count: int, *, is_alone: bool) -> None:
+        """Call it before a slot that cannot trim is fed `count` tokens, of which some may go."""
+        if is_alone and count <= self._capacity.undo_tokens + 1:
+            slot.undo, slot.undoable = None, count - 1
+        elif not (slot.undo and slot.undo.length == slot.length):
+            slot.undo = self._checkpoints.take(slot)
+
+    def take_back(self, slot: Slot, length: int) -> bool:
+        """To `length` tokens, or to the start of the last pass. Says whether it could."""
+        if slot.length - length <= slot.undoable or self.can_trim(slot, length):
+            self.trim(slot, length)
+        elif (undo := slot.undo) and undo.length <= length:
+            earlier = tuple(it for it in slot.checkpoints if it.length <= undo.length)
+            slot.checkpoints = (*earlier, undo)
+            self._go_back(slot, undo.length)
+            slot.checkpoints = earlier if slot.length else ()
+        else:
+            return False
+        return True
 
     def can_trim(self, slot: Slot, length: int) -> bool:
         return self._checkpoints.can_trim(slot, length)
@@ -114,6 +132,7 @@ class PrefixCache(SlotPool):
             self.release(slot)
         else:
             self.swaps.pop(slot, None)
+            slot.undo, slot.undoable = None, 0
             self._idle[slot.id] = self._live.pop(slot.id)
             self.live_shrinks += 1
 

@@ -12,7 +12,7 @@ from gateway.decoding.draws import Sample, scored
 from gateway.decoding.logits import Logits
 from gateway.decoding.search import DrawRequest, Search
 from gateway.decoding.token_list import common_prefix
-from gateway.engine.companions import EncodedCompanion, accompany, row_of, share_of_cache
+from gateway.engine.companions import EncodedCompanion, accompany, join_rows, share_of_cache
 from gateway.engine.prompt import EncodedPrompt, PromptLogprobs
 from gateway.engine.sequence import Sequence
 from gateway.engine.speculation import Speculation
@@ -46,8 +46,9 @@ class Request:
         self.prompt = prompt
         self.root = root
         self._companions = list(companions)
-        self._copies, self._room = share_of_cache(capacity, prompt, companions)
-        self.width = (search.width if search else 1) * self._copies
+        # Each branch takes `copies` of the runner's sequences: its own, and its companions'.
+        self.copies, self._room = share_of_cache(capacity, prompt, companions)
+        self.width = (search.width if search else 1) * self.copies
         """How many of the runner's sequences it reserves."""
         self.sequences: list[Sequence] = []
         """Those of the current step: one for each branch, and then their companions."""
@@ -138,13 +139,13 @@ class Request:
             tokens = (describe(Sample(id), self._tokenizer) for id in self.prompt.keys.tolist())
             self.outbox.append(Prompt(tuple(tokens)))
         if search:
-            yield from self._decode(search, row_of(prefill, self._companions))
+            yield from self._decode(search, self._first_rows(1)[0])
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
         usage = Usage(len(self.prompt.keys), self._completion_tokens, cached)
         if drafts := self.speculation:
-            drafts.close()
+            drafts.finish()
             usage = replace(
                 usage, draft_tokens=drafts.drafted, accepted_draft_tokens=drafts.accepted
             )
@@ -178,15 +179,20 @@ class Request:
                         continue
                     self._start_step(branches, known, room)
                     yield None
-                    stepped = self.sequences[: len(branches)]
-                    wanted = steps.send([row_of(each, self._companions) for each in stepped])
+                    wanted = steps.send(self._first_rows(len(branches)))
             if not self._ended or not all(self._ended.values()):
                 raise ValueError("A search must emit a choice, and end each with a finish reason.")
 
+    def _first_rows(self, count: int) -> list[Logits]:
+        stepped = self.sequences[:count]
+        for sequence in stepped if self._companions else ():
+            join_rows(sequence, self._companions)
+        return [sequence.rows[0] for sequence in stepped]
+
     def _checked(self, branches: abc.Sequence[Branch], width: int) -> tuple[list[CoreBranch], int]:
         """Refuses all that could fail a batch. Also returns the KV cache's room beside them."""
-        self.width = min(self.width, width * self._copies)
-        if not 0 < len(branches) <= (width := self.width // self._copies):
+        self.width = min(self.width, width * self.copies)
+        if not 0 < len(branches) <= (width := self.width // self.copies):
             raise ValueError(f"A search of width {width} yielded {len(branches)} branches.")
         checked, room = [], self._room
         for branch in branches:
@@ -215,7 +221,7 @@ class Request:
         return parent.rows_after(branch.cache_keys) if parent else []
 
     def _start_step(self, branches: list[CoreBranch], known: list[list[Logits]], room: int) -> None:
-        most_ahead = min(self._batch_logits - len(branches), room) // len(branches)
+        most_ahead = min(self._batch_logits // self.copies - len(branches), room) // len(branches)
         sequences, prompt = [], self.prompt
         beside: list[tuple[AuxiliaryModel | None, Sequence]] = []
         for branch, rows in zip(branches, known, strict=True):
@@ -225,17 +231,17 @@ class Request:
                     branch, prompt, parent.tokens, parent.length, parent.length, rows
                 )
             else:
-                ahead = (
-                    branch.forced()[:most_ahead] if self._jump_forward and most_ahead > 0 else ()
-                )
-                fed = tokens.extended(ahead) if ahead else tokens
-                sequence = Sequence(branch, prompt, fed, len(fed.array), len(tokens.array) - 1, [])
+                length = len(tokens.array)
+                sequence = Sequence(branch, prompt, tokens, length, length - 1, [])
                 sequence.is_fresh = True
             if parent := parent or self._closest_to(branch):
                 sequence.inherit(parent)
             sequences.append(sequence)
             if self._companions:
                 beside += accompany(sequence, parent, self._companions)
+            may_jump = sequence.is_fresh and self._jump_forward and most_ahead > 0
+            if may_jump and (forced := branch.forced()[:most_ahead]):
+                sequence.feed_ahead(forced)
         self._first_sequence_id += len(self.sequences)
         if beside:
             sequences += [each for model, each in beside if not model]

@@ -39,7 +39,7 @@ class Scheduler:
         self._spare = SpareSequence()
         self._widest = min(self._capacity.batch_tokens, self._capacity.batch_logits)
         self._costs = (FixedCosts if deterministic else PassCosts)(self._widest)
-        self._planner = DraftPlanner(self._costs, runner.clock)
+        self._planner = DraftPlanner(self._costs, runner.clock, self._capacity)
         self._timed: tuple[int, float] | None = None  # A decode pass's size, and when it began.
         self._clock = 0  # Tokens fed so far.
         # The request that last found no room, and the cache's `live_shrinks` then.
@@ -123,7 +123,7 @@ class Scheduler:
         return awaits_file
 
     def _add_drafts(self, decoding: list[Request]) -> None:
-        if not any(request.speculation for request in decoding):
+        if self._planner.is_resting() or not any(request.speculation for request in decoding):
             return
         size = sum([request.pending for request in decoding])
         room, pending = self._widest - size, self._pending()
@@ -216,12 +216,14 @@ class Scheduler:
         feeds = [chunk.feed for chunk in batch]
         requests = dict.fromkeys(chunk.request for chunk in batch)
         size = sum([len(feed.tokens) for feed in feeds])
-        for chunk in batch:
+        for chunk in () if self._capacity.trims_freely else batch:
             if not chunk.feed.tile_offset:  # No sequence rolls back to within an image.
                 self._cache.checkpoint(chunk.slot, len(chunk.feed.tokens))
         self._cache.make_room(size)
-        is_decode = all(each.is_decoding for each in requests) and size <= self._widest
+        is_decode = size <= self._widest and all(each.is_decoding for each in requests)
         began = self._runner.clock()
+        for chunk in () if self._capacity.can_trim else batch:
+            self._prepare_to_undo(chunk, is_alone=len(batch) == len(chunk.request.sequences) == 1)
         self._timed = (size, began) if is_decode else None
         try:
             rows = list(self._runner.forward(feeds))
@@ -247,6 +249,15 @@ class Scheduler:
             request.served_at = self._clock
             request.receive(sequence, rows[start : (start := start + feed.logits)])
         return [request for request in requests if request.is_finished or not request.pending]
+
+    def _prepare_to_undo(self, chunk: Chunk, *, is_alone: bool) -> None:
+        slot, count = chunk.slot, len(chunk.feed.tokens)
+        slot.undoable, certain = 0, chunk.sequence.length - chunk.sequence.ahead
+        if slot.length + count <= certain or not chunk.request.speculation:
+            slot.undo = None
+        elif slot.length <= certain:
+            is_whole = slot.length < certain and slot.length + count == chunk.sequence.length
+            self._cache.expect_drafts(slot, count, is_alone=is_alone and is_whole)
 
     def _advance(self, requests: list[Request]) -> None:
         steps = [request.sequences for request in requests]

@@ -1,5 +1,6 @@
 """A branch as the engine feeds it: its tokens, and how far the model has come with them."""
 
+from collections import abc
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,15 +35,18 @@ class Sequence:
     common_prefix: int = 0
     """While it is unplaced: what it shares with the other unplaced sequences of its prompt."""
     companions: tuple["Sequence", ...] = ()
+    ahead: int = 0
+    """How many of its tokens are forced or drafted."""
 
     @property
     def done(self) -> bool:
         return self.next_row == self.length
 
-    def feed_ahead(self, tokens: list[int]) -> None:
-        if tokens:
-            self.tokens = self.tokens.extended(tokens)
-            self.length += len(tokens)
+    def feed_ahead(self, tokens: abc.Sequence[int]) -> None:
+        for each in (self, *self.companions):
+            each.tokens = each.tokens.extended(tokens)
+            each.length += len(tokens)
+            each.ahead += len(tokens)
 
     def inherit(self, parent: "Sequence") -> None:
         """Claims the slot that its branch had in the last step. Siblings claim the same one."""

@@ -28,6 +28,7 @@ class SlotPool:
             self._runner.fork(source.id, slot.id)
         slot.tokens, slot.length, slot.logprobs = source.tokens, source.length, source.logprobs
         slot.reuse, slot.checkpoints = source.reuse, source.checkpoints
+        source.undoable = 0
         self._positions.fork(source, slot)
         return slot
 
@@ -71,6 +72,9 @@ class SlotPool:
         self.live_shrinks += slot.id in self._live
         self._positions.trim(slot, length)
         slot.tokens, slot.length = slot.tokens[:length], length
+        slot.undoable = 0
+        if slot.undo and slot.undo.length > length:
+            slot.undo = None
         if slot.checkpoints and slot.checkpoints[-1].length > length:
             slot.checkpoints = tuple(it for it in slot.checkpoints if it.length <= length)
         if slot.logprobs and length < len(slot.logprobs.keys):

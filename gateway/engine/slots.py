@@ -38,6 +38,10 @@ class Slot:
     """In order of length."""
     planned: tuple[int, ...] = ()
     """The lengths at which it is to take checkpoints, in order."""
+    undo: Checkpoint | None = None
+    """From before the drafts that it was last fed, where it cannot trim."""
+    undoable: int = 0
+    """How many tokens of the last pass the runner can take back by itself."""
     is_saved: bool = False
     """Set while it is idle, if losing it would lose nothing."""
 

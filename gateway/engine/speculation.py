@@ -6,9 +6,12 @@ it does not draw is rolled back. So no drafter can change a reply.
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
+from gateway.backend import Feed, Runner
 from gateway.decoding.branch import CoreBranch
-from gateway.decoding.drafts import BatchDrafter, CoreDraft
+from gateway.decoding.drafts import BatchDrafter, CoreDraft, Draft
+from gateway.decoding.logits import Logits
 from gateway.generation import Generation
 
 FIRST_CHANCE = 0.75
@@ -54,6 +57,13 @@ class Speculation:
         if count:
             self._fed[branch] = start, draft.tokens[:count], draft.chances[:count]
 
+    def finish(self) -> None:
+        """Tells the drafter what each choice came to."""
+        for draft in self._drafts.values() if self.drafter else ():
+            draft.begin((), 0)
+            cast("BatchDrafter", self.drafter).finish(draft)
+        self.close()
+
     def close(self) -> None:
         for branch, draft in self._drafts.items():
             self._settle(branch)
@@ -74,3 +84,11 @@ class Speculation:
                 self._odds = max(self._odds * BACK_OFF ** max(self._misses - 3, 0), LEAST_ODDS)
                 return
             self.accepted += 1
+
+
+def predict(runner: Runner, drafts: Sequence[Draft]) -> dict[int, Logits]:
+    feeds = []
+    for draft in cast("Sequence[CoreDraft]", drafts):
+        sequence, position, pending = draft.unfed
+        feeds.append(Feed(sequence, position, [*pending.tolist(), *draft.tokens], 1))
+    return {at: row for at, row in enumerate(runner.predict(feeds)) if row}

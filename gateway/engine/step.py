@@ -42,14 +42,16 @@ def _run_other_models(requests: Sequence[Request]) -> None:
     batches = defaultdict(list)
     for request in requests:
         for model, sequence in request.auxiliary_sequences:
-            batches[model].append((request, sequence))
+            if not sequence.done:
+                batches[model].append((request, sequence))
     for model, batch in batches.items():
+        wanted = [(it.tokens.array, own.generation.cache_scope, it.ahead + 1) for own, it in batch]
         try:
-            rows = model.rows([(it.tokens.array, own.generation.cache_scope) for own, it in batch])
+            rows = model.rows(wanted)
         except Exception as cause:
             error = to_gateway_error(cause, "A companion's model")
             for request, _ in batch:
                 request.fail(error)
         else:
-            for (_, sequence), row in zip(batch, rows, strict=True):
-                sequence.rows.append(row)
+            for (_, sequence), own in zip(batch, rows, strict=True):
+                sequence.rows, sequence.next_row = own, sequence.length

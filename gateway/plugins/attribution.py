@@ -207,3 +207,7 @@ class AttributedBatchDrafter(BatchDrafter):
     def extend(self, drafts: Sequence[Draft]) -> None:
         with attribute_errors(self._owner):
             self._drafter.extend(drafts)
+
+    def finish(self, draft: Draft) -> None:
+        with attribute_errors(self._owner):
+            self._drafter.finish(draft)

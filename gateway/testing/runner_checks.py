@@ -19,6 +19,7 @@ from gateway.testing.judging import TEXT, BreachError, NotApplicableError, requi
 from gateway.testing.state_checks import (
     restored_equals_recomputation,
     rolled_back_equals_recomputation,
+    undone_equals_recomputation,
 )
 
 
@@ -263,6 +264,7 @@ def checks_for(runner: Runner) -> list[Callable[[Driver], None]]:
     further = {
         restored_equals_recomputation: runner.capacity.can_save,
         rolled_back_equals_recomputation: has_checkpoints(runner.capacity),
+        undone_equals_recomputation: runner.capacity.undo_tokens,
         adapters_keep_apart: runner.adapters,
         images_are_read: runner.vision,
     }

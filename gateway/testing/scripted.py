@@ -110,6 +110,7 @@ class ScriptedRunner(Runner):
         self.cost: Callable[[int], float] = lambda tokens: 1 + (tokens - 1) / 8
         """What a pass of so many tokens takes on its `clock`, which decides how many are drafts."""
         self._seconds = 0.0
+        self._last: Sequence[Feed] = ()  # The pass that may be undone.
         self.closed = False
         # A cell is a list of one token, so that forks share it by identity.
         self._cells: list[list[list[int]]] = [[] for _ in range(self.capacity.sequences)]
@@ -130,6 +131,7 @@ class ScriptedRunner(Runner):
         assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch_tokens
         assert sum(feed.logits for feed in feeds) <= self.capacity.batch_logits
         self.batches.append(feeds)
+        self._last = feeds
         self._seconds += self.cost(sum(len(feed.tokens) for feed in feeds))
         time.sleep(self.delay)
         rows = []
@@ -151,11 +153,16 @@ class ScriptedRunner(Runner):
 
     def fork(self, source: int, target: int) -> None:
         assert not self._cells[target]
+        self._last = [feed for feed in self._last if feed.sequence != source]
         self._cells[target] = list(self._cells[source])
         self._shortest[target] = self._shortest[source]
 
     def trim(self, sequence: int, length: int) -> None:
-        assert self.capacity.can_trim
+        if not self.capacity.can_trim:
+            [feed], self._last = self._last, ()
+            assert feed.sequence == sequence
+            assert feed.position < length
+            assert len(feed.tokens) <= self.capacity.undo_tokens + 1
         assert length >= self._shortest[sequence]
         del self._cells[sequence][length:]
 

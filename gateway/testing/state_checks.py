@@ -39,3 +39,23 @@ def rolled_back_equals_recomputation(driver: Driver) -> None:
     driver.restore(2, driver.save(0))
     driver.roll_back(2, checkpoint)
     driver.feed({2: driver.words(2), 0: driver.words(1)})
+
+
+def undone_equals_recomputation(driver: Driver) -> None:
+    """the end of a short pass is taken back, also before a fork or a save"""
+    most = driver.capacity.undo_tokens
+    driver.needs(sequences=3, length=32 + 4 * most**2)
+    driver.feed({1: driver.words(5), 0: driver.words(8)}, logits=0)
+    for count in range(1, most + 1):
+        for goes_on in ("alone", "forked", "saved", "later"):
+            driver.feed({0: driver.words(most + 1)})
+            del driver.held[0][-count:]
+            driver.runner.trim(0, len(driver.held[0]))
+            if goes_on == "later":
+                driver.feed({1: driver.words(1)})
+            elif goes_on == "forked":
+                driver.fork(0, 2)
+            elif goes_on == "saved" and driver.capacity.can_save:
+                driver.restore(2, driver.save(0))
+            driver.feed({each: driver.words(1) for each in sorted(driver.held, reverse=True)})
+            driver.release(2)

@@ -1,4 +1,4 @@
-"""Speculative decoding: drafts from earlier text, from a `prediction`, or from a smaller model."""
+"""Speculative decoding: drafts from earlier text, a `prediction`, or a cheaper model."""
 
 import asyncio
 from collections.abc import Iterator
@@ -18,8 +18,9 @@ from gateway import (
     UnsupportedError,
     hookimpl,
 )
-from gateway_speculation.drafter import PREDICTED, Speculator
+from gateway_speculation.drafter import PREDICTED, DraftModel, Guesser, Speculator
 from gateway_speculation.prediction import Predicted, Prediction, count_predicted
+from gateway_speculation.replies import EarlierReplies
 
 LONGEST_PREDICTION = 2**20
 
@@ -41,6 +42,7 @@ class Speculation:
     def __init__(self) -> None:
         # For each model, by the name of the draft model, if there is one.
         self._drafters: dict[Model, dict[str, Speculator]] = {}
+        self._replies: dict[Model, EarlierReplies | None] = {}
 
     @hookimpl
     def gateway_request_fields(self, dialect: str) -> type[BaseModel]:
@@ -49,11 +51,13 @@ class Speculation:
     @hookimpl
     @contextmanager
     def gateway_model_lifespan(self, model: Model) -> Iterator[None]:
-        self._drafters[model] = {"": Speculator()}
+        # A deterministic model's passes must not depend on other requests.
+        self._replies[model] = None if model.settings.deterministic else EarlierReplies()
+        self._drafters[model] = {}
         try:
             yield
         finally:
-            del self._drafters[model]
+            del self._drafters[model], self._replies[model]
 
     @hookimpl
     async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
@@ -74,14 +78,17 @@ class Speculation:
     @hookimpl(trylast=True)
     def gateway_drafter(self, generation: Generation, model: Model) -> BatchDrafter | None:
         fields, drafters = generation.fields, self._drafters.get(model, {})
-        if not (name := fields.get("draft_model")):
-            is_wanted = fields.get("prompt_lookup", True) or PREDICTED in fields
-            return drafters.get("") if is_wanted else None
-        if not (small := model.auxiliary(name)).can_trim:
-            message = f"draft_model: '{name}' cannot roll back, so it cannot draft."
-            raise RequestError(message, param="draft_model")
-        if name not in drafters or drafters[name].model is not small:
-            drafters[name] = Speculator(name, small)
+        guess: Guesser | None = model.generator.draft_head
+        label = "The model's MTP head"
+        if name := fields.get("draft_model") or "":
+            if not (small := model.auxiliary(name)).can_roll_back:
+                message = f"draft_model: '{name}' cannot roll back, so it cannot draft."
+                raise RequestError(message, param="draft_model")
+            guess, label = DraftModel(small), f"The draft model '{name}'"
+        if not (guess or fields.get("prompt_lookup", True) or PREDICTED in fields):
+            return None
+        if name not in drafters or drafters[name].guess != guess:
+            drafters[name] = Speculator(self._replies.get(model), guess, label)
         return drafters[name]
 
     @hookimpl

@@ -1,15 +1,17 @@
-"""Drafts each token from the best bet: the prediction, earlier text, or a draft model."""
+"""Drafts each token from the best bet: the prediction, earlier text, or a model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gateway import AuxiliaryModel, BatchDrafter, Draft
+from gateway import AuxiliaryModel, BatchDrafter, Draft, Logits
 from gateway_speculation.lookup import PromptLookup
 from gateway_speculation.prediction import LONGEST_MATCH, Predicted
+from gateway_speculation.replies import EarlierReplies
 
 logger = logging.getLogger("gateway")
 
@@ -21,12 +23,15 @@ PREDICTION_BONUS = 5
 # From this length on, a match is a better bet than a draft model, and it costs nothing.
 TRUSTED_MATCH = 8
 
+Guesser: TypeAlias = Callable[[Sequence[Draft]], Mapping[int, Logits]]
+
 
 @dataclass
 class Copier:
     """Finds the text that one choice seems to be repeating."""
 
     lookup: PromptLookup | None
+    replies: EarlierReplies | None
     predicted: Predicted | None
     place: int = field(default=0, init=False)
 
@@ -36,8 +41,11 @@ class Copier:
         if self.lookup:
             length, start = self.lookup.match(ids)
             best = (length, ids[start : start + draft.room].tolist()) if length else best
+        reply = ids[max(draft.prompt_length, len(ids) - LONGEST_MATCH) :].tolist()
+        if self.replies:
+            earlier = self.replies.match(draft.generation.cache_scope, reply, draft.room)
+            best = earlier if earlier[0] > best[0] else best
         if self.predicted:
-            reply = ids[max(draft.prompt_length, len(ids) - LONGEST_MATCH) :].tolist()
             length, self.place = self.predicted.locate(reply, self.place)
             rest = self.predicted.tokens[self.place : self.place + draft.room]
             if length and rest and length + PREDICTION_BONUS > best[0]:
@@ -46,38 +54,55 @@ class Copier:
 
 
 class Speculator(BatchDrafter):
-    def __init__(self, name: str = "", model: AuxiliaryModel | None = None) -> None:
-        self.model, self._name = model, name
+    def __init__(self, replies: EarlierReplies | None, guess: Guesser | None, label: str) -> None:
+        """`guess` gives a draft model's rows, or those of the model's own head."""
+        self.guess, self._replies, self._label = guess, replies, label
         self._failures = 0  # In a row.
         self._copiers = WeakKeyDictionary[Draft, Copier]()
 
     def extend(self, drafts: Sequence[Draft]) -> None:
-        model, unmatched = self.model if self._failures < MOST_FAILURES else None, []
-        for draft in drafts:
-            length, tokens = self._copier(draft).match(draft)
-            if model and length < TRUSTED_MATCH and len(draft.ids) <= model.context_length:
-                unmatched.append(draft)
-                continue
+        matches = {draft: self._copier(draft).match(draft) for draft in drafts}
+        if self.guess and self._failures < MOST_FAILURES:
+            doubtful = [draft for draft in drafts if matches[draft][0] < TRUSTED_MATCH]
+            for at, row in self._rows(self.guess, doubtful).items():
+                doubtful[at].add_sample(row)
+                del matches[doubtful[at]]
+        for draft, (length, tokens) in matches.items():
             for matched, token in enumerate(tokens, length):
                 draft.add(token, 1 - 1.7 / matched)
-        if model and unmatched:
-            self._sample(model, unmatched)
 
-    def _sample(self, model: AuxiliaryModel, drafts: Sequence[Draft]) -> None:
-        wanted = [(it.ids.astype(np.int64), it.generation.cache_scope) for it in drafts]
+    def finish(self, draft: Draft) -> None:
+        if self._replies and draft.generation.fields.get("prompt_lookup", True):
+            reply = draft.ids[draft.prompt_length :].tolist()
+            self._replies.add(draft.generation.cache_scope, reply)
+
+    def _rows(self, guess: Guesser, drafts: list[Draft]) -> Mapping[int, Logits]:
+        if not drafts:
+            return {}
         try:
-            rows, self._failures = model.rows_in_one_pass(wanted), 0
+            rows, self._failures = guess(drafts), 0
         except Exception:
             rows, self._failures = {}, self._failures + 1
             is_over = self._failures == MOST_FAILURES
             outcome = "It is no longer used" if is_over else "Its requests go on"
-            logger.exception("The draft model '%s' failed. %s.", self._name, outcome)
-        for at, row in rows.items():
-            drafts[at].add_sample(row)
+            logger.exception("%s failed. %s.", self._label, outcome)
+        return rows
 
     def _copier(self, draft: Draft) -> Copier:
         if draft not in self._copiers:
             fields = draft.generation.fields
-            lookup = PromptLookup() if fields.get("prompt_lookup", True) else None
-            self._copiers[draft] = Copier(lookup, fields.get(PREDICTED))
+            looks_up = fields.get("prompt_lookup", True)
+            lookup, replies = (PromptLookup(), self._replies) if looks_up else (None, None)
+            self._copiers[draft] = Copier(lookup, replies, fields.get(PREDICTED))
         return self._copiers[draft]
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    model: AuxiliaryModel
+
+    def __call__(self, drafts: Sequence[Draft]) -> dict[int, Logits]:
+        places = [at for at, it in enumerate(drafts) if len(it.ids) <= self.model.context_length]
+        fitting = (drafts[at] for at in places)
+        wanted = [(it.ids.astype(np.int64), it.generation.cache_scope) for it in fitting]
+        return {places[at]: row for at, row in self.model.rows_in_one_pass(wanted).items()}

@@ -93,8 +93,11 @@ def test_no_limit_of_either_model_changes_a_reply(pair, seed):
         sequences=chance.randint(1, 3),
         batch_tokens=chance.choice([3, 16]),
         batch_logits=chance.randint(1, 2),
+        can_trim=seed % 2 == 0,
+        can_save=True,
     )
-    large = ScriptedRunner(context_length=80, tokens=120, batch_logits=chance.choice([4, 16]))
+    shape = {"batch_logits": chance.choice([4, 16]), "can_trim": seed < 3, "can_save": True}
+    large = ScriptedRunner(context_length=80, tokens=120, **shape)
     client = pair(small, large=large)
     for _ in range(4):
         prompts = ["ab" * chance.randint(1, 15) + it for it in "xyz"]
@@ -108,6 +111,23 @@ def test_no_limit_of_either_model_changes_a_reply(pair, seed):
     client.small.batches.clear()
     client.reply(**ASK | {"max_tokens": 5})
     assert client.small.batches  # It has not failed on the way.
+
+
+def test_a_hybrid_drafts_for_a_hybrid_and_neither_reads_its_prompt_again(pair):
+    hybrid = {"can_trim": False, "can_save": True, "batch_logits": 32}
+    client = pair(ScriptedRunner(nearly, **hybrid), large=ScriptedRunner(**hybrid))
+    request = ASK | {"prompt": "Z" * 300, "prompt_lookup": False}
+    quick, few = passes(client, **request)
+    assert [it.fed.count(ord("Z")) for it in (client.large, client.small)] == [300, 300]
+    plain, many = passes(client, **request, draft_model=False)
+    assert (quick, few < many / 2) == (plain, True)
+
+
+def test_a_draft_model_drafts_under_guidance(pair):
+    client, request = pair(), ASK | {"guidance_scale": 1.05, "negative_prompt": "No"}
+    plain, many = passes(client, **request, draft_model=False, prompt_lookup=False)
+    quick, few = passes(client, **request)
+    assert (quick, few < many * 0.7) == (plain, True)
 
 
 def test_a_draft_that_always_misses_is_seldom_checked(pair):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gateway.testing.scripted import ScriptedRunner, babble, saying
+from gateway_speculation import replies
 from gateway_speculation.lookup import PromptLookup
 from tests.support.plugins import plugin
 from tests.support.schemas import record
@@ -136,3 +137,68 @@ def test_only_what_a_pass_has_checked_is_counted_as_rejected(serve):
     for beams in ({"use_beam_search": True}, {}):
         usage = client.reply(**request, **beams)["usage"]
         assert usage["completion_tokens"] == 30
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"can_trim": False, "can_save": True}], ids=["plain", "hybrid"]
+)
+@pytest.mark.parametrize(
+    "fields",
+    [{"guidance_scale": 1.5, "negative_prompt": "No"}, {"contrast_model": "small"}],
+    ids=["guidance", "contrast"],
+)
+def test_companions_check_drafts_and_jump_forward(serve, fields, shape):
+    def start(**model):
+        client = serve(
+            ScriptedRunner(saying(TEXT), batch_logits=32, **shape),
+            model=model,
+            others={"small": {"lazy": True}},
+        )
+        client.runners["small"].__init__(babble, **shape)
+        return client
+
+    slow, quick = start(jump_forward=False), start()
+    for own in (
+        {"prompt": f"Quote: {TEXT}\n"},
+        {"prompt": "Go", "guided_regex": "(.[a-c]xxxxxxxxxxxx){6}"},
+    ):
+        request = {"max_tokens": 90, "logprobs": 2, "seed": 1, **fields, **own}
+        plain, many = passes(slow, **request, prompt_lookup=False)
+        found, few = passes(quick, **request, prompt_lookup="Quote" in own["prompt"])
+        assert (found, few < many / 2) == (plain, True)
+
+
+@pytest.mark.parametrize("undo_tokens", [0, 3])
+def test_a_hybrids_next_turn_reuses_a_reply_that_ended_in_a_rejected_draft(serve, undo_tokens):
+    hybrid = {"can_trim": False, "can_save": True, "undo_tokens": undo_tokens}
+    client, prompt = serve(ScriptedRunner(saying(TEXT[:-9]), **hybrid)), f"Quote: {TEXT}\n"
+    said = client.text(prompt=prompt, max_tokens=200, temperature=0)
+    assert len(client.runner.batches) < len(said) / 2
+    usage = client.reply(prompt=f"{prompt}{said}More", max_tokens=1)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= len(prompt + said) - 8
+
+
+def test_an_earlier_reply_drafts_only_within_its_cache_scope(serve):
+    client = serve(ScriptedRunner(saying(TEXT), batch_logits=32), server={"api_keys": ["a", "b"]})
+
+    def fed(key, prompt, **fields):
+        client.runner.batches.clear()
+        assert client.with_key(key).text(prompt=prompt, max_tokens=200, seed=1, **fields) == TEXT
+        return len(client.runner.batches)
+
+    first = fed("a", "1")
+    assert fed("a", "2") < first / 4
+    unaided = [fed("b", "3"), fed("a", "4", cache_salt="s"), fed("a", "5", prompt_lookup=False)]
+    assert min(unaided) > first * 0.9
+
+
+def test_earlier_replies_give_the_longer_match_and_the_oldest_are_dropped(monkeypatch):
+    monkeypatch.setattr(replies, "TOKENS_IN_A_HALF", 200)
+    store = replies.EarlierReplies()
+    store.add("", [*b"the red lamp is on"])
+    store.add("", [*b"a green lamp was off"])
+    assert store.match("", [*b"red lamp "], 9) == (9, [*b"is on"])
+    assert store.match("", [*b"my lamp "], 3) == (6, [*b"was"])
+    for number in range(20):
+        store.add(str(number), [*b"x" * 20])
+    assert store.match("", [*b"red lamp "], 9) == (0, [])

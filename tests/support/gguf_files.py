@@ -35,23 +35,35 @@ def rewrite(source, target, add=lambda writer: None, **splitting):
 
 
 @cache
-def as_gguf(folder):
-    """A tiny Mamba, Gemma, MiniCPM or Qwen 3.5, none of which the converter takes."""
-    path, model = folder.with_suffix(".gguf"), Reference(folder).model
-    config = model.config
+def as_gguf(folder, head=None):
+    """A tiny Mamba, Gemma, MiniCPM or Qwen 3.5, none of which the converter takes.
+
+    `head` is the projection of an MTP head, whose layer is a copy of the model's last.
+    """
+    path = folder.with_suffix(".gguf" if head is None else ".mtp.gguf")
+    model = Reference(folder).model
+    config, weights = model.config, dict(model.named_parameters())
+    last, blocks = config.num_hidden_layers - 1, config.num_hidden_layers + (head is not None)
     name = config.model_type.removesuffix("_text").replace("granite", "minicpm")
     name = name.replace("3_5", "35")
     writer = gguf.GGUFWriter(path, name)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
+    writer.add_block_count(blocks)
     describers = {"mamba": _describe_mamba, "minicpm": _describe_minicpm, "qwen35": _describe_qwen}
     describers.get(name, _describe_gemma)(writer, config)
     architecture = SimpleNamespace(vocabulary=config.vocab_size, family=name, has_vision=False)
     write_tokenizer(writer, folder, architecture)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
-    for key, weight in model.named_parameters():
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], blocks)
+    if head is not None:
+        writer.add_nextn_predict_layers(1)
+        own = model.model.layers[last].named_parameters(f"model.layers.{last + 1}")
+        weights |= dict(own)
+        ones = torch.ones(config.hidden_size)
+        for key, weight in {"eh_proj": head, "enorm": ones, "hnorm": ones}.items():
+            writer.add_tensor(f"blk.{last + 1}.nextn.{key}.weight", weight.numpy())
+    for key, weight in weights.items():
         if key.endswith("A_log"):
             weight = -torch.exp(weight)
         elif key.endswith("norm.weight") and name.startswith(("gemma", "qwen")):

@@ -53,7 +53,7 @@ def make_request(
         room = capacity.tokens - len(prompt)
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
     speculation = None
-    if ahead and not beams and capacity.can_trim:
+    if ahead and not beams and capacity.can_roll_back:
         drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"))
         speculation = Speculation(drafter, generation)
     request = Request(

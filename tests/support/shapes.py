@@ -1,6 +1,7 @@
 """Random models in the three shapes that people run: plain attention, windowed and hybrid."""
 
 from tests.support.checkpoints import save_checkpoint
+from tests.support.lazy import torch, transformers
 
 SHAPES = {"plain": "llama", "windowed": "gemma3_text", "hybrid": "qwen3_5_text"}
 # As reasoning models' templates do, it shows only the thinking since the user last spoke.
@@ -25,3 +26,18 @@ def save_shape(folder, tokenizer, shape, *, window, **config):
     config = {"max_position_embeddings": 131072, **config}
     config |= {"sliding_window": window} if shape == "windowed" else {}
     return save_checkpoint(folder, tokenizer, SHAPES[shape], **config)
+
+
+def make_predictable(folder, weight, sharpness):
+    """Scales its embeddings, so that the next token depends mostly on the last one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    model.get_input_embeddings().weight *= weight
+    model.lm_head.weight *= sharpness
+    model.save_pretrained(folder)
+    return folder
+
+
+def head_for(width, noise):
+    """An MTP head's projection. It passes on the last token, and some of the hidden state."""
+    random = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
+    return 1000 * torch.cat((torch.eye(width), noise * random / width**0.5), 1)

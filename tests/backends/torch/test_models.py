@@ -18,6 +18,7 @@ from tests.support.reference import GPT2, Reference, assert_reads_like
 from tests.support.server import running, user
 
 PACKED, STATE = "in packed batches", "one sequence at a time, on its own state"
+TOGETHER = "decoding its sequences together, on its own state"
 
 
 @pytest.fixture
@@ -31,8 +32,7 @@ def load(load):
         *((name, PACKED) for name in ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text")),
         ("gpt_oss", PACKED),
         ("rwkv", STATE),
-        ("lfm2", STATE),
-        ("bloom", STATE),
+        *((name, TOGETHER) for name in ("lfm2", "bloom", "qwen3_5_text")),
         ("mamba", f"{STATE}, token by token"),
         ("openai-gpt", "one sequence at a time, recomputing it at each step"),
     ],

@@ -31,6 +31,8 @@ def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_
         batch_tokens=chance.choice([1, 5, 32]),
         batch_logits=chance.choice([1, 3, 8]),
         can_trim=can_trim,
+        can_save=seed % 3 > 0,
+        undo_tokens=5 * (seed % 3 == 2 and not can_trim),
     )
     scheduler = Scheduler(runner)
     prefixes = [chance.choices(b"ab", k=24) for _ in range(2)]

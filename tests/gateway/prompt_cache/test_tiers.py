@@ -55,6 +55,7 @@ def test_any_traffic_through_the_tiers_leaves_each_reply_as_it_is_alone(seed, sh
             sequences=chance.choice([2, 3, 6]),
             batch_tokens=chance.choice([7, 32, 128]),
             idle_tokens=chance.choice([None, 100]),
+            undo_tokens=chance.choice([0, 4]) * (shape == "hybrid"),
         )
         with scheduling(runner, memory_bytes=chance.choice([0, 2000, None])) as scheduler:
             for _ in range(10):

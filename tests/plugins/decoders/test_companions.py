@@ -54,6 +54,7 @@ def test_contrast_follows_the_papers_formula(toy, backend):
 def test_a_companion_shares_passes_and_the_prefix_cache(serve):
     client = serve(ScriptedRunner(batch_tokens=64))
     body = {"prompt": "a" * 30, "negative_prompt": "b" * 20, "guidance_scale": 2, "max_tokens": 9}
+    body["prompt_lookup"] = False
     client.reply(**body, n=2)
     assert (len(client.runner.batches), len(client.runner.fed)) == (9, 50 + 4 * 8)
     client.runner.batches.clear()
@@ -75,6 +76,7 @@ def test_a_chats_negative_prompt_is_rendered_and_its_text_stays_text(serve):
 def test_a_crowded_engine_gives_what_a_roomy_one_does(serve, seed):
     chance = random.Random(seed)
     tight = {"context_length": 60, "tokens": 130, "batch_tokens": 7, "can_trim": seed % 2 == 0}
+    tight["can_save"] = seed % 4 == 1
     clients = [serve(ScriptedRunner(**it), others={"small": {"lazy": True}}) for it in ({}, tight)]
     for client, sizes in zip(clients, ({}, tight | {"sequences": 3}), strict=True):
         client.runners["small"].__init__(lambda tokens: babble(tokens[-2:]), **sizes)
@@ -84,6 +86,7 @@ def test_a_crowded_engine_gives_what_a_roomy_one_does(serve, seed):
         {"use_beam_search": True},
         {"bad_words": ["a", "bc"]},
         {"echo": True, "logprobs": 1},
+        {"guided_regex": "([d-f]xyz)+"},
     ]
     bodies = [
         {"model": "fake", "prompt": "Go on" * chance.randint(1, 4), "n": 2, "seed": 1}
