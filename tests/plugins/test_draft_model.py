@@ -116,7 +116,7 @@ def test_no_limit_of_either_model_changes_a_reply(pair, seed):
 def test_a_hybrid_drafts_for_a_hybrid_and_neither_reads_its_prompt_again(pair):
     hybrid = {"can_trim": False, "can_save": True, "batch_logits": 32}
     client = pair(ScriptedRunner(nearly, **hybrid), large=ScriptedRunner(**hybrid))
-    request = ASK | {"prompt": "Z" * 300, "prompt_lookup": False}
+    request = ASK | {"prompt": "Z" * 300, "prompt_lookup": False, "max_tokens": 150}
     quick, few = passes(client, **request)
     assert [it.fed.count(ord("Z")) for it in (client.large, client.small)] == [300, 300]
     plain, many = passes(client, **request, draft_model=False)

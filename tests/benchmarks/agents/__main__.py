@@ -28,10 +28,17 @@ from tests.support.shapes import head_for, make_predictable, save_shape
 OURS, DEFAULTS, TUNED = "gateway", "llama-server", "llama-server, tuned"
 # Qwen3.5-0.8B's layers. A wider MLP makes up for SmolLM2's smaller vocabulary.
 HYBRID = {
-    "hidden_size": 1024, "intermediate_size": 6144, "num_hidden_layers": 24, "head_dim": 256,
+    "hidden_size": 1024,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "head_dim": 256,
     "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
-    "num_attention_heads": 8, "linear_num_key_heads": 16, "linear_num_value_heads": 16,
-    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.02,
+    "num_attention_heads": 8,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "initializer_range": 0.02,
     "max_position_embeddings": 8192,
 }
 
