@@ -27,6 +27,8 @@ class Token:
     """False for a token that adds nothing to the text: a control token, or part of a stop."""
     part: str | None = None
     """The name of the aside or the alternative that it belongs to."""
+    notes: Mapping[str, Any] | None = field(default=None, kw_only=True, compare=False)
+    """What logits processors have said of it."""
 
 
 @dataclass(frozen=True, slots=True)

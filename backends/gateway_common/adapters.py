@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import ModelSettings, SettingError, StartupError
+from gateway_common.control_vectors import SCALED
 from gateway_common.sources import local_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -46,8 +47,8 @@ def naming_adapter(name: str) -> Iterator[None]:
 
 
 def peft_folder(source: str) -> Path:
-    if source.lower().endswith(".gguf"):
-        raise StartupError("only llama.cpp applies a GGUF adapter. Give its PEFT folder.")
+    if SCALED.fullmatch(source):
+        raise StartupError("only llama.cpp applies this GGUF adapter. Give a PEFT folder.")
     if not (folder := Path(os.path.expanduser(source))).is_dir():
         from gateway_common import hub  # Its HTTP client is slow to import.
 

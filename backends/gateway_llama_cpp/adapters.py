@@ -1,7 +1,6 @@
-"""Loads LoRA adapters. One of PEFT's is first written as a GGUF, which is quick and so not kept."""
+"""LoRA adapters and control vectors. PEFT's are written as a GGUF, which is quick and not kept."""
 
 import ctypes
-import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import closing
@@ -9,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp as llama
+import numpy as np
+from numpy.typing import NDArray
 
 from gateway import ModelSettings, StartupError
-from gateway_common import hub
 from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
+from gateway_common.control_vectors import read_gguf_adapter
 from gateway_llama_cpp.convert.checkpoint import FAMILIES
 from gateway_llama_cpp.model import LoadedModel
-from gateway_llama_cpp.native import metadata, owned
+from gateway_llama_cpp.native import metadata, owned, take_errors
 
 
 class Adapters:
@@ -23,11 +24,16 @@ class Adapters:
 
     def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
         self._handles: dict[str, Any] = {}
+        self._directions: dict[str, NDArray[np.float32]] = {}
         self.sources: list[Path] = []
+        self._shape = llama.llama_model_n_layer(model.handle), llama.llama_model_n_embd(model.handle)
         for name, source in settings.adapters.items():
             with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
-                if source.lower().endswith(".gguf"):
-                    self.sources.append(path := _ready_made(source))
+                if ready := read_gguf_adapter(source, *self._shape):
+                    self.sources.append(path := ready.path)
+                    if ready.directions is not None:
+                        self._directions[name] = ready.directions[1:]  # The first layer takes none.
+                        continue
                 else:
                     self.sources.append(peft := peft_folder(source))
                     layers = read_peft(peft, settings)
@@ -42,20 +48,19 @@ class Adapters:
 
     def activate(self, context: Any, name: str | None) -> None:
         if name != self.active:
-            chosen = [self._handles[name]] if name else []
+            chosen = [self._handles[name]] if name in self._handles else []
             handles: Any = (llama.llama_adapter_lora_p_ctypes * 1)(*chosen)
             scales: Any = (ctypes.c_float * 1)(1)
             llama.llama_set_adapters_lora(context, handles, len(chosen), scales)
+            if self._directions:
+                self._steer(context, self._directions.get(name or ""))
             self.active = name
 
-
-def _ready_made(source: str) -> Path:
-    repository, colon, name = source.partition(":")
-    if (path := Path(os.path.expanduser(source))).is_file():
-        return path
-    if not colon:
-        raise StartupError(f"there is no file {path}.")
-    return hub.fetch_file(repository, name, None)
+    def _steer(self, context: Any, directions: NDArray[np.float32] | None) -> None:
+        data: Any = None if directions is None else np.ctypeslib.as_ctypes(directions.ravel())
+        layers, width = self._shape
+        if llama.llama_set_adapter_cvec(context, data, len(data or ()), width, 1, layers - 1):
+            raise RuntimeError(f"llama.cpp cannot apply a control vector: {take_errors()}")
 
 
 def _write(layers: Mapping[str, Lora], model: LoadedModel, path: Path) -> None:

@@ -129,7 +129,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
 
 
 def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: Adapters) -> str:
-    files = stamps([checkpoint.folder, *lora.sources]), list(checkpoint.settings.adapters)
+    files = stamps([checkpoint.folder, *lora.sources]), checkpoint.settings.adapters
     rope = rope_of(model.config.get_text_config(decoder=True))  # `_settle_context` may change it.
     versions = torch.__version__, transformers.__version__
     return repr((versions, files, rope, type(runner).__name__, model.dtype, model.device))

@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -16,12 +16,10 @@ from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.pipeline.host import most_at_once
+from gateway.pipeline.routes import Routes
 from gateway.utils.concurrency import run_all
 from gateway.utils.validation import validate_request
 from gateway.workers.isolated import isolate_models
-
-if TYPE_CHECKING:
-    import httpx
 
 Json = dict[str, Any]
 
@@ -30,7 +28,7 @@ class BatchRequest(BaseModel, strict=True, extra="forbid"):
     custom_id: str
     method: Literal["POST"] = "POST"
     url: Literal[
-        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/decisions"
     ]
     body: Json
 
@@ -112,28 +110,22 @@ async def _run_all(
     pending: Iterator[tuple[Json, BatchRequest | None]],
     record: Callable[[Json], None],
 ) -> None:
-    import httpx
-
-    from gateway.api.app import create_app, with_middleware
-
     async def work() -> None:
         for result, request in pending:
-            record(result | await _answer(http, request) if request else result)
+            record(result | await _answer(routes, request) if request else result)
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     isolate_models(gateway)
-    app = with_middleware(create_app(gateway), gateway)
-    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-    async with gateway.serving(), httpx.AsyncClient(transport=transport) as http:
+    routes = Routes(gateway)
+    async with gateway.serving():
         await gateway.start()
         await run_all(work() for _ in range(most_at_once(gateway)))
 
 
-async def _answer(http: "httpx.AsyncClient", request: BatchRequest) -> Json:
-    url, headers = f"http://localhost{request.url}", {"content-type": "application/json"}
+async def _answer(routes: Routes, request: BatchRequest) -> Json:
     try:
-        reply = await http.post(url, content=to_json(request.body), headers=headers)
+        reply = await routes.post(request.url, request.body)
     finally:
         # A route answers its own cancellation with a 503, which must not count as a result.
         if (task := asyncio.current_task()) and task.cancelling():

@@ -16,7 +16,7 @@ from gateway.decoding.companions import Accompanied
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
 from gateway.decoding.penalties import TokenCounts
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reviewer
+from gateway.decoding.processors import Annotator, Finisher, LogitsProcessor, MaskProcessor, Reviewer
 from gateway.decoding.stages import apply_stages, in_order
 from gateway.decoding.token_list import TokenList
 from gateway.errors import GatewayError
@@ -176,17 +176,19 @@ class Branch:
         token = sample.token
         is_end = token in self._end_tokens
         report, self._rejected = self._describe(sample), None
+        report, verdict = self._consult(report) if self._processors else (report, None)
         if self.reopened:
             self.reopened = self.reopened[len(self._tokenizer.pieces[token]) :]
         self._ids, self._keys = self._ids.appended(token), self._keys.appended(token)
         self.ids = self._ids.array
         length = len(self.ids) - self.prompt_length
-        is_last = is_end or length == self._max_tokens
+        verdict = verdict if length >= self._min_tokens else None
+        is_last = is_end or length == self._max_tokens or verdict is not None
         met_stop = self._text.push(report, may_stop=length > self._min_tokens, is_last=is_last)
         if is_end or met_stop:
             self.finish_reason = "stop"
         elif is_last:
-            self.finish_reason = "length"
+            self.finish_reason = verdict or "length"
         else:
             self._counts.add(token)
             for processor in self._processors:
@@ -199,6 +201,16 @@ class Branch:
         reason = self.finish_reason
         self.deltas.append(replace(delta, finish_reason=reason) if reason else delta)
         return self.deltas[-1]
+
+    def _consult(self, token: Token) -> tuple[Token, str | None]:
+        """The token with the processors' notes, and why one of them would end the branch there."""
+        verdict = None
+        for each in self._processors:
+            if hasattr(each, "annotate") and (notes := cast("Annotator", each).annotate(token.id)):
+                token = replace(token, notes={**(token.notes or {}), **notes})
+            if hasattr(each, "finish_reason"):
+                verdict = verdict or cast("Finisher", each).finish_reason(token.id)
+        return token, verdict
 
     def _describe(self, sample: Sample) -> Token:
         report = describe(sample, self._tokenizer, hide=sample.token in self._end_tokens)

@@ -84,3 +84,19 @@ class Reopener(Protocol):
 
     def reopen_prompt(self, ids: Ids) -> int:
         """How many of the prompt's last tokens to take off. See `Branch.reopened`."""
+
+
+@runtime_checkable
+class Annotator(Protocol):
+    """A processor that has this method may send data along with a token, to its transform."""
+
+    def annotate(self, token: int) -> Mapping[str, Any] | None:
+        """For the `notes` of the token that is about to be appended."""
+
+
+@runtime_checkable
+class Finisher(Protocol):
+    """A processor that has this method may end a branch."""
+
+    def finish_reason(self, token: int) -> str | None:
+        """If the token that is about to be appended should be the last, why."""

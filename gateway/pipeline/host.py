@@ -15,6 +15,7 @@ from gateway.errors import GatewayError, RequestError
 from gateway.events import Delta
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
+from gateway.pipeline.routes import Routes
 from gateway.plugins.attribution import to_gateway_error
 from gateway.utils.concurrency import run_all
 
@@ -43,6 +44,7 @@ class Host:
         self._serving = AsyncExitStack()
         self._lock = threading.Lock()
         self._closed = False
+        self._routes: Routes | None = None
         self._process = os.getpid()
         with ExitStack() as stack:
             self._loop = asyncio.new_event_loop()
@@ -87,29 +89,29 @@ class Host:
                         results[at] += [it async for it in reply.events if isinstance(it, Delta)]
 
         async def work_together() -> None:
-            self._track()
             await run_all(work() for _ in range(most_at_once(self._gateway)))
 
-        running = self._submit(work_together)
-        try:
-            running.result()
-        except CancelledError:
-            raise _closed() from None
-        finally:
-            with suppress(RuntimeError):  # The loop has closed.
-                running.cancel()
+        self._run(work_together)
         return results
 
     def prepare(self, generation: Generation) -> Generation:
         async def prepared() -> Generation:
-            self._track()
             async with self._gateway.prepare(generation) as (result, _):
                 return result
 
-        try:
-            return self._submit(prepared).result()
-        except CancelledError:
-            raise _closed() from None
+        return self._run(prepared)
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        """The JSON that one of the server's routes answers with."""
+
+        async def answer() -> Any:
+            self._routes = self._routes or Routes(self._gateway)
+            if (reply := await self._routes.post(path, body)).is_success:
+                return reply.json()
+            error, kind = reply.json()["error"], RequestError if reply.is_client_error else GatewayError
+            raise kind(error["message"], param=error["param"], code=error["code"], status=reply.status_code)
+
+        return self._run(answer)
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A forked child has none of the threads.
@@ -123,6 +125,22 @@ class Host:
             self.close()
         else:
             threading.Thread(target=self.close).start()
+
+    def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """An exception such as Ctrl-C while it waits, or closing the host, cancels the work."""
+
+        async def tracked() -> T:
+            self._track()
+            return await work()
+
+        running = self._submit(tracked)
+        try:
+            return running.result()
+        except CancelledError:
+            raise _closed() from None
+        finally:
+            with suppress(RuntimeError):  # The loop has closed.
+                running.cancel()
 
     def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         if os.getpid() != self._process:

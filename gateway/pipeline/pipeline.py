@@ -114,6 +114,12 @@ class Pipeline:
         bodies = list(map(body, prompt)) if _is_list_of(str | list, prompt) else body(prompt)
         return self._run(CompletionRequest, bodies, config, stream)
 
+    def decide(self, input: Any, questions: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The answers of `/v1/decisions`."""
+        body = {"input": input, "questions": list(questions)}
+        _require_unicode(body, "input")
+        return list(self._host.post("/v1/decisions", body)["answers"])
+
     def close(self) -> None:
         self._host.close()
 

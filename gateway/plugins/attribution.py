@@ -3,12 +3,12 @@
 import logging
 import operator
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from traceback import walk_stack
 from types import FrameType
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from gateway.decoding.arrays import Bitmask, Floats, Ids
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.logits import Logits
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reopener, Reviewer
+from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reopener, Reviewer, Annotator, Finisher
 from gateway.decoding.search import Drafter, Search, Steps
 from gateway.decoding.stages import STAGES
 from gateway.errors import GatewayError
@@ -108,6 +108,19 @@ class AttributedProcessor(LogitsProcessor):
             own = self._processor
             count = operator.index(own.reopen_prompt(ids)) if isinstance(own, Reopener) else 0
             return min(max(count, 0), len(ids) - 1)
+
+    def annotate(self, token: int) -> Mapping[str, Any] | None:
+        # `isinstance` on a protocol would take 20 times as long, for every token.
+        if not hasattr(self._processor, "annotate"):
+            return None
+        with attribute_errors(self._owner):
+            return dict(cast("Annotator", self._processor).annotate(token) or {})
+
+    def finish_reason(self, token: int) -> str | None:
+        if not hasattr(self._processor, "finish_reason"):
+            return None
+        with attribute_errors(self._owner):
+            return cast("Finisher", self._processor).finish_reason(token)
 
     def advance(self, token: int) -> None:
         with attribute_errors(self._owner):

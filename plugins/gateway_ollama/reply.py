@@ -11,6 +11,8 @@ from pydantic_core import from_json
 from gateway import Delta, Event, Token, Usage
 from gateway_ollama.requests import ChatRequest, GenerateRequest, Json
 
+CUT_SHORT = ("length", "repetition")
+
 
 class ReplyWriter:
     def __init__(self, body: ChatRequest | GenerateRequest, arrived_at: float) -> None:
@@ -70,7 +72,7 @@ class ReplyWriter:
         total, decode = map(nanoseconds_since, (self._arrived_at, self._began_at))
         return {
             "done": True,
-            "done_reason": "length" if last.finish_reason == "length" else "stop",
+            "done_reason": "length" if last.finish_reason in CUT_SHORT else "stop",
             "total_duration": total,
             "load_duration": self._load_duration,
             "prompt_eval_count": self._usage.prompt_tokens,
@@ -85,7 +87,7 @@ def nanoseconds_since(moment: float) -> int:
 
 
 def _calls(whole: Delta) -> Iterator[Json]:
-    is_cut = whole.finish_reason == "length"
+    is_cut = whole.finish_reason in CUT_SHORT
     for call in whole.tool_calls:
         with suppress(ValueError):  # It was cut short, as `done_reason` says.
             arguments = from_json(call.arguments or ("" if is_cut else "{}"))

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gguf
 import peft
 import pytest
 import torch
@@ -16,6 +17,7 @@ from gateway_common.adapters import read_peft
 from gateway_llama_cpp import adapters as gguf_adapters
 from tests.support.checkpoints import byte_tokenizer, edit_json, save_checkpoint
 from tests.support.engines import standing_in
+from tests.support.gguf_files import finish
 from tests.support.reference import Reference
 from tests.support.server import BACKENDS, error_in, float32, running
 
@@ -173,3 +175,30 @@ def test_an_adapter_that_was_saved_with_its_name_in_each_key_is_read(toy, traine
     }
     save_file(named, file)
     assert repr(read_peft(file.parent, base)) == repr(read_peft(original, base))
+
+
+def control_vector(path, direction, layer=1):
+    writer = gguf.GGUFWriter(path, "controlvector")
+    writer.add_tensor(f"direction.{layer}", direction.numpy())
+    return finish(writer, path)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_control_vector_is_added_to_its_layer_with_its_scale(backend, tmp_path):
+    base = save_checkpoint(tmp_path / "base", byte_tokenizer(), num_hidden_layers=3)
+    file = control_vector(tmp_path / "a.gguf", direction := 3 * torch.randn(64))
+    model = float32(base, backend) | {"adapters": {"more": str(file), "less": f"{file}:-0.5"}}
+    asked, replies = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}, set()
+    with running({"models": {"base": model}}) as client:
+        for name, scale in {"more": 1, "base": 0, "less": -0.5}.items():
+            reference, shift = Reference(base), scale * direction
+            reference.model.model.layers[1].register_forward_hook(lambda *it, by=shift: it[2] + by)
+            ids = client.choice(model=name, prompt="Go", return_token_ids=True, **asked)["token_ids"]
+            assert ids == reference.greedy([*b"Go"], 8)
+            replies.add(tuple(ids))
+    assert len(replies) == 3
+    wide, deep = control_vector(tmp_path / "b.gguf", torch.ones(9)), control_vector(tmp_path / "c.gguf", direction, 3)
+    for source, words in (wide, "another base"), (deep, "another base"), (f"{file}:x", "no number"):
+        config = {"models": {"m": model | {"adapters": {"a": str(source)}}}}
+        with pytest.raises(StartupError, match=rf"adapters\.a: .*{words}"), running(config):
+            pass

@@ -32,6 +32,8 @@ READING = {
     "/api/embeddings": {"prompt": "Go"},
     "/api/show": {},
     "/api/pull": {},
+    "/v1/decisions": {"input": "Go", "questions": [{"type": "predicate", "instructions": "A?"}]},
+    "/v1/watermark/detect": {"text": "Go"},
     "/infill": {"input_prefix": "a", "input_suffix": "b"},
     "/v1/rerank": {"query": "a", "documents": ["b"]},
     "/v2/rerank": {"query": "a", "documents": ["b"]},

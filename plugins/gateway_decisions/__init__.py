@@ -1,0 +1,133 @@
+"""OpenAI's `/v1/decisions`: questions about one input, with a probability for every option."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gateway import (
+    Delta,
+    Endpoint,
+    Exchange,
+    Gateway,
+    Generation,
+    Message,
+    Model,
+    RequestError,
+    UnsupportedError,
+    Usage,
+    hookimpl,
+)
+from gateway_decisions.questions import Wording, answer_to, wordings_of
+from gateway_decisions.request import DecisionRequest, Json, parts_of
+from gateway_decisions.search import LOGPROBS, LONGEST_LEAD, LabelSearch, among_alternatives
+
+LABELS = "decisions.labels"
+MOST_AT_ONCE = 32
+# Remote servers give 20 alternatives, or 5.
+MOST_REMOTE, FEWEST_REMOTE = 20, 5
+
+
+class Decisions:
+    @hookimpl
+    def gateway_routes(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    @hookimpl
+    def gateway_endpoints(self) -> list[Endpoint[Any]]:
+        return [Endpoint("/v1/decisions", DecisionRequest, self._respond)]
+
+    @hookimpl
+    def gateway_prepare(self, generation: Generation) -> Generation | None:
+        if LABELS not in generation.fields or generation.renders_here:
+            return None
+        labels, most = generation.fields[LABELS]
+        if len(labels) > most:
+            raise RequestError(f"questions: this server scores {most} options at most.", param="questions")
+        sampling = generation.sampling.model_copy(update={"max_tokens": 1})
+        return replace(generation, logprobs=most, sampling=sampling)
+
+    @hookimpl
+    def gateway_search(self, generation: Generation, model: Model) -> LabelSearch | None:
+        if LABELS not in generation.fields or not generation.renders_here:
+            return None
+        return LabelSearch(generation.fields[LABELS][0], model.require_tokenizer("model"))
+
+    async def _respond(self, exchange: Exchange[DecisionRequest]) -> None:
+        with exchange.naming({"messages.*": "input", "top_logprobs": "questions"}):
+            await exchange.send(await Decider(exchange, self._gateway).decide())
+
+
+@dataclass
+class Decider:
+    exchange: Exchange[DecisionRequest]
+    gateway: Gateway
+    alternatives: int = MOST_REMOTE
+    model_name: str = ""
+    at_once: int = 1
+    usages: list[Usage] = field(default_factory=list)
+    logprobs: dict[tuple[int, Wording], list[float]] = field(default_factory=dict)
+
+    async def decide(self) -> Json:
+        questions = self.exchange.body.questions
+        wordings = await asyncio.to_thread(lambda: list(map(wordings_of, questions)))
+        first, *rest = ((at, each) for at, own in enumerate(wordings) for each in own)
+        # The first goes alone, so that any engine has cached the input before the others come.
+        try:
+            await self._ask(*first)
+        except UnsupportedError:
+            self.alternatives = FEWEST_REMOTE
+            await self._ask(*first)
+        waiting = iter(rest)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(self.at_once):
+                    group.create_task(self._ask_all(waiting))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        answers = [
+            answer_to(question, [self.logprobs[at, each] for each in wordings[at]])
+            for at, question in enumerate(questions)
+        ]
+        return {"model": self.model_name, "answers": answers, "usage": self._usage()}
+
+    async def _ask_all(self, waiting: Iterator[tuple[int, Wording]]) -> None:
+        for each in waiting:
+            await self._ask(*each)
+
+    async def _ask(self, at: int, wording: Wording) -> None:
+        async with self.gateway.generate(self._generation(at, wording)) as reply:
+            events = [event async for event in reply.events]
+        self.model_name = reply.model_name
+        self.at_once = min(MOST_AT_ONCE, max(reply.model.settings.max_requests // 2, 1))
+        self.usages += [each for each in events if isinstance(each, Usage)]
+        [whole] = Delta.join(each for each in events if isinstance(each, Delta))
+        found = whole.extra.get(LOGPROBS) or among_alternatives(wording.labels, whole.tokens)
+        self.logprobs[at, wording] = found
+
+    def _generation(self, at: int, wording: Wording) -> Generation:
+        body = self.exchange.body
+        *history, last = body.messages()
+        given = last["content"]
+        if given and isinstance(given[-1], dict):  # A hybrid model takes a checkpoint here.
+            given[-1] |= {"cache_control": {"type": "ephemeral"}}
+        asked = parts_of(body.questions[at].instructions, f"questions[{at}].instructions")
+        gap = [{"type": "text", "text": ""}] * bool(given)
+        content = [*given, *gap, *asked, {"type": "text", "text": wording.text}]
+        chat: Json = {"model": body.model, "messages": [*history, Message("user", content)], "n": 1}
+        chat |= {"max_tokens": LONGEST_LEAD + 8, "reasoning_effort": "none"}
+        generation = self.exchange.read_chat(chat | {"cache_salt": body.cache_salt})
+        fields = {**generation.fields, LABELS: (wording.labels, self.alternatives)}
+        return replace(generation, fields=fields, stream=False)
+
+    def _usage(self) -> Json:
+        read = sum(each.prompt_tokens for each in self.usages)
+        cached = sum(each.cached_tokens for each in self.usages)
+        written = sum(each.completion_tokens for each in self.usages)
+        return {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": read + written,
+        }
