@@ -6,5 +6,5 @@ models:
     backend: llama_cpp
     options:
       quantization: q8_0
-      gpu_layers: -1              # all of them
+      gpu_layers: auto            # as many as fit
       cache_tokens: 32768         # room for four full contexts

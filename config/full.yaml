@@ -65,7 +65,7 @@ models:
     options:
       quantization: f16
       threads: 2                  # default: the cores that the process may use
-      gpu_layers: -1              # all of them, where the build has Metal or CUDA; or auto
+      gpu_layers: auto            # as many as fit, where the build has Metal or CUDA; -1 is all
       tensor_split: []            # each GPU's share, such as [3, 1]
       kv_cache_type: f16
       mmproj:                     # the encoder for images; by default it is found

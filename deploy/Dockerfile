@@ -9,11 +9,14 @@ ARG EXTRAS=llama-cpp
 RUN apt-get update && apt-get install -y --no-install-recommends build-essential
 COPY . /source
 RUN python -m venv /opt/gateway \
-    && SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=/source/scripts/llama-only.cmake" \
+    && SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=/source/scripts/llama-only.cmake" \
     /opt/gateway/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
 FROM python:3.12-slim-bookworm
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
+ARG EXTRAS=llama-cpp
+# Triton, which torch uses on CUDA, compiles C as it runs.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libgomp1 $(case $EXTRAS in *torch*) echo gcc libc6-dev ;; esac) \
     && rm -r /var/lib/apt/lists/* \
     && useradd --create-home --home-dir /data gateway
 COPY --from=build /opt/gateway /opt/gateway

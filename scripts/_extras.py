@@ -7,7 +7,7 @@ from gateway.cli import parse_arguments
 from gateway.core import Core
 from gateway.settings.sources import Sources
 
-EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch"}
+EXTRAS = {"llama_cpp": "llama-cpp", "torch": "torch", "mlx": "mlx"}
 
 with redirect_stdout(sys.stderr):
     flags = parse_arguments(["serve", *sys.argv[1:]])

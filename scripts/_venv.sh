@@ -35,8 +35,13 @@ ensure_venv() {
             "$venv/bin/pip" cache remove llama_cpp_python >/dev/null 2>&1 || true
         fi
     fi
-    # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=on.
-    SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake" \
+    # CMAKE_ARGS stays free for the user, as in CMAKE_ARGS=-DGGML_CUDA=off.
+    local defines=CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama-only.cmake nvcc
+    nvcc=$(command -v nvcc /usr/local/cuda/bin/nvcc | head -1 || true)
+    if [ -n "$nvcc" ] && command -v nvidia-smi >/dev/null && [[ ${CMAKE_ARGS:-} != *GGML_CUDA* ]]; then
+        defines+=";GGML_CUDA=ON;CMAKE_CUDA_COMPILER=$nvcc"
+    fi
+    SKBUILD_CMAKE_DEFINE=$defines \
         "$venv/bin/pip" install --quiet --constraint "$constraints" \
         --editable "$root${extras:+[$extras]}" >&2
     for extra in core ${extras//,/ }; do

@@ -45,6 +45,7 @@ MODEL_PATHS = [
     "backends/test_folders.py",
     "backends/test_images.py",
     "backends/test_interchange.py",
+    "backends/test_mlx.py",
     "gateway/api/test_clients.py",
     "gateway/api/test_prompt_embeds.py",
     "gateway/pipeline",

@@ -10,6 +10,7 @@ from gateway_common.sources import weight_bytes
 USUAL_TOKENS = 16384
 FEWEST_TOKENS, STEP = 4096, 256
 MARGIN_BYTES = 2**30
+COPIES = 4  # Of a token, where a fork copies its state, and so does each step for a moment.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from gateway import ModelSettings, SettingError, StartupError
 
 CONFIG = "config.json"
 MODULES = "modules.json"
+TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
+SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
 WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin|.*\.gguf", re.IGNORECASE)
 
 

@@ -26,7 +26,10 @@ class Adapters:
         self._handles: dict[str, Any] = {}
         self._directions: dict[str, NDArray[np.float32]] = {}
         self.sources: list[Path] = []
-        self._shape = llama.llama_model_n_layer(model.handle), llama.llama_model_n_embd(model.handle)
+        self._shape = (
+            llama.llama_model_n_layer(model.handle),
+            llama.llama_model_n_embd(model.handle),
+        )
         for name, source in settings.adapters.items():
             with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
                 if ready := read_gguf_adapter(source, *self._shape):

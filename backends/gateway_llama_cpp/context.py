@@ -11,13 +11,13 @@ from gateway_common.cache_memory import FEWEST_TOKENS, Room
 from gateway_common.fingerprints import stamps
 from gateway_common.sizing import check_context, plan_capacity
 from gateway_llama_cpp import windows
+from gateway_llama_cpp.layer_sizes import LARGEST_PART
 from gateway_llama_cpp.memory import CacheShape, room_for_tokens, sequences_that_fit
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import metadata
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.ready_made import parts_of
 
-LARGEST_PART = 512  # llama.cpp runs a larger pass in parts of this size.
 # On a CPU, a token attends across all the cells in use, even those of other sequences.
 IDLE_TOKENS_ON_A_CPU = 16384
 

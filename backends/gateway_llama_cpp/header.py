@@ -1,34 +1,79 @@
 """What a GGUF holds, before it is loaded. The binding lacks these calls, and `gguf` is slow."""
 
 import ctypes
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 from llama_cpp._ggml import libggml
 
 from gateway_llama_cpp.ready_made import parts_of
 
 # llama.cpp aborts on a head that it has no graph for. These share the one that has been run.
 WITH_A_HEAD = ("qwen35", "qwen35moe", "qwen3next")
+STRING, ARRAY = 8, 9
+WHOLE_NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 7: "u1", 10: "u8", 11: "i8"}
 
 
 class Parameters(ctypes.Structure):
     _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
 
 
-def has_mtp_head(path: Path) -> bool:
-    libggml.gguf_init_from_file.restype = ctypes.c_void_p
-    libggml.gguf_get_tensor_name.restype = ctypes.c_char_p
-    names: list[bytes] = []
-    for number, part in enumerate(parts_of(path.name)):
-        handle = libggml.gguf_init_from_file(bytes(path.with_name(part)), Parameters(no_alloc=True))
-        if not (header := ctypes.c_void_p(handle)):
-            return False  # Loading it will say why.
-        try:
-            keys = (f"{each}.nextn_predict_layers".encode() for each in WITH_A_HEAD)
-            if not number and all(libggml.gguf_find_key(header, key) < 0 for key in keys):
-                return False
-            indexes = map(ctypes.c_int64, range(libggml.gguf_get_n_tensors(header)))
-            names += [libggml.gguf_get_tensor_name(header, index) for index in indexes]
-        finally:
-            libggml.gguf_free(header)
-    return sum(name.endswith(b".nextn.eh_proj.weight") for name in names) == 1
+@dataclass
+class Header:
+    """It is empty for a file that is damaged. Loading that will say why."""
+
+    architecture: str = ""
+    numbers: dict[str, list[int]] = field(default_factory=dict)
+    """The architecture's whole numbers, by their keys without its name. Most have one."""
+    tensor_bytes: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        header = cls()
+        libggml.gguf_init_from_file.restype = ctypes.c_void_p
+        for part in parts_of(path.name):
+            handle = libggml.gguf_init_from_file(bytes(path.with_name(part)), Parameters(True))
+            if not (file := ctypes.c_void_p(handle)):
+                return cls()
+            try:
+                header._read(file)
+            finally:
+                libggml.gguf_free(file)
+        return header
+
+    @property
+    def has_mtp_head(self) -> bool:
+        heads = sum(name.endswith(".nextn.eh_proj.weight") for name in self.tensor_bytes)
+        return (
+            self.architecture in WITH_A_HEAD and heads == self.number("nextn_predict_layers") == 1
+        )
+
+    def number(self, key: str, block: int = 0, default: int = 0) -> int:
+        values = self.numbers.get(key) or [default]
+        return values[min(block, len(values) - 1)]
+
+    def _read(self, file: ctypes.c_void_p) -> None:
+        def get(what: str, index: int, result: Any = ctypes.c_int) -> Any:
+            kind = ctypes.CFUNCTYPE(result, ctypes.c_void_p, ctypes.c_int64)
+            return kind((f"gguf_get_{what}", libggml))(file, index)
+
+        def text(what: str, index: int) -> str:
+            return str(get(what, index, ctypes.c_char_p).decode(errors="replace"))
+
+        at = libggml.gguf_find_key(file, b"general.architecture")
+        if at >= 0 and get("kv_type", at) == STRING:
+            self.architecture = text("val_str", at)
+        for at in range(libggml.gguf_get_n_kv(file)):
+            owner, _, key = text("key", at).partition(".")
+            is_array = get("kv_type", at) == ARRAY
+            dtype = WHOLE_NUMBERS.get(get("arr_type" if is_array else "kv_type", at))
+            if owner == self.architecture and dtype:
+                size = np.dtype(dtype).itemsize * (
+                    get("arr_n", at, ctypes.c_size_t) if is_array else 1
+                )
+                data = get("arr_data" if is_array else "val_data", at, ctypes.c_void_p)
+                self.numbers[key] = np.frombuffer(ctypes.string_at(data, size), dtype).tolist()
+        for at in range(libggml.gguf_get_n_tensors(file)):
+            self.tensor_bytes[text("tensor_name", at)] = get("tensor_size", at, ctypes.c_size_t)

@@ -10,10 +10,9 @@ from gateway import StartupError, memory_budget
 from gateway_common.cache_memory import CacheCost, Room, room_on_gpu, room_on_host
 from gateway_llama_cpp import devices
 from gateway_llama_cpp.model import LoadedModel, place
-from gateway_llama_cpp.mtp import UNDO_TOKENS
+from gateway_llama_cpp.offloading import FEWEST_SEQUENCES, UNDO_TOKENS
 from gateway_llama_cpp.states import PARTIAL, WHOLE, state_size
 
-FEWEST_SEQUENCES = 4
 ALWAYS_AFFORDABLE_BYTES = 2**28
 
 

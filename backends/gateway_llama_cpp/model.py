@@ -1,6 +1,5 @@
 """A GGUF file in memory, with all that must be freed along with it."""
 
-import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import llama_cpp as llama
 
 from gateway_common.cores import usable_cores
-from gateway_llama_cpp.header import has_mtp_head
+from gateway_llama_cpp.header import Header
 from gateway_llama_cpp.native import owned
 from gateway_llama_cpp.offloading import plan_offloading
 from gateway_llama_cpp.options import Options
@@ -30,14 +29,14 @@ class LoadedModel:
         self.path = path
         self.threads = options.threads or usable_cores()
         self._options = options
-        layers, shares = plan_offloading(path, context_length, options)
+        header = Header.of(path)
+        self._offloading = plan_offloading(header, context_length, options)
+        layers = self._offloading.layers
         self.is_on_gpu = layers != 0 and llama.llama_supports_gpu_offload()
         with ExitStack() as stack:
             settings = llama.llama_model_default_params()
-            settings.n_gpu_layers = layers
-            settings.load_mtp = self.has_head = options.mtp and has_mtp_head(path)
-            if shares:
-                settings.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*shares)
+            self._overrides = self._offloading.apply(settings)
+            settings.load_mtp = self.has_head = options.mtp and header.has_mtp_head
             loaded = llama.llama_model_load_from_file(bytes(path), settings)
             self.handle: llama.llama_model_p = stack.enter_context(
                 owned(loaded, llama.llama_model_free, f"llama.cpp cannot read {path}")
@@ -56,7 +55,8 @@ class LoadedModel:
     @property
     def footprint(self) -> dict[str, float]:
         size = llama.llama_model_size(self.handle)
-        return {"weight_bytes": size, "gpu_bytes": size * self.gpu_share * self.is_on_gpu}
+        on_gpu = (size - self._offloading.host_expert_bytes) * self.gpu_share * self.is_on_gpu
+        return {"weight_bytes": size, "gpu_bytes": on_gpu}
 
     def context_settings(self) -> llama.llama_context_params:
         settings: llama.llama_context_params = llama.llama_context_default_params()

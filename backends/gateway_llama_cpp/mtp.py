@@ -20,7 +20,6 @@ from gateway_llama_cpp.native import take_errors
 
 WINDOW, SLACK = 1024, 128
 MOST_SEQUENCES = 8
-UNDO_TOKENS = 3  # Each costs a copy of every sequence's recurrent state.
 
 
 @dataclass

@@ -1,66 +1,97 @@
-"""Which layers go to which GPU."""
+"""Which layers go to which GPU. The context is fitted afterwards, to the memory that they leave."""
 
-import re
-from collections import Counter
+import ctypes
+import shutil
+from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
+
+import llama_cpp as llama
+from llama_cpp._ggml import libggml
 
 from gateway import SettingError
 from gateway_common.cache_memory import USUAL_TOKENS
 from gateway_llama_cpp import devices
+from gateway_llama_cpp.header import Header
+from gateway_llama_cpp.layer_sizes import EXPERTS, layers_of
 from gateway_llama_cpp.native import logger
 from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.ready_made import parts_of
 
 MARGIN_BYTES = 2**30  # On each GPU, for the compute buffers. llama-server leaves the same.
+FEWEST_SEQUENCES = 4
+UNDO_TOKENS = 3  # With an MTP head. Each costs a copy of every sequence's recurrent state.
 
 
-def plan_offloading(
-    path: Path, context_length: int | None, options: Options
-) -> tuple[int, list[float]]:
-    """How many layers, or -1 for all, and each GPU's share of them."""
+class Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+@dataclass(frozen=True)
+class Offloading:
+    layers: int
+    """Counted from the output layer. -1 is all."""
+    shares: list[float]
+    host_experts: int = 0
+    """How many of the first blocks keep their experts on the host."""
+    host_expert_bytes: int = 0
+
+    def apply(self, settings: llama.llama_model_params) -> object:
+        """Keep the result for as long as the model lasts."""
+        settings.n_gpu_layers = self.layers
+        if self.shares:
+            settings.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*self.shares)
+        if not self.host_experts:
+            return None
+        libggml.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
+        pattern = rf"blk\.({'|'.join(map(str, range(self.host_experts)))})\.{EXPERTS}"
+        overrides = (Override * 2)(
+            Override(pattern.encode(), libggml.ggml_backend_cpu_buffer_type())
+        )
+        settings.tensor_buft_overrides = ctypes.addressof(overrides)  # type: ignore[assignment]
+        return overrides
+
+
+def plan_offloading(header: Header, context_length: int | None, options: Options) -> Offloading:
     free, shares = devices.free_memory(devices.GPUS), options.tensor_split
     if len(shares) > len(free):
         problem = f"it has {len(shares)} shares, and llama.cpp finds {len(free)} GPUs."
         raise SettingError(("options", "tensor_split"), problem)
+    if options.gpu_layers and not free and shutil.which("nvidia-smi"):
+        logger.warning(
+            "This build of llama.cpp cannot use the NVIDIA GPU. Install the CUDA toolkit, and run: "
+            "CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-deps --no-cache-dir "
+            "llama-cpp-python==%s",
+            llama.__version__,
+        )
     if options.gpu_layers != "auto":
-        return options.gpu_layers, shares
+        return Offloading(options.gpu_layers, shares)
     rooms = [max(each - MARGIN_BYTES, 0) for each in free]
     if not any(rooms):
-        return 0, shares
+        return Offloading(0, shares)
     shares = shares or list(map(float, rooms))
     # The GPU that fills first decides.
-    room = min(
-        own * sum(shares) / share for own, share in zip(rooms, shares, strict=False) if share
-    )
-    tokens = options.cache_tokens or max(context_length or 0, USUAL_TOKENS)
-    sizes = _layer_bytes(path, tokens, options.kv_cache_type or "f16")
-    layers = sum(total <= room for total in accumulate(reversed(sizes)))
-    logger.info("%d of %d layers fit on the GPU", layers, len(sizes))
-    return layers, shares
+    room = min(own * sum(shares) / it for own, it in zip(rooms, shares, strict=False) if it)
+    return _fitted(header, context_length, options, room, shares)
 
 
-def _layer_bytes(path: Path, tokens: int, cache_type: str) -> list[float]:
-    """Each block with its KV cache, and last the output layer, which llama.cpp offloads first."""
-    import gguf  # It would add to every start.
-
-    readers = [gguf.GGUFReader(path.with_name(part)) for part in parts_of(path.name)]
-    sizes = Counter[str]()
-    for tensor in (tensor for reader in readers for tensor in reader.tensors):
-        block = re.match(r"blk\.(\d+)\.", tensor.name)
-        sizes[block[1] if block else tensor.name] += tensor.n_bytes
-    fields = {name.partition(".")[2]: field for name, field in readers[0].fields.items()}
-
-    def by_block(name: str, usual: list[int]) -> list[int]:
-        value = fields[name].contents() if name in fields else usual
-        return value if isinstance(value, list) else [value] * len(usual)
-
-    blocks = fields["block_count"].contents()
-    heads = by_block("attention.head_count", [0] * blocks)
-    usual = [fields["embedding_length"].contents() // max(count, 1) for count in heads]
-    keys, values = (by_block(f"attention.{kind}_length", usual) for kind in ("key", "value"))
-    count, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[cache_type.upper()]]
-    widths = zip(by_block("attention.head_count_kv", heads), keys, values, strict=True)
-    caches = (tokens * own * (key + value) * size / count for own, key, value in widths)
-    output = sizes["output.weight"] or sizes["token_embd.weight"]
-    return [*(sizes[str(block)] + cache for block, cache in enumerate(caches)), output]
+def _fitted(
+    header: Header, context_length: int | None, options: Options, room: float, shares: list[float]
+) -> Offloading:
+    """A token needs few of the experts and all the rest, so the experts are the first to stay."""
+    usual = min(header.number("context_length") or USUAL_TOKENS, USUAL_TOKENS)
+    tokens = options.cache_tokens or max(context_length or usual, usual)
+    is_set = "max_sequences" in options.model_fields_set
+    sequences = options.max_sequences if is_set else FEWEST_SEQUENCES
+    states = sequences * (1 + UNDO_TOKENS * (options.mtp and header.has_mtp_head))
+    layers = layers_of(header, tokens, states, sequences, options.kv_cache_type or "f16")[::-1]
+    dense = list(accumulate(it.weights + it.cache for it in layers))
+    experts = list(accumulate(it.experts for it in layers))
+    if dense[-1] + experts[-1] <= room:
+        return Offloading(-1, shares)
+    count = sum(total <= room for total in dense)
+    # Several GPUs share out the layers by number, so theirs must be of one size.
+    spare = room - dense[-1] if sum(map(bool, shares)) == 1 else 0
+    fitting = [total for total in experts if total <= max(spare, 0)]
+    on_host = len(layers) - len(fitting)
+    kept = f", and {on_host} keep their experts in host memory" if on_host else ""
+    logger.info("%d of %d layers fit on the GPU%s", count, len(layers), kept)
+    return Offloading(count, shares, on_host, experts[-1] - fitting[-1])

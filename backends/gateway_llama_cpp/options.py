@@ -12,7 +12,7 @@ CacheType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 class Options(Sizes):
     quantization: Quantization | None = None
-    gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | Literal["auto"] = -1
+    gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | Literal["auto"] = "auto"
     tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
     kv_cache_type: CacheType | None = None
     flash_attention: bool | None = None

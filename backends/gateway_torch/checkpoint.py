@@ -10,11 +10,15 @@ from transformers import AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
-from gateway_common.sources import CONFIG, checkpoint_folder, local_path
+from gateway_common.sources import (
+    CONFIG,
+    SMALL_FILES,
+    TOKENIZER_FILES,
+    checkpoint_folder,
+    local_path,
+)
 from gateway_torch.options import Options
 
-TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
-SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
@@ -45,7 +49,11 @@ class Checkpoint:
         # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
         dtype = self.options.dtype
         dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
-        model, report = self.fetch(kind, config=config, dtype=dtype, output_loading_info=True)
+        # Straight onto a GPU: the host may lack the room, and transformers picks kernels by it.
+        place = {} if self.device.type == "cpu" else {"device_map": {"": self.device}}
+        model, report = self.fetch(
+            kind, config=config, dtype=dtype, output_loading_info=True, **place
+        )
         if missing := sorted(
             key for key in report["missing_keys"] if not key.startswith("pooler.")
         ):
@@ -53,7 +61,7 @@ class Checkpoint:
                 f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
                 f"{missing[0]}. It may not be a language model."
             )
-        return model.to(self.device).requires_grad_(False)
+        return model.requires_grad_(False)
 
 
 def find_checkpoint(settings: ModelSettings, options: Options, device: torch.device) -> Checkpoint:

@@ -16,12 +16,12 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from gateway import Capacity, Feed, Tokenizer
+from gateway_common.passes import decoding_together
 from gateway_torch.runner import TorchRunner
 from gateway_torch.stacking import can_stack, stack, unstack
 from gateway_torch.states import StateCodec
 
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-MOST_PADDING = 256  # In tokens, beyond doubling a sequence.
 
 
 class Pace(Enum):
@@ -88,21 +88,11 @@ class GeneralRunner(TorchRunner):
 
     def _logits(self, feeds: Sequence[Feed]) -> Tensor:
         rows: dict[int, list[Tensor]] = {}
-        for group in self._groups(feeds) if self._stacks else ():
+        for group in decoding_together(feeds) if self._stacks else ():
             for feed, row in zip(group, self._step_together(group), strict=True):
                 rows[feed.sequence] = [row[: feed.logits]]
         parts = (rows.get(feed.sequence) or self._advance(feed) for feed in feeds)
         return torch.cat([each for part in parts for each in part])
-
-    def _groups(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
-        """Of the feeds that decode one token. Those in a group have about the same length."""
-        groups: list[list[Feed]] = []
-        decoding = (it for it in feeds if it.position and len(it.tokens) == 1)
-        for feed in sorted(decoding, key=lambda it: it.position):
-            if not groups or feed.position > 2 * groups[-1][0].position + MOST_PADDING:
-                groups.append([])
-            groups[-1].append(feed)
-        return [group for group in groups if len(group) > 1]
 
     def _step_together(self, feeds: list[Feed]) -> Tensor:
         [name] = self._states[feeds[0].sequence]

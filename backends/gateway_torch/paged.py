@@ -22,11 +22,10 @@ from gateway_torch.attention import Terms
 from gateway_torch.groups import Visibility
 from gateway_torch.kv_cache import KvCache
 from gateway_torch.packed import PackedRunner
-from gateway_torch.paged_attention import paged_attention
+from gateway_torch.paged_attention import paged_attention, prefill_rows
 
 # The columns of a token's row. With the first four, it is also a tile of the kernel's.
 SEQUENCE, INDEX, COUNT, POSITION, TOKEN, BLOCK = range(6)
-PREFILL_ROWS = 64  # Of a tile: its tokens, times the heads that share a key head.
 # Keys are split until there are about as many programs as a GPU has multiprocessors.
 PROGRAMS, MOST_SPLITS = 128, 8
 
@@ -73,7 +72,8 @@ class PagedRunner(PackedRunner):
         self._padding[:, INDEX] = range(capacity.batch_logits)
         self._graph_rows = torch.tensor(self._padding, device=self._device)
         heads = model.config.get_text_config(decoder=True).num_attention_heads
-        self._tile = max(PREFILL_ROWS * min(it.shape[1] for it in like.layers) // heads, 1)
+        rows = prefill_rows(max(it.shape[-1] for it in like.layers) // 2)
+        self._tile = max(rows * min(it.shape[1] for it in like.layers) // heads, 1)
         self._graphs: dict[int, graphs.Step] = {}
         self._checked_windows: set[int | None] = set()
 

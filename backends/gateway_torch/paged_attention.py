@@ -61,6 +61,11 @@ def kernel(  # type: ignore[no-untyped-def]
     tl.store(log_totals + places, peak + tl.log(total), steps < count)
 
 
+def prefill_rows(width: int) -> int:
+    """Of a tile: its tokens, times the heads that share a key head. It must fit shared memory."""
+    return 64 if width <= 256 else 16
+
+
 def constants(heads: int, kv_heads: int, width: int, tile_tokens: int) -> dict[str, int]:
     def side(size: int) -> int:
         return max(1 << (size - 1).bit_length(), 16)  # What `tl.dot` needs.
@@ -71,7 +76,7 @@ def constants(heads: int, kv_heads: int, width: int, tile_tokens: int) -> dict[s
         "width": width,
         "tile_width": side(width),
         "tile_rows": side(tile_tokens * heads // kv_heads),
-        "tile_keys": 64 if width <= 128 else 32,
+        "tile_keys": 64 if width <= 128 else 32 if width <= 256 else 16,
     }
 
 

@@ -10,7 +10,14 @@ import transformers
 from transformers import DynamicCache
 
 from gateway import Capacity, Feed, SettingError, StartupError, Tokenizer
-from gateway_common.cache_memory import USUAL_TOKENS, CacheCost, Room, room_on_gpu, room_on_host
+from gateway_common.cache_memory import (
+    COPIES,
+    USUAL_TOKENS,
+    CacheCost,
+    Room,
+    room_on_gpu,
+    room_on_host,
+)
 from gateway_torch.attention import IMPLEMENTATION
 from gateway_torch.general import GeneralRunner, Pace
 from gateway_torch.kv_cache import KvCache, free_bytes, grown_to_fit
@@ -25,7 +32,6 @@ logger = logging.getLogger("gateway.torch")
 ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 PAGED_DEVICE = "cuda"
 LONG_TRIAL = 80  # More keys than the kernel takes at once.
-COPIES = 4  # On the general path, a fork copies its state, and so does each step for a moment.
 UNKNOWN_ROOM = Room(USUAL_TOKENS, "it is not known how much memory a token takes")
 
 

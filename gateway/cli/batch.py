@@ -28,7 +28,12 @@ class BatchRequest(BaseModel, strict=True, extra="forbid"):
     custom_id: str
     method: Literal["POST"] = "POST"
     url: Literal[
-        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/decisions"
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/embeddings",
+        "/v1/rerank",
+        "/v1/decisions",
     ]
     body: Json
 

@@ -16,7 +16,13 @@ from gateway.decoding.companions import Accompanied
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
 from gateway.decoding.penalties import TokenCounts
-from gateway.decoding.processors import Annotator, Finisher, LogitsProcessor, MaskProcessor, Reviewer
+from gateway.decoding.processors import (
+    Annotator,
+    Finisher,
+    LogitsProcessor,
+    MaskProcessor,
+    Reviewer,
+)
 from gateway.decoding.stages import apply_stages, in_order
 from gateway.decoding.token_list import TokenList
 from gateway.errors import GatewayError

@@ -108,8 +108,13 @@ class Host:
             self._routes = self._routes or Routes(self._gateway)
             if (reply := await self._routes.post(path, body)).is_success:
                 return reply.json()
-            error, kind = reply.json()["error"], RequestError if reply.is_client_error else GatewayError
-            raise kind(error["message"], param=error["param"], code=error["code"], status=reply.status_code)
+            error, kind = (
+                reply.json()["error"],
+                RequestError if reply.is_client_error else GatewayError,
+            )
+            raise kind(
+                error["message"], param=error["param"], code=error["code"], status=reply.status_code
+            )
 
         return self._run(answer)
 

@@ -24,4 +24,6 @@ class Routes:
 
         headers = {"content-type": "application/json"}
         async with httpx.AsyncClient(transport=self._transport) as http:
-            return await http.post(f"http://localhost{path}", content=to_json(body), headers=headers)
+            return await http.post(
+                f"http://localhost{path}", content=to_json(body), headers=headers
+            )

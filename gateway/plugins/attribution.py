@@ -17,7 +17,14 @@ from gateway.decoding.arrays import Bitmask, Floats, Ids
 from gateway.decoding.branch import Branch, CoreBranch
 from gateway.decoding.drafts import BatchDrafter, Draft
 from gateway.decoding.logits import Logits
-from gateway.decoding.processors import LogitsProcessor, MaskProcessor, Reopener, Reviewer, Annotator, Finisher
+from gateway.decoding.processors import (
+    Annotator,
+    Finisher,
+    LogitsProcessor,
+    MaskProcessor,
+    Reopener,
+    Reviewer,
+)
 from gateway.decoding.search import Drafter, Search, Steps
 from gateway.decoding.stages import STAGES
 from gateway.errors import GatewayError

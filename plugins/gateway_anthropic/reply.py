@@ -10,7 +10,12 @@ from gateway import Delta, GatewayError, Reply, Usage, pack_reasoning
 from gateway_anthropic.blocks import Json
 from gateway_anthropic.request import MessagesRequest
 
-STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal", "repetition": "max_tokens",}
+STOP_REASONS = {
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+    "repetition": "max_tokens",
+}
 # For each type of block: the type of its deltas, and their key.
 DELTAS = {
     "text": ("text_delta", "text"),

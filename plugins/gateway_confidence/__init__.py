@@ -109,7 +109,9 @@ def _without_note(token: Token) -> Token:
     return replace(token, notes={k: it for k, it in (token.notes or {}).items() if k != FIELD})
 
 
-def _values(whole: Delta, generation: Generation, tokenizer: Tokenizer) -> Iterator[tuple[str, Any]]:
+def _values(
+    whole: Delta, generation: Generation, tokenizer: Tokenizer
+) -> Iterator[tuple[str, Any]]:
     def piece(token: int) -> bytes:
         return b"\n" if token in tokenizer.end_tokens else tokenizer.pieces[token]
 
@@ -128,7 +130,9 @@ def _values(whole: Delta, generation: Generation, tokenizer: Tokenizer) -> Itera
         for leaf in leaves_of(text):
             if found := described(leaf, answer.value, base + leaf.start, leaf.literal):
                 yield leaf.pointer, found
-    schemas = {it.function.name: it.function.parameters for it in generation.fields.get("tools", ())}
+    schemas = {
+        it.function.name: it.function.parameters for it in generation.fields.get("tools", ())
+    }
     cursor = sum(len(piece(it.id)) for it in takewhile(lambda it: not it.part, whole.tokens))
     for call in whole.tool_calls:
         cursor = max(steps.text.find((call.name or "").encode(), cursor), cursor)

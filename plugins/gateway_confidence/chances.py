@@ -24,7 +24,9 @@ class Steps:
         self.text = b"".join(step.chosen for step in steps)
         self._starts = [0, *accumulate(len(step.chosen) for step in steps)]
 
-    def describe(self, start: int, own: bytes, options: Mapping[bytes, Any]) -> dict[str, Any] | None:
+    def describe(
+        self, start: int, own: bytes, options: Mapping[bytes, Any]
+    ) -> dict[str, Any] | None:
         """`own` is the spelling at `start`. None if the reply ended before the value did."""
         if not _is_whole(self.text[start : start + len(own) + 1], own):
             return None
@@ -47,7 +49,10 @@ class Steps:
         self, start: int, own: bytes, spellings: list[bytes]
     ) -> tuple[dict[bytes, float], dict[bytes, float]]:
         """What is each spelling's for sure, and what it shares with others that begin alike."""
-        shares, shared = defaultdict[bytes, float](float, {own: 1.0}), defaultdict[bytes, float](float)
+        shares, shared = (
+            defaultdict[bytes, float](float, {own: 1.0}),
+            defaultdict[bytes, float](float),
+        )
         for said, groups in reversed(list(self._groups(start, own, spellings))):
             if len(spellings) > 1:  # The rest lead to no option, or to a second spelling of one.
                 del groups[()]

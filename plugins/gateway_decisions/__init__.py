@@ -43,7 +43,9 @@ class Decisions:
             return None
         labels, most = generation.fields[LABELS]
         if len(labels) > most:
-            raise RequestError(f"questions: this server scores {most} options at most.", param="questions")
+            raise RequestError(
+                f"questions: this server scores {most} options at most.", param="questions"
+            )
         sampling = generation.sampling.model_copy(update={"max_tokens": 1})
         return replace(generation, logprobs=most, sampling=sampling)
 

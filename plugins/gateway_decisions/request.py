@@ -84,7 +84,9 @@ class Level(RequestObject):
 
 
 class Asked(RequestObject):
-    instructions: Annotated[str, Field(min_length=1)] | Annotated[list[InputPart], Field(min_length=1)]
+    instructions: (
+        Annotated[str, Field(min_length=1)] | Annotated[list[InputPart], Field(min_length=1)]
+    )
     name: Short | None = None
 
 
@@ -125,11 +127,15 @@ class DecisionRequest(BaseModel, strict=True):
 
     def messages(self) -> list[Message]:
         """The last is the user's, for a question to go on from."""
-        items = [Turn(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = (
+            [Turn(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
         messages: list[Message] = []
         for at, item in enumerate(items):
             if isinstance(item, Turn):
-                messages.append(Message(item.role, [*parts_of(item.content, f"input[{at}].content")]))
+                messages.append(
+                    Message(item.role, [*parts_of(item.content, f"input[{at}].content")])
+                )
             elif isinstance(item, Result):
                 parts = [*parts_of(item.output, f"input[{at}].output")]
                 messages.append(Message("tool", parts, tool_call_id=item.call_id))
@@ -137,7 +143,9 @@ class DecisionRequest(BaseModel, strict=True):
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append(Message("assistant"))
                 name = "__".join(filter(None, (item.namespace, item.name)))
-                arguments = item.arguments or json.dumps({"input": item.input} if item.input else {})
+                arguments = item.arguments or json.dumps(
+                    {"input": item.input} if item.input else {}
+                )
                 call = ToolCall(item.call_id, name, arguments).as_openai()
                 messages[-1].setdefault("tool_calls", []).append(call)
         is_users = bool(messages) and messages[-1]["role"] == "user"

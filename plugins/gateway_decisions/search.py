@@ -26,7 +26,8 @@ class LabelSearch:
             [logits] = yield [root := longer]
         # A tokenizer may give two spellings the same tokens, which must count once.
         spellings = [
-            {tuple(self.tokenizer.encode(it, control=False)) for it in label} for label in self.labels
+            {tuple(self.tokenizer.encode(it, control=False)) for it in label}
+            for label in self.labels
         ]
         spellings = [{it for it in own if len(it) == min(map(len, own))} for own in spellings]
         rows: dict[tuple[int, ...], tuple[Branch, Logits]] = {(): (root, logits)}

@@ -40,7 +40,9 @@ class LoopBreaker(MaskProcessor):
     def __init__(self, asked: Detection, generation: Generation, tokenizer: Tokenizer) -> None:
         sizes = np.arange(1, asked.max_pattern_size + 1)
         never = np.iinfo(np.int64).max
-        self._needed = np.where(sizes < asked.min_pattern_size, never, sizes * (asked.min_count - 1))
+        self._needed = np.where(
+            sizes < asked.min_pattern_size, never, sizes * (asked.min_count - 1)
+        )
         self._recent = np.full(len(sizes), -1)  # The latest first.
         # For each size, how many tokens in a row have equalled the one that far before them.
         self._runs = np.zeros(len(sizes), np.int64)

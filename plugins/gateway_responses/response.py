@@ -14,7 +14,11 @@ from gateway_responses.request import PACKED_REASONING, ResponseRequest
 from gateway_responses.tools import Toolbox
 
 SAMPLING = {"temperature", "top_p"}
-INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter", "repetition": "max_output_tokens",}
+INCOMPLETE = {
+    "length": "max_output_tokens",
+    "content_filter": "content_filter",
+    "repetition": "max_output_tokens",
+}
 # For each kind of item: the name of its text in the events.
 TEXTS = {
     "reasoning": "reasoning_text",

@@ -193,11 +193,16 @@ def test_a_control_vector_is_added_to_its_layer_with_its_scale(backend, tmp_path
         for name, scale in {"more": 1, "base": 0, "less": -0.5}.items():
             reference, shift = Reference(base), scale * direction
             reference.model.model.layers[1].register_forward_hook(lambda *it, by=shift: it[2] + by)
-            ids = client.choice(model=name, prompt="Go", return_token_ids=True, **asked)["token_ids"]
+            ids = client.choice(model=name, prompt="Go", return_token_ids=True, **asked)[
+                "token_ids"
+            ]
             assert ids == reference.greedy([*b"Go"], 8)
             replies.add(tuple(ids))
     assert len(replies) == 3
-    wide, deep = control_vector(tmp_path / "b.gguf", torch.ones(9)), control_vector(tmp_path / "c.gguf", direction, 3)
+    wide, deep = (
+        control_vector(tmp_path / "b.gguf", torch.ones(9)),
+        control_vector(tmp_path / "c.gguf", direction, 3),
+    )
     for source, words in (wide, "another base"), (deep, "another base"), (f"{file}:x", "no number"):
         config = {"models": {"m": model | {"adapters": {"a": str(source)}}}}
         with pytest.raises(StartupError, match=rf"adapters\.a: .*{words}"), running(config):

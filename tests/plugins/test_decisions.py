@@ -24,7 +24,9 @@ def choosing(*values):
 
 
 def decide(client, input, *questions):
-    reply = client.sdk.decisions.with_raw_response.create(model=client.model or "default", input=input, questions=questions)
+    reply = client.sdk.decisions.with_raw_response.create(
+        model=client.model or "default", input=input, questions=questions
+    )
     return Decision.model_validate_json(reply.text, strict=True)
 
 
@@ -40,12 +42,24 @@ def reading(tokens):
     return logits
 
 
-@pytest.mark.parametrize("shape", [{}, {"can_trim": False, "can_save": True}], ids=["plain", "hybrid"])
+@pytest.mark.parametrize(
+    "shape", [{}, {"can_trim": False, "can_save": True}], ids=["plain", "hybrid"]
+)
 def test_400_questions_and_255_options_that_begin_alike_read_the_input_once(serve, shape):
-    client = serve(ScriptedRunner(reading, batch_tokens=4096, batch_logits=64, sequences=64, tokens=2**15, **shape))
+    client = serve(
+        ScriptedRunner(
+            reading, batch_tokens=4096, batch_logits=64, sequences=64, tokens=2**15, **shape
+        )
+    )
     options = [f"item{n}" for n in range(255)]
-    levels = {"type": "score", "instructions": "How?", "levels": [{"label": it} for it in options[24:27]]}
-    decision = decide(client, "I want item25. " + "~" * 200, choosing(*options), levels, *[TRUE] * 398)
+    levels = {
+        "type": "score",
+        "instructions": "How?",
+        "levels": [{"label": it} for it in options[24:27]],
+    }
+    decision = decide(
+        client, "I want item25. " + "~" * 200, choosing(*options), levels, *[TRUE] * 398
+    )
     choice, score, *rest = decision.answers
     assert (choice.choice, choice.confidence) == ("item25", pytest.approx(1))
     assert [it.value for it in choice.probabilities] == options
@@ -63,20 +77,30 @@ def test_a_thinking_model_answers_without_thinking(serve):
 
 def test_the_input_may_be_a_conversation_with_calls_and_images(serve):
     client = serve(Seeing())
-    parts = [{"type": "input_image", "image_url": data_url(letters("a"))}, {"type": "input_json", "data": {"b": 1}}]
+    parts = [
+        {"type": "input_image", "image_url": data_url(letters("a"))},
+        {"type": "input_json", "data": {"b": 1}},
+    ]
     call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
     result = {"type": "function_call_output", "call_id": "1", "output": "seen"}
     decide(client, [*user(parts), call, result], TRUE)
-    assert re.search(r'\[aaa].*"b": 1.*look.*seen.*Is it late', client.runner.last_read(), re.DOTALL)
+    assert re.search(
+        r'\[aaa].*"b": 1.*look.*seen.*Is it late', client.runner.last_read(), re.DOTALL
+    )
 
 
 def test_probabilities_are_those_of_transformers_here_and_through_a_server(smol, reference):
     def chances(options, labels):
         lines = "".join(f"{letter}. {it}\n" for letter, it in zip("AB", options, strict=True))
         text = f"It barks.\n\nWhich?\n{lines}Answer with the letter."
-        ids = reference.tokenizer.apply_chat_template(user(text), add_generation_prompt=True, return_dict=False)
+        ids = reference.tokenizer.apply_chat_template(
+            user(text), add_generation_prompt=True, return_dict=False
+        )
         row = reference.model(torch.tensor([ids])).logits[0, -1].softmax(0)
-        weights = [sum(float(row[reference.tokenizer.encode(gap + it)[0]]) for gap in ("", " ")) for it in labels]
+        weights = [
+            sum(float(row[reference.tokenizer.encode(gap + it)[0]]) for gap in ("", " "))
+            for it in labels
+        ]
         return np.divide(weights, sum(weights))
 
     expected = (chances(["cat", "dog"], "AB") + chances(["dog", "cat"], "BA")) / 2

@@ -1,9 +1,11 @@
 """GGUF files: the converter's, and as other people's tools would have written them."""
 
+import re
 from functools import cache
 from types import SimpleNamespace
 
 import gguf
+import numpy as np
 import torch
 
 from gateway import ModelSettings
@@ -143,9 +145,7 @@ def copy_without(source, path, names):
     """The same file without those tensors."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
-    for key, field in reader.fields.items():
-        if key != "general.architecture" and not key.startswith("GGUF."):
-            writer.add_key_value(key, field.contents(), *field.types)
+    _copy_keys(reader, writer)
     for tensor in reader.tensors:
         if tensor.name not in names:
             writer.add_tensor(tensor.name, tensor.data)
@@ -153,3 +153,25 @@ def copy_without(source, path, names):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def with_experts(source, path, count=4):
+    """A Llama in float32 as a Mixtral, whose experts are copies of its MLP."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "llama")
+    _copy_keys(reader, writer)
+    writer.add_expert_count(count)
+    writer.add_expert_used_count(2)
+    for tensor in reader.tensors:
+        name = re.sub(r"(ffn_(gate|up|down))\.", r"\1_exps.", tensor.name)
+        writer.add_tensor(
+            name, tensor.data if name == tensor.name else np.stack([tensor.data] * count)
+        )
+        if "ffn_gate" in name:
+            writer.add_tensor(name.replace("exps", "inp"), tensor.data[:count])
+    return finish(writer, path)
+
+
+def _copy_keys(reader, writer):
+    for key, field in reader.fields.items():
+        if key != "general.architecture" and not key.startswith("GGUF."):
+            writer.add_key_value(key, field.contents(), *field.types)

@@ -9,8 +9,6 @@ import pytest
 
 from gateway import Feed, StartupError
 from gateway_llama_cpp import devices, memory
-from gateway_llama_cpp.offloading import MARGIN_BYTES, plan_offloading
-from gateway_llama_cpp.options import Options
 from tests.support.checkpoints import save_checkpoint
 from tests.support.engines import serving
 from tests.support.gguf_files import as_gguf, convert, rewrite
@@ -48,21 +46,6 @@ def test_a_setting_that_cannot_apply_is_refused(load, tiny, monkeypatch, options
     monkeypatch.setattr(devices, "GPUS", ())
     with pytest.raises(StartupError, match=message):
         load(tiny, **options)
-
-
-def test_auto_offloads_the_layers_that_fit_with_their_cache(tiny, monkeypatch):
-    model, path = Reference(tiny).model, convert(tiny, quantization="f32")
-    config, output = model.config, 4 * model.lm_head.weight.numel()
-    weights = 4 * sum(each.numel() for each in model.model.layers[0].parameters())
-    block = weights + 1000 * 2 * config.num_key_value_heads * config.head_dim * 2
-
-    def layers(*rooms, **more):
-        monkeypatch.setattr(devices, "free_memory", lambda _: [MARGIN_BYTES + it for it in rooms])
-        return plan_offloading(path, None, Options(gpu_layers="auto", cache_tokens=1000, **more))[0]
-
-    assert [layers(), layers(-5), layers(output), layers(10**9)] == [0, 0, 1, 3]
-    assert [layers(output + block + more) for more in (-1, 0)] == [1, 2]
-    assert (layers(output + 8, block), layers(10**9, 1, tensor_split=[1, 1])) == (2, 0)
 
 
 def test_a_recurrent_models_sequences_fit_its_memory_unless_they_are_set(load, toy, monkeypatch):

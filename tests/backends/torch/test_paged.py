@@ -104,19 +104,22 @@ COMPILING = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from gateway_torch.paged_attention import constants, kernel
+from gateway_torch.paged_attention import constants, kernel, prefill_rows
 
-for tile_tokens, has_softcap in ((1, False), (16, True)):
-    fixed = constants(32, 8, 128, tile_tokens) | {"has_softcap": has_softcap}
+for capability, width, is_prefill in ((90, 128, False), (90, 128, True), (89, 512, True)):
+    tile_tokens = prefill_rows(width) // 4 if is_prefill else 1
+    fixed = constants(32, 8, width, tile_tokens) | {"has_softcap": is_prefill}
     types = "*bf16 *bf16 *i32 *i64 *bf16 *fp32 fp32 fp32 i32 i32 i32".split()
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
-    source = ASTSource(kernel, signature, fixed)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": 2})
-    assert compiled.asm["cubin"] and compiled.metadata.shared < 99 * 1024  # As the least GPU has.
+    aligned = {(at,): [["tt.divisibility", 16]] for at in range(6)}  # As a launch finds them.
+    source = ASTSource(kernel, signature, fixed, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_stages": 2})
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared < 99 * 1024, (width, compiled.metadata.shared)  # An sm_89's.
 """
 
 
-def test_the_kernel_compiles_for_an_h100(tmp_path):
+def test_the_kernel_compiles_for_an_h100_and_with_wide_heads_for_a_small_gpu(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", COMPILING], env=env, check=True)
 

@@ -22,12 +22,18 @@ XML = template(
 def noise(tokens):
     """It depends on the text alone, as a trained model nearly does."""
     text = b"".join(TOKENIZER.pieces[it] for it in tokens)
-    return np.random.default_rng(zlib.crc32(text)).normal(0, 0.7, len(TOKENIZER.pieces)).astype(np.float32)
+    return (
+        np.random.default_rng(zlib.crc32(text))
+        .normal(0, 0.7, len(TOKENIZER.pieces))
+        .astype(np.float32)
+    )
 
 
 @pytest.fixture
 def client(serve):
-    return serve(ScriptedRunner(noise, tokenizer=TOKENIZER, sequences=64, batch_logits=64, batch_tokens=256))
+    return serve(
+        ScriptedRunner(noise, tokenizer=TOKENIZER, sequences=64, batch_logits=64, batch_tokens=256)
+    )
 
 
 def sampled(client, schema, rounds=4):
@@ -79,9 +85,14 @@ def test_it_is_the_same_streamed_and_comes_with_beams_but_not_for_a_cut_value(cl
 
 @pytest.mark.parametrize("source", [HERMES, XML], ids=["json", "xml"])
 def test_a_calls_arguments_have_it_in_any_format(serve, source):
-    client = serve(ScriptedRunner(noise, tokenizer=TOKENIZER, sequences=32, batch_logits=32), model={"chat_template": source})
+    client = serve(
+        ScriptedRunner(noise, tokenizer=TOKENIZER, sequences=32, batch_logits=32),
+        model={"chat_template": source},
+    )
     body = {"messages": user("Go"), "tools": [LAMP], "tool_choice": "required", "confidence": True}
-    choices = client.post(body | {"parallel_tool_calls": False, "n": 128, "seed": 1}).json()["choices"]
+    choices = client.post(body | {"parallel_tool_calls": False, "n": 128, "seed": 1}).json()[
+        "choices"
+    ]
     is_on, chances = [], []
     for choice in choices:
         is_on.append("on" in choice["message"]["tool_calls"][0]["function"]["arguments"])

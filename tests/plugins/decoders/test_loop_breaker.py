@@ -17,7 +17,11 @@ def first_loop(text, max_pattern_size, min_pattern_size, min_count):
     sizes = range(max(min_pattern_size, 1), max_pattern_size + 1)
     starts = (text[:end] for end in range(1, len(text) + 1))
     return next(
-        (it for it in starts if any(len(it) >= n and it.endswith(it[-n:] * min_count) for n in sizes)),
+        (
+            it
+            for it in starts
+            if any(len(it) >= n and it.endswith(it[-n:] * min_count) for n in sizes)
+        ),
         None,
     )
 
@@ -31,7 +35,10 @@ def test_a_reply_ends_where_its_first_loop_does(serve):
         whole = client.text(**body)
         [choice] = client.post(body | {"repetition_detection": asked}).json()["choices"]
         loop = first_loop(whole, **asked)
-        assert (choice["text"], choice["finish_reason"]) == (loop or whole, "repetition" if loop else "length")
+        assert (choice["text"], choice["finish_reason"]) == (
+            loop or whole,
+            "repetition" if loop else "length",
+        )
         reasons.add(choice["finish_reason"])
     assert len(reasons) == 2
 
@@ -54,7 +61,12 @@ def test_a_loop_in_the_thinking_closes_it_and_the_answer_follows(agent):
 
 
 @pytest.mark.parametrize(
-    "asked", [{"max_pattern_size": 4}, {"min_pattern_size": 2}, {"max_pattern_size": 10**6, "min_count": 2}]
+    "asked",
+    [{"max_pattern_size": 4}, {"min_pattern_size": 2}, {"max_pattern_size": 10**6, "min_count": 2}],
 )
 def test_bad_settings_are_named(serve, asked):
-    assert serve().error(prompt="a", repetition_detection=asked)["param"].startswith("repetition_detection")
+    assert (
+        serve()
+        .error(prompt="a", repetition_detection=asked)["param"]
+        .startswith("repetition_detection")
+    )

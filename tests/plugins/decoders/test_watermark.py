@@ -40,7 +40,9 @@ def test_the_tokens_keep_their_distribution(serve, monkeypatch):
     row = np.full(len(PIECES), -np.inf, np.float32)
     row[ord("a") : ord("z") + 1] = np.log(chances)
     client = serve(ScriptedRunner(lambda _: row), plugins=SECRET)
-    counts = Counter(client.text(**ASKED | {"max_tokens": 3000}, watermark=True, prompt_lookup=False))
+    counts = Counter(
+        client.text(**ASKED | {"max_tokens": 3000}, watermark=True, prompt_lookup=False)
+    )
     expected = 3000 * chances
     found = np.array([counts[chr(ord("a") + at)] for at in range(26)])
     assert ((found - expected) ** 2 / expected).sum() < 52.6  # Chi-squared's 99.9% for 25 degrees.
@@ -48,7 +50,10 @@ def test_the_tokens_keep_their_distribution(serve, monkeypatch):
 
 def test_p_values_of_unmarked_repetitive_texts_are_uniform():
     chance = np.random.default_rng(0)
-    found = [scheme.p_value(chance.bytes(16), chance.integers(3, size=90).tolist())[0] for _ in range(1000)]
+    found = [
+        scheme.p_value(chance.bytes(16), chance.integers(3, size=90).tolist())[0]
+        for _ in range(1000)
+    ]
     assert np.quantile(found, [0.05, 0.5, 0.95]) == pytest.approx([0.05, 0.5, 0.95], abs=0.04)
 
 

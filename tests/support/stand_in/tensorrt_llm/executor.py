@@ -150,6 +150,8 @@ class LLM:
         (beam_search if self.args.max_beam_width > 1 else sample_batch)(self, due)
         for request, _ in due:
             request.steps += 1
+            if self.args.cuda_graph_config:  # A replayed graph applies no adapter.
+                request.model = self.model
             if request.result.was_aborted:
                 for output in request.outputs:
                     output.finish_reason = "cancelled"

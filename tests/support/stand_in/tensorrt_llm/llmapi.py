@@ -19,6 +19,11 @@ class KvCacheConfig:
 
 
 @dataclass(kw_only=True, slots=True)
+class CudaGraphConfig:
+    enable_padding: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
 class TorchLlmArgs:
     revision: str | None = None
     tokenizer_revision: str | None = None
@@ -35,6 +40,7 @@ class TorchLlmArgs:
     guided_decoding_backend: str | None = None
     sampler_type: str = "auto"
     lora_config: object = None
+    cuda_graph_config: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
 
 
