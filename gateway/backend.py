@@ -51,6 +51,12 @@ class Capacity:
     this, `trim` can take back all but its first token. That spares a draft its checkpoint."""
     has_draft_head: bool = False
     """Whether it has `predict`."""
+    token_bytes: float = 0
+    """What the KV cache takes for a position and for a sequence. Only the metrics use these."""
+    sequence_bytes: float = 0
+
+    def bytes_for(self, tokens: int, sequences: int) -> int:
+        return int(tokens * self.token_bytes + sequences * self.sequence_bytes)
 
     @property
     def can_roll_back(self) -> bool:

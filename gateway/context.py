@@ -13,7 +13,7 @@ from gateway.settings.schema import ApiKey
 MOST_OMITTED, LONGEST_NAME = 64, 128
 
 
-@dataclass
+@dataclass(eq=False)
 class RequestContext:
     request_id: str
     key: ApiKey | None = None
@@ -30,6 +30,14 @@ class RequestContext:
     """What the client offered and the server left out, in order."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The client's names for fields that may be left out."""
+    ended_by: GatewayError | None = None
+    cancel: Callable[[], object] | None = None
+    """Stops the work on its reply."""
+
+    def end(self, error: GatewayError) -> None:
+        self.ended_by = error
+        if self.cancel:
+            self.cancel()
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

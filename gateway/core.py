@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
@@ -35,10 +35,10 @@ from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data, without_results_images
 from gateway.request.plan import Delegate
 from gateway.server import Gateway, Reply
-from gateway.settings.schema import Settings
+from gateway.settings.schema import ModelSettings, Settings
 
 SECONDS_BETWEEN_TRIES = 30
-Loader: TypeAlias = Callable[[], AbstractContextManager[tuple[str, Generator]]]
+Loader: TypeAlias = Callable[[HostedModel], AbstractContextManager[tuple[str, Generator]] | None]
 
 
 class Core(Gateway):
@@ -59,15 +59,39 @@ class Core(Gateway):
             if self.backends.setdefault(backend.name, backend) is not backend:
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
         self._prompt_cache = PromptCache(settings.prompt_cache)
-        self.plans = {
-            name: ModelPlan(name, model, self.backends, self.fields, self._prompt_cache)
-            for name, model in settings.models.items()
-        }
-        self.loaders: dict[str, Loader] = {name: plan.load for name, plan in self.plans.items()}
-        self.models = [HostedModel(name, model) for name, model in settings.models.items()]
-        self.registry = ModelRegistry(self.models, self.plugins, settings.server.api_keys)
+        self.models, self.plans = [], dict[str, ModelPlan]()
+        self.reconfigure(settings)
+        self.load_elsewhere: Loader = lambda _: None
+        """Gives None for a model that loads in this process."""
+        self.after_reload: list[Callable[[], Awaitable[None]]] = []
         self._loading = threading.RLock()  # transformers changes global state while it loads.
-        self._pool = Pool(self._open, settings.server.max_lazy_models)
+        self.pool = Pool(self._open, settings.server.max_lazy_models)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Applies all of the settings, or raises and applies none. It loads and unloads nothing."""
+        plans = {name: self._plan(name, model) for name, model in settings.models.items()}
+        settings = settings.model_copy(
+            update={"models": {n: it.settings for n, it in plans.items()}}
+        )
+        known = {model.name: model for model in self.models}
+        models = [known.get(name) or HostedModel(name, it.settings) for name, it in plans.items()]
+        with self.plugins.reconfiguring(self.settings.plugins, settings.plugins):
+            self.registry = ModelRegistry(models, settings, self.plugins)
+        for model in models:
+            model.settings = settings.models[model.name]
+        # Plugins hold the list, and loaded models hold the names.
+        self.settings, self.models[:] = settings, models
+        self.plans.clear()
+        self.plans.update(plans)
+
+    def _plan(self, name: str, settings: ModelSettings) -> ModelPlan:
+        if (old := self.plans.get(name)) and old.settings == settings:
+            return old
+        plan = ModelPlan(name, settings, self.backends, self.fields, self._prompt_cache)
+        for model in self.models:
+            if model.name == name and model.state == "loaded" and model.can_keep_for(settings):
+                plan.adopt(model.generator)
+        return plan
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -76,16 +100,16 @@ class Core(Gateway):
             for plugin, context in self.plugins.gather("gateway_lifespan", gateway=self):
                 with starting(plugin):
                     await stack.enter_async_context(context)
-            stack.push_async_callback(self._pool.close)
+            stack.push_async_callback(self.pool.close)
             yield
 
     async def start(self, only: HostedModel | None = None) -> None:
         """Loads the models that are not lazy. It fails only if no model is left to serve."""
         models = [only] if only else self.models
         loads = (self.load(model) for model in models if not model.settings.lazy)
-        self._pool.is_quiet = len(models) == 1
+        self.pool.is_quiet = len(models) == 1
         results = await asyncio.gather(*loads, return_exceptions=True)
-        self._pool.is_quiet = False
+        self.pool.is_quiet = False
         failures = [each.cause for each in results if isinstance(each, LoadError)]
         auxiliary = {name for model in models for name in self._default_auxiliary(model).values()}
         if (
@@ -100,18 +124,18 @@ class Core(Gateway):
         """A server that is not ready gets no request that would load a failed model again."""
         while True:
             await asyncio.sleep(SECONDS_BETWEEN_TRIES)
-            for model in self.models:
+            for model in list(self.models):
                 if model.state == "failed" and not model.settings.lazy:
                     with suppress(GatewayError):
                         await self.load(model)
 
-    async def load(self, model: HostedModel) -> None:
-        async with self._pool.using(model, uuid4().hex):
+    async def load(self, model: HostedModel, *, is_urgent: bool = False) -> None:
+        async with self.pool.using(model, uuid4().hex, is_urgent=is_urgent):
             pass
 
     async def unload(self, model: Model) -> None:
         assert isinstance(model, HostedModel)
-        await self._pool.unload(model, self.settings.server.drain_seconds)
+        await self.pool.unload(model, self.settings.server.drain_seconds)
 
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
@@ -173,7 +197,7 @@ class Core(Gateway):
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
         fields = self.fields.get(generation.dialect)
         hooks = HookCaller(model, self.plugins, fields, self.settings.limits)
-        return Attempt(generation, hooks, self._pool, self.plans[model.name].defaults)
+        return Attempt(generation, hooks, self.pool, self.plans[model.name].defaults)
 
     async def _choose(self, generation: Generation) -> Sequence[HostedModel]:
         if self.state == "draining":
@@ -185,7 +209,7 @@ class Core(Gateway):
         left = list(models)
         while left:
             left.remove(
-                model := min(left, key=lambda it: self._pool.would_wait_for_itself(it, request_id))
+                model := min(left, key=lambda it: self.pool.would_wait_for_itself(it, request_id))
             )
             yield model
 
@@ -205,7 +229,9 @@ class Core(Gateway):
     def _open(self, model: HostedModel) -> Iterator[None]:
         with ExitStack() as stack:
             with self._turn_to_load(model.name):
-                backend, generator = stack.enter_context(self.loaders[model.name]())
+                plan = self.plans[model.name]
+                model.loaded_with = plan.settings
+                backend, generator = stack.enter_context(self.load_elsewhere(model) or plan.load())
             auxiliary = AuxiliaryModels(model, self.plans.keys(), self.open_runner)
             stack.enter_context(model.running_on(backend, generator, auxiliary))
             stack.enter_context(closing(auxiliary))

@@ -135,6 +135,12 @@ class Usage:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
     """The tokens of a `prediction` that the reply lacks. `completion_tokens` leaves them out."""
+    cache_tier: str | None = field(default=None, compare=False)
+    """Where the cached tokens were: "kv_cache", "memory" or "disk". This and the rest are logged."""
+    queue_seconds: float = field(default=0, compare=False)
+    diverged_at_token: int | None = field(default=None, compare=False)
+    """Where the prompt left a cached conversation early, counted from 0."""
+    diverged_in_message: int | None = field(default=None, compare=False)
 
 
 Event: TypeAlias = Prompt | Delta | Vectors | Usage

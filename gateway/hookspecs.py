@@ -57,6 +57,11 @@ def gateway_lifespan(gateway: Gateway) -> AbstractAsyncContextManager[object] | 
 
 
 @hookspec
+def gateway_reload(settings: BaseModel) -> None:
+    """Take this plugin's own `Settings`, which have changed. Without it, they need a restart."""
+
+
+@hookspec
 def gateway_model_lifespan(model: Model) -> AbstractContextManager[object] | None:
     """Return a context that is entered when a model has loaded, and left before it unloads."""
 

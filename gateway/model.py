@@ -49,6 +49,10 @@ class Model(ABC):
         """Until it is unloaded, if no request comes. Infinite for one that stays."""
 
     @abstractmethod
+    def gauges(self) -> dict[str, int]:
+        """What it holds now, by the names of the metrics. Empty unless it is loaded."""
+
+    @abstractmethod
     def auxiliary(self, name: str) -> AuxiliaryModel:
         """One that an `AuxiliaryName` field names, in this generation or in the `defaults`."""
 

@@ -35,7 +35,12 @@ def open_context(
     while True:
         capacity = plan_capacity(options, wanted, room, trained=trained, on_gpu=model.is_on_gpu)
         capacity = _for_shape(capacity, shape, sequences, sees=sees)
-        capacity = replace(capacity, idle_tokens=None if model.is_on_gpu else IDLE_TOKENS_ON_A_CPU)
+        capacity = replace(
+            capacity,
+            idle_tokens=None if model.is_on_gpu else IDLE_TOKENS_ON_A_CPU,
+            token_bytes=shape.position_bytes,
+            sequence_bytes=shape.sequence_bytes,
+        )
         try:
             return capacity, *model.open_context(_settings(model, capacity, shape, sees=sees))
         except StartupError:

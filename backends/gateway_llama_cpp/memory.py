@@ -57,6 +57,11 @@ class CacheShape:
         return bool(self.window and not self.state_bytes)
 
     @property
+    def position_bytes(self) -> int:
+        """What each token of the cache's capacity takes."""
+        return self.token_bytes + (0 if self.has_ring else self.window_token_bytes)
+
+    @property
     def sequence_bytes(self) -> int:
         """What each sequence takes, whether or not it is in use."""
         states = self.state_bytes * (1 + self.undo_tokens)
@@ -79,7 +84,7 @@ def room_for_tokens(model: LoadedModel, shape: CacheShape, sequences: int, rows:
     """With passes of `rows` tokens, each of which has a mask as long as the cache."""
     is_flash = model.context_settings().flash_attn_type != llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
     scores = 0 if is_flash else 4 * llama.llama_model_n_head(model.handle)
-    cached = shape.token_bytes + (0 if shape.has_ring else shape.window_token_bytes)
+    cached = shape.position_bytes
     cost = CacheCost(cached and cached + rows * (6 + scores), sequences * shape.sequence_bytes)
     if not model.is_on_gpu:
         return room_on_host(cost)

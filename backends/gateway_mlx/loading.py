@@ -52,7 +52,13 @@ def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
         sizes = sizes.model_copy(update={"max_sequences": min(sizes.max_sequences, fitting)})
     room = room_on_host(CacheCost(COPIES * token_bytes, sizes.max_sequences * state_bytes))
     capacity = plan_capacity(sizes, settings.context_length, room, trained=trained, on_gpu=on_gpu)
-    runner.capacity = replace(capacity, can_trim=runner.can_trim, can_save=True)
+    runner.capacity = replace(
+        capacity,
+        can_trim=runner.can_trim,
+        can_save=True,
+        token_bytes=token_bytes,
+        sequence_bytes=state_bytes,
+    )
     runner.tolerance = TOLERANCES.get(kind, 1.5)
     runner.fingerprint = repr((mlx_lm.__version__, stamps([folder]), str(kind), on_gpu))
     footprint = {"weight_bytes": weights, "gpu_bytes": weights * on_gpu}

@@ -48,8 +48,9 @@ class Paths:
         trial = Trial(self._general(Pace.REREAD), torch.finfo(model.dtype).eps)
         width = trial.embedding_width()
 
-        def capacity(room: Room) -> Capacity:
-            return replace(plan(room), embedding_width=width)
+        def capacity(token_bytes: float = 0, copies: int = 1) -> Capacity:
+            room = self._room(copies * token_bytes) if token_bytes else UNKNOWN_ROOM
+            return replace(plan(room), embedding_width=width, token_bytes=token_bytes)
 
         # Token by token is how transformers itself generates, so that shows what rounding does.
         by_tokens = trial.error(self._general(Pace.TOKENS))
@@ -60,8 +61,7 @@ class Paths:
             own = model.config.get_text_config(decoder=True)._attn_implementation
             _set_attention(model, IMPLEMENTATION)
             if trial.error(tried := self._packed(ROOM)) < 2 * limit:
-                room = self._room(tried.cache.token_bytes)
-                return self._with_a_cache(capacity(room), tried.cache, 2 * limit)
+                return self._with_a_cache(capacity(tried.cache.token_bytes), tried.cache, 2 * limit)
             _set_attention(model, own)
         # transformers 4 gives some hybrids a wrong state after a short first feed.
         if has_state and not transformers.__version__.startswith("4."):
@@ -72,11 +72,13 @@ class Paths:
             if not trial.stacking_error(runner) < limit:
                 runner = self._general(pace)
             can_save = trial.saving_error(runner) < 2 * limit
-            room = self._room(COPIES * trial.token_bytes(runner)) if can_save else UNKNOWN_ROOM
-            runner.capacity = replace(capacity(room), can_trim=False, can_save=can_save)
+            planned = (
+                capacity(max(trial.token_bytes(runner), 1), COPIES) if can_save else capacity()
+            )
+            runner.capacity = replace(planned, can_trim=False, can_save=can_save)
             return runner
         if trial.error(self._general(Pace.REREAD)) < trial.gross:
-            return self._general(Pace.REREAD, capacity(UNKNOWN_ROOM))
+            return self._general(Pace.REREAD, capacity())
         raise StartupError("it is not a causal language model: its logits depend on later tokens.")
 
     def _room(self, token_bytes: float) -> Room:

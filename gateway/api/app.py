@@ -22,9 +22,10 @@ from gateway.core import Core
 from gateway.errors import StartupError
 from gateway.plugins.fields import ADVICE
 from gateway.plugins.manager import plugin_label
+from gateway.reload import Reloader
 
 
-def create_app(gateway: Core) -> FastAPI:
+def create_app(gateway: Core, reloader: Reloader | None = None) -> FastAPI:
     app = FastAPIOffline(
         title="Pluggable Gateway",
         version=version("pluggable-gateway"),
@@ -34,10 +35,10 @@ def create_app(gateway: Core) -> FastAPI:
     )
     app.state.error_bodies = []
     handle_errors(app)
-    for endpoint in reply.endpoints(gateway.settings.limits):
+    for endpoint in reply.endpoints(gateway):
         add_endpoint(app, gateway, endpoint, "The server")
     models.add_routes(app, gateway)
-    operations.add_routes(app, gateway)
+    operations.add_routes(app, gateway, reloader or Reloader(gateway, None))
     for plugin, endpoints in gateway.plugins.gather("gateway_endpoints"):
         for endpoint in endpoints:
             add_endpoint(app, gateway, endpoint, plugin_label(plugin))
@@ -52,8 +53,8 @@ def create_app(gateway: Core) -> FastAPI:
 def with_middleware(api: FastAPI, gateway: Core) -> ASGIApp:
     """Around the whole app, so that no route or middleware of a plugin's can come before them."""
     server = gateway.settings.server
-    app: ASGIApp = LimitBodySize(api, gateway.settings.limits)
-    app = RequireKey(app, gateway) if server.api_keys else RequireOwnOrigin(app, server)
+    app: ASGIApp = LimitBodySize(api, gateway)
+    app = RequireKey(app, gateway, without_keys=RequireOwnOrigin(app, server))
     app = FindDialect(app, api)
     if server.cors_origins:
         shown = ["x-request-id", "x-gateway-path", "x-gateway-omitted", "retry-after"]

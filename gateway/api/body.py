@@ -67,7 +67,6 @@ class BodyReader(Generic[ModelT]):
         self,
         model: type[ModelT],
         fields: PluginFields | None,
-        limits: Limits,
         unknown: Unknown = "refuse",
     ) -> None:
         owners = fields.owners if fields else {}
@@ -77,7 +76,6 @@ class BodyReader(Generic[ModelT]):
             )
         self._model = model
         self._fields = fields
-        self._limits = limits
         self._unknown = unknown
         self._known = model.model_fields.keys() | owners.keys() | BOOKKEEPING
         # Other bodies are a plugin's own, with their own meanings. A declared name is no alias.
@@ -88,7 +86,7 @@ class BodyReader(Generic[ModelT]):
     def takes(self, name: str) -> bool:
         return name in self._known or self._model.model_config.get("extra") == "allow"
 
-    def validate(self, data: dict[str, Any]) -> tuple[ModelT, dict[str, Any]]:
+    def validate(self, data: dict[str, Any], limits: Limits) -> tuple[ModelT, dict[str, Any]]:
         """The route's own fields, and the plugins'."""
         data, is_lenient = without_nulls(data), self._unknown != "refuse"
         data, aliased = resolve_aliases(data, self._aliases, is_lenient=is_lenient)
@@ -99,7 +97,7 @@ class BodyReader(Generic[ModelT]):
             if not self.takes(name):
                 self._check_unclaimed(name, data[name])
         if isinstance(messages := data.get("messages"), list):  # Each would become an object.
-            require_within(self._limits, "messages", len(messages), "messages")
+            require_within(limits, "messages", len(messages), "messages")
         body = validate_request(self._model, data, self._unknown)
         return body, self._fields.from_request(data, aliased, self._unknown) if self._fields else {}
 

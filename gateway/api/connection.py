@@ -27,16 +27,20 @@ class WhileConnected(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = Writer(send)
+        writer, context = Writer(send), current_request()
+        if context.ended_by:
+            raise context.ended_by
         responding = asyncio.create_task(self._respond(writer))
+        context.cancel = responding.cancel
         listening = asyncio.create_task(_cancel_on_disconnect(receive, responding))
         try:
             await responding
         except (Exception, asyncio.CancelledError) as raised:
             if not listening.done():
-                # With the client still there, only a server that is stopping cancels a request.
-                stopping = isinstance(raised, asyncio.CancelledError)
-                error = shutting_down() if stopping else to_gateway_error(raised, "The server")
+                if isinstance(raised, asyncio.CancelledError):
+                    error = context.ended_by or shutting_down()
+                else:
+                    error = to_gateway_error(raised, "The server")
                 if not writer.started:
                     raise error from None
                 try:
@@ -44,12 +48,13 @@ class WhileConnected(Response):
                 except TimeoutError:  # It has stopped reading, and must not keep its place.
                     return
             elif writer.started:
-                current_request().log_fields["error"] = "disconnected"
+                context.log_fields["error"] = "disconnected"
             else:
                 # Nobody will read it, but middleware insists on a response. 499 is nginx's code.
                 await writer.start(499, [])
         finally:
             listening.cancel()
+            context.cancel = None
         await writer.end()
 
 

@@ -27,25 +27,24 @@ JSON = "application/json"
 
 
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
-    limits = gateway.settings.limits
     unknown: Unknown = "omit" if endpoint.is_lenient else gateway.settings.server.unknown_fields
     if endpoint.dialect and endpoint.dialect not in gateway.fields:
         raise StartupError(
             f"{owner} must give {endpoint.path} the dialect chat or completions, or none."
         )
     declared = gateway.fields[endpoint.dialect] if endpoint.dialect else None
-    reader = BodyReader(endpoint.body, declared, limits, unknown)
+    reader = BodyReader(endpoint.body, declared, unknown)
     has_body = endpoint.method == "POST"
 
     async def create(request: Request) -> Response:
-        arrived_at = time.monotonic()
+        arrived_at, limits = time.monotonic(), gateway.settings.limits
         request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
         if has_body:
             _check_type(request, endpoint)
             async with _in_time(arrived_at, limits):
                 body, fields = await _read_body(request, reader, limits)
         else:
-            body, fields = reader.validate(_read_url(request))
+            body, fields = reader.validate(_read_url(request), limits)
         key = current_request().key
 
         async def respond(writer: Writer) -> None:
@@ -72,6 +71,9 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
             operation["parameters"] = _describe_url(endpoint)
         elif "requestBody" not in operation:
             operation["requestBody"] = _describe_body(reader.documented(), endpoint.path)
+            schema = operation["requestBody"]["content"][JSON]["schema"]
+            for name, plugin in declared.owners.items() if declared else ():
+                schema["properties"].get(name, {})["x-plugin"] = plugin
         return description
 
     app.openapi = describe  # type: ignore[method-assign]
@@ -89,7 +91,7 @@ async def _read_body(
     request: Request, reader: BodyReader[Any], limits: Limits
 ) -> tuple[Any, dict[str, Any]]:
     def read() -> tuple[Any, dict[str, Any]]:
-        return reader.validate(parse_body(raw, limits))
+        return reader.validate(parse_body(raw, limits), limits)
 
     raw = bytearray()  # Joining a large body at the end would hold up the event loop.
     async for block in request.stream():

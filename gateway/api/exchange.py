@@ -92,6 +92,6 @@ class HttpExchange(Exchange[ModelT]):
 
     def _read(self, kind: type[GenerationRequest], body: dict[str, Any]) -> Generation:
         settings, declared = self._gateway.settings, self._gateway.fields[kind.dialect]
-        request, fields = BodyReader(kind, declared, settings.limits, self._unknown).validate(body)
+        request, fields = BodyReader(kind, declared, self._unknown).validate(body, settings.limits)
         [generation] = request.generations(fields)
         return replace(generation, omits_hints=True) if self._unknown == "omit" else generation

@@ -1,24 +1,26 @@
-"""The routes for operators: liveness, readiness, and loading and unloading models."""
+"""The routes for operators: liveness, readiness, the models' states, and reloading."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import Depends, FastAPI
 
 from gateway.context import current_request
 from gateway.core import Core
-from gateway.errors import GatewayError
-from gateway.model import Model
+from gateway.errors import GatewayError, RequestError, StartupError
 from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
 from gateway.models.registry import may_use
+from gateway.reload import Reloader
 
 logger = logging.getLogger("gateway")
 
 
-def add_routes(app: FastAPI, gateway: Core) -> None:
+def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -36,6 +38,16 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
         gateway.require_admin()
 
     admin = [Depends(require_admin)]
+
+    @app.post("/admin/reload", dependencies=admin)
+    async def reload() -> dict[str, Any]:
+        if gateway.allowed_models() is not None:
+            message = "This needs an admin's key that has no `models`."
+            raise RequestError(message, code="admin_key_required", status=403)
+        try:
+            return asdict(await reloader.reload())
+        except StartupError as error:
+            raise RequestError(f"Nothing has changed. {error}", code="invalid_config") from None
 
     @app.get("/admin/models", dependencies=admin)
     async def model_states() -> dict[str, Any]:
@@ -84,10 +96,22 @@ async def _can_serve(model: HostedModel) -> bool:
         return False
 
 
-def _describe(model: Model) -> dict[str, Any]:
+def _describe(model: HostedModel) -> dict[str, Any]:
+    now = time.monotonic()
     return {
         "id": model.name,
         "state": model.state,
         "backend": model.backend,
         "requests": model.load,
+        "hit_rate": model.cached_tokens / model.prompt_tokens if model.prompt_tokens else None,
+        "gauges": model.gauges(),
+        "running": [
+            {
+                "id": it.request_id,
+                "key": it.key,
+                "seconds": round(now - it.began, 1),
+                "tokens": it.tokens,
+            }
+            for it in model.running
+        ],
     }

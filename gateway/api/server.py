@@ -5,8 +5,8 @@ import faulthandler
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,7 +18,9 @@ from gateway.api.app import create_app, with_middleware
 from gateway.api.protocol import Connection
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
+from gateway.reload import Reloader
 from gateway.settings.schema import ServerSettings
+from gateway.settings.sources import Sources
 from gateway.utils.concurrency import leave_threads_for_short_texts
 
 logger = logging.getLogger("gateway")
@@ -49,8 +51,12 @@ def bind(settings: ServerSettings) -> socket.socket:
 class Server(uvicorn.Server):
     """It listens while the models load and while they drain, so that /health answers throughout."""
 
-    def __init__(self, gateway: Core) -> None:
-        self.app = create_app(gateway)
+    def __init__(self, gateway: Core, read: Callable[[], Sources] | None = None) -> None:
+        """`read` gives the configuration as it is now, for a reload."""
+        self._reloader = Reloader(gateway, read)
+        self._reloads: set[asyncio.Task[None]] = set()
+        self._is_reload_due = False
+        self.app = create_app(gateway, self._reloader)
         router = self.app.router
         router.lifespan_context = partial(self._lifespan, router.lifespan_context)
         config = uvicorn.Config(
@@ -58,7 +64,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="on",
-            http=partial(Connection, limits=gateway.settings.limits),  # type: ignore[arg-type]
+            http=self._connect,  # type: ignore[arg-type]
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
@@ -95,7 +101,14 @@ class Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
                     connection.close_if_overdue(now)
+        if self._is_reload_due and self._gateway.state == "serving":
+            self._is_reload_due = False
+            self._reloads.add(task := asyncio.create_task(self._reload()))
+            task.add_done_callback(self._reloads.discard)
         return await super().on_tick(counter)
+
+    def handle_hangup(self, sig: int, frame: FrameType | None) -> None:
+        self._is_reload_due = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
@@ -116,6 +129,13 @@ class Server(uvicorn.Server):
         left = 0 if self.force_exit else deadline - time.monotonic()
         self.config.timeout_graceful_shutdown = max(left, 0)  # type: ignore[assignment]
         await super().shutdown(sockets)
+
+    def _connect(self, **arguments: Any) -> Connection:
+        return Connection(limits=self._gateway.settings.limits, **arguments)
+
+    async def _reload(self) -> None:
+        with suppress(StartupError):  # It is in the log.
+            await self._reloader.reload()
 
     @asynccontextmanager
     async def _lifespan(self, inner: Lifespan[Any], app: object) -> AsyncIterator[Any]:

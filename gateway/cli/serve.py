@@ -2,10 +2,12 @@
 
 import faulthandler
 import resource
+import signal
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext, suppress
 
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
+from gateway.settings.sources import Sources
 from gateway.utils.logs import log_as_json
 from gateway.workers.isolated import isolate_models
 from gateway.workers.ray_cluster import on_ray
@@ -44,8 +46,9 @@ def run(flags: Namespace) -> int:
         if settings.log_format == "json":
             log_as_json()
         isolate_models(gateway)
-        server = Server(gateway)
+        server = Server(gateway, lambda: Sources(vars(flags)))
         cluster = on_ray(gateway, settings.ray) if settings.ray else nullcontext()
+        signal.signal(signal.SIGHUP, server.handle_hangup)
         with bind(settings) as socket, cluster:
             server.serve_on(socket)
     return 0

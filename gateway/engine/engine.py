@@ -1,7 +1,9 @@
 """The engine as the layers above see it: a `Generator` that queues requests for its thread."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 from gateway.backend import Generator, Runner
@@ -9,14 +11,16 @@ from gateway.context import current_request
 from gateway.decoding.search import Decoding
 from gateway.engine.images import ImageEncoder
 from gateway.engine.inputs import InputProcessor
+from gateway.engine.request import Request
 from gateway.engine.speculation import predict
 from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Usage
-from gateway.generation import Generation
+from gateway.generation import Chat, Generation
 from gateway.images import Vision
 from gateway.prompt_cache.store import SnapshotStore
 from gateway.settings.schema import ModelSettings
+from gateway.text.positions import message_at
 from gateway.text.tokenizer import Tokenizer
 
 
@@ -47,7 +51,7 @@ class Engine(Generator):
         request.key = key.name if (key := current_request().key) else ""
         queue = self._worker.submit(request)
         try:
-            async with aclosing(_events(queue)) as events:
+            async with aclosing(self._events(queue, request)) as events:
                 yield events
         finally:
             self._worker.abort(request)
@@ -60,12 +64,20 @@ class Engine(Generator):
         if self._images:
             self._images.close()
 
+    async def _events(self, queue: OutputQueue, request: Request) -> AsyncGenerator[Event, None]:
+        while True:
+            for output in await queue.take():
+                if isinstance(output, GatewayError):
+                    raise output
+                if isinstance(output, Usage):
+                    yield await self._locating(output, request)
+                    return
+                yield output
 
-async def _events(queue: OutputQueue) -> AsyncGenerator[Event, None]:
-    while True:
-        for output in await queue.take():
-            if isinstance(output, GatewayError):
-                raise output
-            yield output
-            if isinstance(output, Usage):
-                return
+    async def _locating(self, usage: Usage, request: Request) -> Usage:
+        chat, at = request.generation.prompt, usage.diverged_at_token
+        if at is None or not isinstance(chat, Chat):
+            return usage
+        ids = request.prompt.keys.tolist()
+        message = await asyncio.to_thread(message_at, at, ids, chat, self.tokenizer)
+        return replace(usage, diverged_in_message=message)

@@ -73,6 +73,8 @@ class KVCacheManager:
         swaps, is_waiting = self.cache.swaps, False
         for slot in [it.slot for it in request.sequences if it.slot and it.slot in swaps]:
             is_waiting |= self.cache.swap_in(slot, pending)
+            if slot.restored_from and not request.is_decoding:
+                request.cache_tier = slot.restored_from
         if request.unplaced:
             self.place(request)
         return is_waiting

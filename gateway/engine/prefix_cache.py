@@ -12,7 +12,7 @@ from gateway.engine.prompt import PromptLogprobs
 from gateway.engine.slot_pool import SlotPool
 from gateway.engine.slots import Reuse, Slot
 from gateway.engine.swapping import SwapIn, Swapper
-from gateway.prompt_cache.snapshot import Snapshot, size_of, thinned
+from gateway.prompt_cache.snapshot import SHORTEST_PREFIX, Snapshot, size_of, thinned
 
 logger = logging.getLogger("gateway")
 
@@ -42,7 +42,7 @@ class PrefixCache(SlotPool):
         if current:
             self.release(current)
         slot = self._take(source, tokens, length) if source else self._allocate(scope)
-        slot.reuse = reuse
+        slot.reuse, slot.restored_from = reuse, None
         if self._reuse:
             slot.planned = self._checkpoints.plan(slot, len(tokens), shared)
         if self._swapper:
@@ -69,6 +69,8 @@ class PrefixCache(SlotPool):
         if not snapshot or not self._restore(slot, snapshot, tokens[: swap.length]):
             swapper.store.reject(swap.entry)
             self._look_for_snapshot(slot, tokens)
+        else:
+            slot.restored_from = swap.tier
         slot.planned = self._checkpoints.plan(slot, len(tokens), 0)
         return slot in self.swaps
 
@@ -79,6 +81,20 @@ class PrefixCache(SlotPool):
                 self._save(newest, others=[])
             self.release(newest)
         return newest is not None
+
+    @property
+    def count(self) -> int:
+        """Of the slots in use."""
+        return len(self._idle) + len(self._live)
+
+    def divergence(self, tokens: CacheKeys, scope: str) -> int | None:
+        """Where a prompt leaves the closest finished conversation, if that loses a long prefix."""
+        own = (slot for slot in self._idle.values() if slot.scope == scope)
+        found = (
+            (common_prefix(it.tokens, tokens), -min(it.reuse.lasting, it.length)) for it in own
+        )
+        shared, lasting = max(found, default=(0, 0))
+        return shared if shared < len(tokens) and shared + SHORTEST_PREFIX <= -lasting else None
 
     def recall(self, logprobs: PromptLogprobs, scope: str) -> None:
         """Adds what other prompts with the same beginning have found."""

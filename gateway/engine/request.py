@@ -1,5 +1,6 @@
 """A request inside the engine: its prefill, its search, and the sequences that they need."""
 
+import time
 from collections import abc
 from collections.abc import Generator
 from contextlib import closing, suppress
@@ -58,6 +59,9 @@ class Request:
         """By prompt, the sequences that have yet to find their start in the KV cache."""
         self.prompt_logprobs: PromptLogprobs | None = None
         self.tokens_fed = 0
+        self.arrived_at = self.started_at = time.monotonic()
+        self.cache_tier = "kv_cache"
+        self.diverged_at: int | None = None
         self.served_at = 0
         """The scheduler's clock when it was last in a batch."""
         self.speculation = speculation
@@ -143,7 +147,15 @@ class Request:
         else:
             for index in range(self.generation.sampling.n):
                 self._emit(Delta(index, finish_reason="length"))
-        usage = Usage(len(self.prompt.keys), self._completion_tokens, cached)
+        diverged_at = self.diverged_at  # A snapshot may have had more than the KV cache.
+        usage = Usage(
+            len(self.prompt.keys),
+            self._completion_tokens,
+            cached,
+            cache_tier=self.cache_tier,
+            queue_seconds=self.started_at - self.arrived_at,
+            diverged_at_token=diverged_at if cached <= (diverged_at or 0) else None,
+        )
         if drafts := self.speculation:
             drafts.finish()
             usage = replace(

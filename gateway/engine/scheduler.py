@@ -63,7 +63,14 @@ class Scheduler:
             self._order.reorder()
 
     def gauges(self) -> dict[str, int]:
+        capacity, saved = self._capacity, self._swapper.store.gauges() if self._swapper else {}
+        sizes = {
+            "cache_bytes": capacity.bytes_for(self._cache.used, self._cache.count),
+            "cache_capacity_bytes": capacity.bytes_for(capacity.tokens, capacity.sequences),
+        }
         return {
+            **(sizes if sizes["cache_capacity_bytes"] else {}),
+            **saved,
             "running": len(self._running),
             "waiting": max(len(self._order) - len(self._running), 0),
             "cache_tokens": self._cache.used,
@@ -199,6 +206,9 @@ class Scheduler:
     def _start(self, request: Request) -> None:
         self._running[request] = None
         request.served_at = self._clock
+        if not request.tokens_fed and request.diverged_at is None:
+            scope = request.generation.cache_scope
+            request.diverged_at = self._cache.divergence(request.prompt.keys, scope)
         self._manager.place(request)
 
     def _stop(self, request: Request) -> None:
@@ -221,6 +231,9 @@ class Scheduler:
                 self._cache.checkpoint(chunk.slot, len(chunk.feed.tokens))
         self._cache.make_room(size)
         is_decode = size <= self._widest and all(each.is_decoding for each in requests)
+        for request in () if is_decode else requests:
+            if not request.tokens_fed:
+                request.started_at = time.monotonic()
         began = self._runner.clock()
         for chunk in () if self._capacity.can_trim else batch:
             self._prepare_to_undo(chunk, is_alone=len(batch) == len(chunk.request.sequences) == 1)

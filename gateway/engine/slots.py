@@ -42,6 +42,8 @@ class Slot:
     """From before the drafts that it was last fed, where it cannot trim."""
     undoable: int = 0
     """How many tokens of the last pass the runner can take back by itself."""
+    restored_from: str | None = None
+    """The tier of the snapshot that its present prompt began with."""
     is_saved: bool = False
     """Set while it is idle, if losing it would lose nothing."""
 

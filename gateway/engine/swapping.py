@@ -32,6 +32,10 @@ class SwapIn:
     deadline: float = 0
 
     @property
+    def tier(self) -> str:
+        return "disk" if isinstance(self.entry, SnapshotFile) else "memory"
+
+    @property
     def is_waiting(self) -> bool:
         return bool(self.fetched and not self.fetched.done() and time.monotonic() < self.deadline)
 

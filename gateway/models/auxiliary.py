@@ -32,7 +32,7 @@ class AuxiliaryModels:
         names: Set[str],
         open_runner: Callable[[str], AbstractContextManager[Runner | None]],
     ) -> None:
-        self._owner, self._names, self._open_runner = owner, names - {owner.name}, open_runner
+        self._owner, self._names, self._open_runner = owner, names, open_runner
         self._copies: dict[str, Copy] = {}
         self._chosen: list[str] = []  # Those that are not in the defaults, least recent first.
         self._problems: dict[str, str] = {}
@@ -42,6 +42,11 @@ class AuxiliaryModels:
 
     def __getitem__(self, name: str) -> CompanionModel:
         return self._copies[name].model
+
+    @property
+    def tried(self) -> set[str]:
+        """The names of those that are loaded, or have failed to."""
+        return {*self._copies, *self._problems}
 
     def load_default(self, field: str, name: str) -> None:
         if name not in self._copies and (problem := self._problem_with(name) or self._open(name)):
@@ -72,7 +77,8 @@ class AuxiliaryModels:
                 stack.enter_context(copy.resources)
 
     def _problem_with(self, name: str) -> str | None:
-        return self._problems.get(name) if name in self._names else "is no other model's name"
+        is_another = name in self._names and name != self._owner.name
+        return self._problems.get(name) if is_another else "is no other model's name"
 
     def _load(self, name: str) -> str | None:
         """Returns what is wrong with it. That is kept, so that no request makes it load again."""

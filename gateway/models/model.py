@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gateway.backend import Generator
@@ -18,6 +18,19 @@ from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.lifecycle import Lifecycle
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
+
+# The settings that are read for each request, and so need no new load.
+READ_LIVE = {"aliases", "defaults", "max_requests"}
+
+
+@dataclass(eq=False)
+class Running:
+    """A generation that is waiting or under way."""
+
+    request_id: str
+    key: str | None
+    began: float = field(default_factory=time.monotonic)
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,10 @@ class Loaded:
 class HostedModel(Model):
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name, self.settings, self.backend = name, settings, settings.backend
+        self.loaded_with = settings
+        """The backend has this very object, also after a reload."""
+        self.running: list[Running] = []
+        self.prompt_tokens = self.cached_tokens = 0
         self.lifecycle = Lifecycle()
         """That of its present time in memory, or else of its last."""
         self._loaded: Loaded | None = None
@@ -70,6 +87,18 @@ class HostedModel(Model):
     def seconds_left(self) -> float:
         idle = 0 if self.lifecycle.users else time.monotonic() - self.lifecycle.used_at
         return (self.settings.idle_seconds or math.inf) - idle
+
+    def can_keep_for(self, settings: ModelSettings) -> bool:
+        return all(
+            it == getattr(self.loaded_with, name) for name, it in settings if name not in READ_LIVE
+        )
+
+    def gauges(self) -> dict[str, int]:
+        if self.state != "loaded":
+            return {}
+        weights = self.generator.architecture.get("weight_bytes")
+        known = {"weight_bytes": weights, "context_length": self.context_length}
+        return {name: int(it) for name, it in known.items() if it} | dict(self.generator.gauges())
 
     def auxiliary(self, name: str) -> AuxiliaryModel:
         return self.loaded.auxiliary[name]

@@ -43,11 +43,15 @@ class ModelPlan:
                     store = stack.enter_context(opening)
                 with self._naming_errors():
                     loaded = stack.enter_context(closing(Engine(loaded, self.settings, store)))
-            if loaded.tokenizer:
-                self.defaults.check_against(loaded.tokenizer)
-            is_wanted = self.settings.model_defaults
-            self.defaults.adopt(self._name, loaded.sampling_defaults, is_wanted=is_wanted)
+            self.adopt(loaded)
             yield backend, loaded
+
+    def adopt(self, loaded: Generator) -> None:
+        """Checks the `defaults` against the loaded model, and takes its own sampling settings."""
+        if loaded.tokenizer:
+            self.defaults.check_against(loaded.tokenizer)
+        is_wanted = self.settings.model_defaults
+        self.defaults.adopt(self._name, loaded.sampling_defaults, is_wanted=is_wanted)
 
     @contextmanager
     def open(self) -> Iterator[tuple[str, Runner | Generator]]:

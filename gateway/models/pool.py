@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
 
 from gateway.engine.watchdog import SlowStep, find_slow_step
@@ -43,6 +43,7 @@ class Pool:
         self._open = open
         self._max_lazy = max_lazy or math.inf
         self._tasks: dict[HostedModel, asyncio.Task[None]] = {}
+        self._holds: dict[HostedModel, asyncio.Event] = {}
         # transformers changes global state while it loads.
         self._one_at_a_time = asyncio.Lock()
         self._queue_for_room = asyncio.Lock()
@@ -57,13 +58,19 @@ class Pool:
         return self._max_lazy < math.inf and model.settings.lazy and any(others)
 
     @asynccontextmanager
-    async def using(self, model: HostedModel, request_id: str) -> AsyncIterator[Lease]:
+    async def using(
+        self, model: HostedModel, request_id: str, *, is_urgent: bool = False
+    ) -> AsyncIterator[Lease]:
+        """An urgent use does not wait while the model is `holding` its requests."""
         # A batch's later prompts must not wait for an unload that its earlier ones are holding up.
-        while model in self._tasks and (life := model.lifecycle).leave_by:
-            if request_id in life.users:
+        while request_id not in (life := model.lifecycle).users:
+            if not is_urgent and (hold := self._holds.get(model)):
+                await hold.wait()
+            elif model in self._tasks and life.leave_by:
+                model.require_working()
+                await life.released.wait()
+            else:
                 break
-            model.require_working()
-            await life.released.wait()
         model.require_working()
         if self.would_wait_for_itself(model, request_id):
             message = "A batch may use only one of the models under server.max_lazy_models."
@@ -75,6 +82,15 @@ class Pool:
             if not life.has_loaded:
                 raise LoadError(model, life.cause) if life.cause else shutting_down()
             yield lease
+
+    @contextmanager
+    def holding(self, model: HostedModel) -> Iterator[None]:
+        """New requests for the model wait until this ends."""
+        self._holds[model] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._holds.pop(model).set()
 
     async def unload(self, model: HostedModel, seconds: float) -> None:
         if model in self._tasks:
@@ -143,10 +159,10 @@ class Pool:
         while True:
             await asyncio.sleep(min(usual / 4, 0.5))
             is_leaving = self._closed or model.lifecycle.phase == "unloading"
-            step = find_slow_step(model.settings, LEAVING_SECONDS) if is_leaving else None
+            step = find_slow_step(model.loaded_with, LEAVING_SECONDS) if is_leaving else None
             if step and (self._closed or step.plugin):
                 return step
-            if step := find_slow_step(model.settings, usual):
+            if step := find_slow_step(model.loaded_with, usual):
                 return step
 
     async def _make_room(self) -> None:

@@ -6,7 +6,7 @@ from gateway.errors import RequestError, SettingError, suggest
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
 from gateway.plugins.manager import Plugins
-from gateway.settings.schema import ApiKey
+from gateway.settings.schema import ApiKey, Settings
 
 
 def may_use(key: ApiKey | None, name: str) -> bool:
@@ -14,22 +14,21 @@ def may_use(key: ApiKey | None, name: str) -> bool:
 
 
 class ModelRegistry:
-    def __init__(
-        self, models: Sequence[HostedModel], plugins: Plugins, keys: Sequence[ApiKey]
-    ) -> None:
+    def __init__(self, models: Sequence[HostedModel], settings: Settings, plugins: Plugins) -> None:
+        """The models may not have these settings yet."""
         self._models = models
         self._plugins = plugins
         configured = [model.name for model in models]
         added = plugins.gather("gateway_model_names", configured=configured)
         self.added = {name: plugin for plugin, names in added for name in names}
         """The names that plugins answer to, each with its plugin."""
-        self._bases = {name: model for model in models for name in model.settings.adapters}
-        for model in models:
-            for alias in self.added.keys() & {*model.settings.aliases, *model.settings.adapters}:
+        self._bases = {name: it for it in models for name in settings.models[it.name].adapters}
+        for name, model in settings.models.items():
+            for alias in self.added.keys() & {*model.aliases, *model.adapters}:
                 problem = f"the plugin '{self.added[alias]}' answers to '{alias}' already."
-                raise SettingError(("models", model.name, "aliases"), problem)
+                raise SettingError(("models", name, "aliases"), problem)
         self._names = [*configured, *self._bases, *self.added]
-        for index, key in enumerate(keys):
+        for index, key in enumerate(settings.server.api_keys):
             for name in set(key.models or ()).difference(self._names):
                 problem = f"there is no model '{name}'. {suggest(name, self._names)}"
                 raise SettingError(("server", "api_keys", index, "models"), problem)

@@ -184,8 +184,8 @@ class Pipeline:
 def read_generation(
     gateway: Core, kind: type[GenerationRequest], given: dict[str, Any]
 ) -> Generation:
-    reader = BodyReader(kind, gateway.fields[kind.dialect], gateway.settings.limits)
-    body, fields = reader.validate(given)
+    reader = BodyReader(kind, gateway.fields[kind.dialect])
+    body, fields = reader.validate(given, gateway.settings.limits)
     for name in given.keys() & {"prompt", "messages"}:
         _require_unicode(given[name], name)
     generation, *others = body.generations(fields, max_tokens=None)

@@ -5,9 +5,9 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pluggy
 from pydantic import BaseModel
@@ -18,6 +18,7 @@ from gateway.plugins.attribution import attribute_errors
 from gateway.plugins.discovery import Found, discover
 from gateway.settings.section import Section, validate_section
 
+Sections: TypeAlias = Mapping[str, bool | dict[str, Any]]
 DIALECTS = ("chat", "completions")
 HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
 
@@ -28,9 +29,7 @@ class Plugins:
     A class with a pydantic model as its `Settings` is passed its YAML section, validated.
     """
 
-    def __init__(
-        self, sections: Mapping[str, bool | dict[str, Any]], extra: Mapping[str, object]
-    ) -> None:
+    def __init__(self, sections: Sections, extra: Mapping[str, object]) -> None:
         self._manager = pluggy.PluginManager("gateway")
         self._manager.add_hookspecs(hookspecs)
         self.settings: dict[str, BaseModel] = {}
@@ -62,6 +61,30 @@ class Plugins:
 
     def implementations(self, hook: str) -> list[pluggy.HookImpl]:
         return list(reversed(getattr(self._manager.hook, hook).get_hookimpls()))
+
+    def can_reload(self, name: str, old: Sections, new: Sections) -> bool:
+        if name not in self.settings or "gateway_reload" not in self.hooks_of(name):
+            return False
+        is_same = _section(old, name).get("path") == _section(new, name).get("path")
+        return new.get(name) is not False and is_same
+
+    @contextmanager
+    def reconfiguring(self, old: Sections, new: Sections) -> Iterator[None]:
+        """Gives plugins their changed settings, and their earlier ones again after an error."""
+        with ExitStack() as undo:
+            for hook in self.implementations("gateway_reload"):
+                if old.get(name := hook.plugin_name) != new.get(name):
+                    section = {key: it for key, it in _section(new, name).items() if key != "path"}
+                    earlier = self.settings[name]
+                    self._reload(hook, _validated(type(earlier), section, name))
+                    undo.callback(self._reload, hook, earlier)
+            yield
+            undo.pop_all()
+
+    def _reload(self, hook: pluggy.HookImpl, settings: BaseModel) -> None:
+        with starting(hook.plugin_name):
+            _call(hook, {"settings": settings})
+        self.settings[hook.plugin_name] = settings
 
     def hooks_of(self, name: str) -> list[str]:
         callers = self._manager.get_hookcallers(self._manager.get_plugin(name))
@@ -95,6 +118,10 @@ class Plugins:
             raise StartupError(
                 "it has no hooks. If a class has them, add `:ClassName` to its path."
             )
+
+
+def _section(sections: Sections, name: str) -> Mapping[str, Any]:
+    return section if isinstance(section := sections.get(name), dict) else {}
 
 
 def _import(found: Found) -> object:

@@ -56,6 +56,12 @@ class SnapshotStore:
     def size(self) -> int:
         return sum(each.size for each in self._in_memory)
 
+    def gauges(self) -> dict[str, int]:
+        return {
+            "saved_memory_bytes": self.size + self.checkpoint_bytes,
+            "saved_disk_bytes": sum(file.size for file in self._files()),
+        }
+
     def hasher(self, tokens: CacheKeys, scope: str) -> PrefixHasher:
         return PrefixHasher(tokens, scope, self._fingerprint)
 

@@ -16,11 +16,13 @@ from gateway.events import Delta, Event, Usage
 from gateway.generation import Generation
 from gateway.models.defaults import Defaults
 from gateway.models.lease import Lease
+from gateway.models.model import Running
 from gateway.models.pool import Pool
 from gateway.models.registry import may_use
 from gateway.plugins.manager import ask_one
 from gateway.request.hooks import HookCaller
 from gateway.request.limits import check_generation
+from gateway.request.log_fields import log_outcome
 from gateway.request.plan import executor_for
 from gateway.server import Outcome, Reply
 from gateway.settings.schema import ApiKey
@@ -37,6 +39,9 @@ class Attempt:
         self._defaults = defaults
         self._outcome = Outcome()
         self._began = time.monotonic()
+        self._loading_seconds = 0.0
+        context = current_request()
+        self._running = Running(context.request_id, context.key.name if context.key else None)
 
     @asynccontextmanager
     async def run(self, *, hold: bool = False, observed: bool = True) -> AsyncIterator[Reply]:
@@ -44,6 +49,7 @@ class Attempt:
         async with AsyncExitStack() as stack:
             if observed:
                 stack.push_async_callback(self._report)
+                self._model.running.append(self._running)
             # Once the events end, it is closed before any wait for the client.
             running = await stack.enter_async_context(AsyncExitStack())
             try:
@@ -81,6 +87,7 @@ class Attempt:
         )
         using = self._pool.using(self._model, self._generation.request_id)
         lease = await stack.enter_async_context(using)
+        self._loading_seconds = time.monotonic() - self._began
         self._generation = self._defaults.apply_publishers(self._generation)
         return lease
 
@@ -111,6 +118,7 @@ class Attempt:
                 if isinstance(event, Delta):
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = time.monotonic() - self._began
+                    self._running.tokens += len(event.tokens)
                     if event.finish_reason:
                         outcome.finish_reasons.append(event.finish_reason)
                 elif isinstance(event, Usage):
@@ -128,17 +136,11 @@ class Attempt:
 
     async def _report(self) -> None:
         outcome = self._outcome
+        self._model.running.remove(self._running)
+        log_outcome(outcome, self._loading_seconds)
         if usage := outcome.usage:
-            current_request().count(
-                prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
-            )
-            if usage.cached_tokens > 0:
-                current_request().count(cached_tokens=usage.cached_tokens)
-            if usage.draft_tokens:
-                current_request().count(
-                    draft_tokens=usage.draft_tokens,
-                    accepted_draft_tokens=usage.accepted_draft_tokens,
-                )
+            self._model.prompt_tokens += usage.prompt_tokens
+            self._model.cached_tokens += max(usage.cached_tokens, 0)
         else:
             outcome.seconds = time.monotonic() - self._began
         for observer in self._hooks.plugins.implementations("gateway_finished"):

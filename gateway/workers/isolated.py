@@ -6,7 +6,6 @@ import pickle
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
-from functools import partial
 from typing import Any, NoReturn
 
 from gateway.core import Core
@@ -35,7 +34,7 @@ def isolate_models(gateway: Core) -> None:
     for model in gateway.models:
         if model.settings.isolate:
             _require_picklable(gateway.given_plugins, model)
-            gateway.loaders[model.name] = partial(_load, gateway, model)
+    gateway.load_elsewhere = lambda it: _load(gateway, it) if it.settings.isolate else None
 
 
 def _require_picklable(plugins: Mapping[str, object], model: HostedModel) -> None:
@@ -57,10 +56,9 @@ class IsolatedModel(ReplicaClient):
     _channel: Channel
 
     def __init__(self, gateway: Core, model: HostedModel) -> None:
-        self._model = model
+        self._gateway, self._model = gateway, model
         self._log_format = gateway.settings.server.log_format
-        settings = settings_for_replica(gateway.settings, model.name)
-        self._start_call = "start", settings, model.name, gateway.given_plugins
+        self._settings = settings_for_replica(gateway.settings, model.name)
         self._gauges: Mapping[str, int] = {}
         self._spawn()
         try:
@@ -97,9 +95,11 @@ class IsolatedModel(ReplicaClient):
     async def serving(self) -> AsyncIterator[None]:
         await self._connect()
         supervising = asyncio.create_task(self._supervise())
+        self._gateway.after_reload.append(self._reconfigure)
         try:
             yield
         finally:
+            self._gateway.after_reload.remove(self._reconfigure)
             supervising.cancel()
             self._model.lifecycle.outage = None
             await asyncio.wait([supervising])
@@ -107,6 +107,18 @@ class IsolatedModel(ReplicaClient):
 
     def close(self) -> None:
         self._process.stop(EXIT_SECONDS + SAVING_SECONDS)
+
+    @property
+    def _start_call(self) -> tuple[Any, ...]:
+        return "start", self._settings, self._model.name, self._gateway.given_plugins
+
+    async def _reconfigure(self) -> None:
+        settings, model = self._gateway.settings, self._model
+        if model.name in settings.models and model.can_keep_for(model.settings):
+            self._settings = settings_for_replica(settings, model.name)
+            with suppress(GatewayError, TimeoutError):  # Then its next process starts with them.
+                async with asyncio.timeout(HEALTH_SECONDS):
+                    await self.call("reconfigure", self._settings)
 
     def _spawn(self) -> None:
         self._process = ChildProcess(self._log_format)

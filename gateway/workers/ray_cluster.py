@@ -5,7 +5,6 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -39,9 +38,10 @@ def on_ray(gateway: Core, address: str) -> Iterator[None]:
         # With no proxy, the only way to a replica is through this gateway and its keys.
         serve.start(proxy_location="Disabled")
         front = register_front()
-        for name, model in gateway.settings.models.items():
-            if "://" not in model.source:
-                gateway.loaders[name] = partial(deployed, gateway.settings, name, front)
+        settings, otherwise = gateway.settings, gateway.load_elsewhere
+        gateway.load_elsewhere = lambda it: (
+            otherwise(it) if "://" in it.settings.source else deployed(settings, it.name, front)
+        )
         yield
     finally:
         ray.shutdown()

@@ -59,6 +59,9 @@ class Replica:
         except Exception as error:
             raise StartupError(f"The model '{name}' cannot load: {error!r}") from error
 
+    async def reconfigure(self, settings: Settings) -> None:
+        self._gateway.reconfigure(settings)
+
     async def close(self) -> None:
         await self._serving.aclose()
 

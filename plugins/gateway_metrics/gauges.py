@@ -15,6 +15,12 @@ GAUGES = {
     "waiting": "Generations in the engine's queue.",
     "cache_tokens": "Tokens in the cache, live or kept for reuse.",
     "cache_capacity": "Tokens that the cache can hold.",
+    "cache_bytes": "What the tokens and sequences in the cache take.",
+    "cache_capacity_bytes": "What the cache takes when it is full.",
+    "weight_bytes": "What the weights take.",
+    "saved_memory_bytes": "What saved prompts and checkpoints take in memory.",
+    "saved_disk_bytes": "What saved prompts take on disk.",
+    "context_length": "The longest prompt and reply, in tokens.",
 }
 
 
@@ -33,6 +39,4 @@ class Gauges(Collector):
 
 
 def _read(model: Model) -> dict[str, int]:
-    is_loaded = model.state == "loaded"
-    own = model.generator.gauges() if is_loaded else {}
-    return {"loaded": int(is_loaded), "open": model.load, **own}
+    return {"loaded": int(model.state == "loaded"), "open": model.load, **model.gauges()}

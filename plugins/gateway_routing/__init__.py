@@ -27,18 +27,22 @@ class Routing:
         cooldown_seconds: float = Field(10, ge=0)
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._routes = {
-            name: [[tier] if isinstance(tier, str) else tier for tier in tiers]
-            for name, tiers in settings.routes.items()
-        }
-        self._members = {name for tiers in self._routes.values() for tier in tiers for name in tier}
+        self.gateway_reload(settings)
         self._down: set[str] = set()
         self._resting_until: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
         self._chosen_at: dict[str, int] = {}
         self._clock = count()
         self._affinity = Affinity[str]()
+
+    @hookimpl
+    def gateway_reload(self, settings: Settings) -> None:
+        self._settings = settings
+        self._routes = {
+            name: [[tier] if isinstance(tier, str) else tier for tier in tiers]
+            for name, tiers in settings.routes.items()
+        }
+        self._members = {name for tiers in self._routes.values() for tier in tiers for name in tier}
 
     @hookimpl
     def gateway_model_names(self, configured: Sequence[str]) -> list[str]:
@@ -58,14 +62,12 @@ class Routing:
     @hookimpl
     @asynccontextmanager
     async def gateway_lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        members = [model for model in gateway.models if model.name in self._members]
-        watchers = [asyncio.create_task(self._watch(model)) for model in members]
+        watcher = asyncio.create_task(self._watch(gateway.models))
         try:
             yield
         finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.gather(*watchers, return_exceptions=True)
+            watcher.cancel()
+            await asyncio.wait([watcher])
 
     @hookimpl
     def gateway_choose_model(
@@ -110,14 +112,22 @@ class Routing:
             self._resting_until[model.name] = time.monotonic() + seconds
             logger.warning("%s rests for %g seconds: %s", model.name, seconds, error)
 
-    async def _watch(self, model: Model) -> None:
-        while True:
-            try:
-                healthy = model.state != "loaded" or await model.generator.healthy()
-            except Exception:
-                logger.exception("The health check of %s failed", model.name)
-                healthy = False
-            if healthy == (model.name in self._down):
-                self._down ^= {model.name}
-                logger.warning("%s is %s", model.name, "up again" if healthy else "down")
-            await asyncio.sleep(self._settings.health_seconds)
+    async def _watch(self, models: Sequence[Model]) -> None:
+        checks: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                checks = {name: check for name, check in checks.items() if not check.done()}
+                for model in models:
+                    if model.name in self._members and model.name not in checks:
+                        checks[model.name] = group.create_task(self._check(model))
+                await asyncio.sleep(self._settings.health_seconds)
+
+    async def _check(self, model: Model) -> None:
+        try:
+            healthy = model.state != "loaded" or await model.generator.healthy()
+        except Exception:
+            logger.exception("The health check of %s failed", model.name)
+            healthy = False
+        if healthy == (model.name in self._down):
+            self._down ^= {model.name}
+            logger.warning("%s is %s", model.name, "up again" if healthy else "down")

@@ -10,7 +10,7 @@ from hmac import compare_digest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
-from gateway.context import current_request
+from gateway.context import RequestContext, current_request
 from gateway.core import Core
 from gateway.errors import RequestError
 from gateway.settings.schema import ApiKey
@@ -24,12 +24,21 @@ class Account:
         # Digests are all of one length, so comparing them shows nothing of a key's.
         self.digest = sha256(key.key.get_secret_value().encode()).digest()
         self._began: deque[float] = deque(maxlen=key.requests_per_minute or 0)
-        self._open = 0
+        self._open: list[RequestContext] = []
+
+    def update(self, key: ApiKey) -> None:
+        self.key, self._began = key, deque(self._began, key.requests_per_minute or 0)
+
+    def revoke(self) -> None:
+        for context in self._open:
+            context.end(
+                RequestError("This key has been revoked.", code="invalid_api_key", status=401)
+            )
 
     def check(self) -> None:
         key, began = self.key, self._began
-        if self._open == key.concurrent_requests:
-            raise _too_many("concurrent_requests", self._open, 1)
+        if key.concurrent_requests and len(self._open) >= key.concurrent_requests:
+            raise _too_many("concurrent_requests", key.concurrent_requests, 1)
         if (
             len(began) == key.requests_per_minute
             and (wait := began[0] + MINUTE - time.monotonic()) > 0
@@ -39,20 +48,23 @@ class Account:
     @contextmanager
     def charged(self) -> Iterator[None]:
         self._began.append(time.monotonic())
-        self._open += 1
+        self._open.append(context := current_request())
         try:
             yield
         finally:
-            self._open -= 1
+            self._open.remove(context)
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, gateway: Core) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, gateway: Core, without_keys: ASGIApp) -> None:
+        self._app, self._gateway, self._without_keys = app, gateway, without_keys
         self._public_paths = gateway.public_paths
         self._accounts = list(map(Account, gateway.settings.server.api_keys))
+        gateway.after_reload.append(self._update)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._accounts:
+            return await self._without_keys(scope, receive, send)
         is_reading = scope.get("method") in ("GET", "HEAD")
         if scope["type"] == "lifespan" or (is_reading and scope["path"] in self._public_paths):
             return await self._app(scope, receive, send)
@@ -65,6 +77,15 @@ class RequireKey:
             return await refuse(error, scope, receive, send)
         with account.charged():
             await self._app(scope, receive, send)
+
+    async def _update(self) -> None:
+        """A key that stays keeps its counts. One that has gone loses its open requests."""
+        earlier, self._accounts = {each.key.key: each for each in self._accounts}, []
+        for key in self._gateway.settings.server.api_keys:
+            self._accounts.append(account := earlier.pop(key.key, None) or Account(key))
+            account.update(key)
+        for account in earlier.values():
+            account.revoke()
 
     def _identify(self, scope: Scope) -> Account:
         headers = dict(scope["headers"])

@@ -11,25 +11,27 @@ from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.request import GenerationRequest, Json, StreamOptions
 from gateway.api.openai.usage import UsageCounter
+from gateway.core import Core
 from gateway.events import Delta, Prompt, merge
 from gateway.exchange import Endpoint, Exchange
 from gateway.request.limits import require_within
 from gateway.server import Reply
-from gateway.settings.schema import Limits
 from gateway.utils.concurrency import interleave
 
 TOKENS_BETWEEN_BREAKS = 256
 
 
-def endpoints(limits: Limits) -> list[Endpoint[GenerationRequest]]:
+def endpoints(gateway: Core) -> list[Endpoint[GenerationRequest]]:
     bodies = (ChatRequest, CompletionRequest)
-    return [Endpoint(body.path, body, partial(_respond, limits), body.dialect) for body in bodies]
+    return [Endpoint(body.path, body, partial(_respond, gateway), body.dialect) for body in bodies]
 
 
-async def _respond(limits: Limits, exchange: Exchange[GenerationRequest]) -> None:
+async def _respond(gateway: Core, exchange: Exchange[GenerationRequest]) -> None:
     body, usage, once = exchange.body, UsageCounter(), Json()
     if (count := body.prompt_count()) > 1:
-        require_within(limits, "batch_size", count * (body.best_of or body.n), "prompt")
+        require_within(
+            gateway.settings.limits, "batch_size", count * (body.best_of or body.n), "prompt"
+        )
     generations = body.generations(exchange.fields)
     async with (
         exchange.generate(*generations) as replies,

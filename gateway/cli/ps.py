@@ -1,0 +1,64 @@
+"""`gateway ps`"""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from gateway.cli.flags import Commands
+from gateway.cli.remote import KEY_ADVICE, USUAL_URL, connected, read
+
+WAITING_SECONDS = 10
+MODELS = ("MODEL", "STATE", "WEIGHTS", "KV CACHE", "SAVED", "ON DISK", "CONTEXT", "HIT RATE")
+REQUESTS = ("REQUEST", "MODEL", "KEY", "SECONDS", "TOKENS")
+
+
+def add_parser(commands: Commands) -> ArgumentParser:
+    parser = commands.add_parser(
+        "ps", help="show a running gateway's models and requests", epilog=KEY_ADVICE
+    )
+    parser.add_argument(
+        "url", nargs="?", default=USUAL_URL, metavar="URL", help="(default: %(default)s)"
+    )
+    return parser
+
+
+def run(flags: Namespace) -> int:
+    with connected(flags.url, WAITING_SECONDS) as http:
+        models = read(http.get("/admin/models"), "data")["data"]
+    _print([MODELS, *map(_row, models)])
+    requests = [
+        (it["id"], model["id"], it["key"] or "-", f"{it['seconds']:.1f}", str(it["tokens"]))
+        for model in models
+        for it in model["running"]
+    ]
+    if requests:
+        print()
+        _print([REQUESTS, *requests])
+    return 0
+
+
+def _row(model: dict[str, Any]) -> tuple[str, ...]:
+    gauges, rate = model["gauges"], model["hit_rate"]
+
+    def size(*names: str) -> str:
+        found = [gauges[name] for name in names if name in gauges]
+        return (
+            " of ".join(f"{it / 1e9:.1f} GB" if it >= 1e9 else f"{it / 1e6:.0f} MB" for it in found)
+            or "-"
+        )
+
+    return (
+        model["id"],
+        model["state"],
+        size("weight_bytes"),
+        size("cache_bytes", "cache_capacity_bytes"),
+        size("saved_memory_bytes"),
+        size("saved_disk_bytes"),
+        str(gauges.get("context_length", "-")),
+        "-" if rate is None else f"{rate:.0%}",
+    )
+
+
+def _print(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
