@@ -1,4 +1,4 @@
-# Two GPU servers and this machine's CPU, under the name "chat". See docs/routing.md.
+# Two GPU servers and this machine's CPU, under the name "chat". See docs/scaling.md.
 # GPU_A=http://gpu-a:8000/v1 GPU_B=http://gpu-b:8000/v1 GPU_KEY=secret \
 #   scripts/serve --config config/fleet.yaml
 models:

@@ -1,5 +1,5 @@
-# The settings for local models, with their defaults unless said.
-# docs/configuration.md leads to each.
+# The settings for local models. Each value is the default, unless its comment gives another.
+# See docs/configuration.md.
 # TEAM_KEY=some-secret scripts/serve --config config/full.yaml
 
 server:
@@ -51,7 +51,7 @@ models:
     revision: main
     backend: llama_cpp            # default: auto
     aliases: [gpt-4o-mini]        # default: none; "*" answers to any name
-    adapters: {}                  # name: a PEFT folder, a hub id or a GGUF file
+    adapters: {}                  # name: a PEFT folder, a hub id, or a GGUF LoRA or control vector
     context_length: 4096          # default: the model's own, if it fits
     max_requests: 256
     isolate: false                # true runs it in a process of its own
@@ -69,6 +69,7 @@ models:
       tensor_split: []            # each GPU's share, such as [3, 1]
       kv_cache_type: f16
       mmproj:                     # the encoder for images; by default it is found
+      mtp: true                   # loads the multi-token-prediction head, if the GGUF has one
       flash_attention:            # true or false; by default llama.cpp decides
       cache_tokens: 8192
       max_sequences: 64
@@ -105,7 +106,7 @@ plugins:                          # every installed plugin is on unless it is fa
   reasoning:
     budgets: {minimal: 128, low: 1024, medium: 4096}
   responses:
-    # path: responses.db          # without it, they are kept in memory
+    # path: responses.db          # default: ~/.local/state/gateway/responses.db
     max_age_seconds: 2592000
     max_bytes: 268435456
   structured_output:
@@ -113,3 +114,5 @@ plugins:                          # every installed plugin is on unless it is fa
     key_separator: ": "
     compile_seconds: 5
     cache_size: 64
+  watermark:
+    secret:                       # at least 16 characters; without it, a watermark is refused

@@ -1,4 +1,4 @@
-# An NVIDIA GPU. It has not been run on one: see docs/tensorrt-llm.md.
+# An NVIDIA GPU. It has not been run on one: see docs/gpu.md.
 # gateway serve --config config/nvidia.yaml
 models:
   qwen:
