@@ -56,7 +56,7 @@ def send(page, prompt, **settings):
 
 def test_a_chat_by_keyboard_stays_text_and_shows_true_alternatives(serve, visit):
     # With no drafts, the runner is fed only what the page sent and the reply.
-    client = serve(ScriptedRunner(saying(MARKUP)), plugins={"speculation": False})
+    client = serve(ScriptedRunner(saying(MARKUP), delay=0.015), plugins={"speculation": False})
     page = visit(client)
     page.keyboard.type(AWKWARD + "\n")
     expect(page.locator(".speed")).to_contain_text("tokens/s")
@@ -191,7 +191,13 @@ def test_a_character_shows_all_its_tokens_and_a_line_break_is_marked(serve, visi
     send(page, "Go", temperature=0)
     character, line_break, _ = page.locator(".text [data-level]").all()
     character.hover()
-    expect(page.locator("#alternatives span:last-child")).to_have_text(["59.9%"] * 3 + ["21.5%"])
+    expect(page.locator("#alternatives p")).to_have_text(
+        ["中 as a whole: 21.5%", "Token 1 of 3", "Token 2 of 3", "Token 3 of 3"]
+    )
+    expect(page.locator("#alternatives span:last-child")).to_have_text(
+        ["59.9%", "40.1%", "<0.1%"] * 3
+    )
+    expect(page.locator("#alternatives p + .chosen")).to_contain_text(["xe4", "xb8", "xad"])
     assert [it.get_attribute("data-level") for it in (character, line_break)] == ["2", "3"]
     box = line_break.evaluate("span => span.getClientRects()[0].toJSON()")
     assert box["width"] > 5

@@ -26,17 +26,18 @@ export async function call(path, key, { body, signal } = {}) {
   throw new ApiError(reply.error?.message ?? `The server answered ${response.status}.`, response.status);
 }
 
+/** Yields null for a comment, by which the server says that it is still there. */
 export async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let block; !(block = await reader.read().catch(() => ({ done: true }))).done; ) {
     const frames = (rest + block.value).split("\n\n");
     rest = frames.pop();
-    for (const frame of frames.filter((each) => each.startsWith("data: "))) {
+    for (const frame of frames) {
       if (frame === "data: [DONE]") return;
-      const chunk = JSON.parse(frame.slice(6));
-      if (chunk.error?.code === "shutting_down") throw down(chunk.error.message);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      const chunk = frame.startsWith("data: ") ? JSON.parse(frame.slice(6)) : null;
+      if (chunk?.error?.code === "shutting_down") throw down(chunk.error.message);
+      if (chunk?.error) throw new ApiError(chunk.error.message);
       yield chunk;
     }
   }

@@ -6,4 +6,6 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+export const linesOf = (text) => text.split("\n").filter((line) => line.trim());
+
 export const byId = (id) => document.getElementById(id);

@@ -18,7 +18,7 @@ export function requireJson(control, isNeeded, text = control.value) {
   try {
     if (isNeeded) JSON.parse(text);
   } catch (error) {
-    problem = error.message;
+    problem = `${control.dataset.advice ?? "This should be JSON."} (${error.message})`;
   }
   control.setCustomValidity(problem);
   control.setAttribute("aria-invalid", Boolean(problem));

@@ -18,18 +18,19 @@ const transcript = byId("transcript");
 let turns = [];
 let running = null;
 
-/** Every message of the user's, and only this model's own answers. */
+/** Every message of the user's, with this model's own answer, or another's if this one was not asked. */
 function historyOf(model, side) {
   return turns.flatMap(({ content, replies }) => {
-    const own = [replies[side], ...replies].find((reply) => reply?.model === model);
-    return [{ role: "user", content }, ...(own?.text ? [{ role: "assistant", content: own.text }] : [])];
+    const shown = [replies[side], ...replies].filter(Boolean);
+    const answer = shown.find((reply) => reply.model === model) ?? shown.find((reply) => reply.text);
+    return [{ role: "user", content }, ...(answer?.text ? [{ role: "assistant", content: answer.text }] : [])];
   });
 }
 
 async function send(prompt) {
   const isChat = form.mode.value === "chat";
   const models = [form.model.value || "default", form.rival.value].filter(Boolean);
-  const images = isChat ? attached() : [];
+  const images = byId("attached").hidden ? [] : attached();
   const content = withImages(prompt, images);
   const replies = models.map((model, side) => new Reply(makeRequest(form, model, historyOf(model, side), content)));
   const asked = element("p", "asked", element("span", "pictures", ...images.map(picture)), prompt);
@@ -42,12 +43,14 @@ async function send(prompt) {
   }
   transcript.append(element("div", "replies", ...replies.map((reply) => reply.node)));
   transcript.scrollTop = transcript.scrollHeight;
+  scrollTo(0, 0); // A phone may be down at the settings.
   const { signal } = setRunning(new AbortController());
   let isRefused = isChat;
   // One after the other, so that neither slows the other down.
   for (const reply of replies) {
     const error = await reply.run(form.key.value, signal, keepingTheEndInView);
     if (error && !signal.aborted) noteFailure(error);
+    if (error?.status === 404) meetServer(); // It may have restarted with other models.
     isRefused &&= Boolean(error) && !signal.aborted && !reply.text;
     byId("announcer").textContent = error ? error.message : reply.text;
   }
@@ -75,10 +78,15 @@ function keepingTheEndInView(change) {
 }
 
 function reflectSettings() {
-  for (const id of ["system-field", "attach", "attached"]) byId(id).hidden = form.mode.value !== "chat";
+  const mode = form.mode.value;
+  byId("system-field").hidden = mode !== "chat";
+  byId("attach").hidden = byId("attached").hidden = mode === "completion";
+  // Disabled too, or what is out of sight could keep the form from being valid.
+  byId("deciding").hidden = byId("deciding").disabled = mode !== "decision";
+  byId("writing").hidden = byId("writing").disabled = mode === "decision";
   byId("schema-field").hidden = !form.constrain.checked;
   for (const name of ["temperature", "top_p", "seed"]) form[name].disabled = form.beams.valueAsNumber > 1;
-  reflectFields(form.mode.value === "chat" ? "chat" : "completions");
+  reflectFields(mode === "chat" ? "chat" : "completions");
   const problem = requireJson(form.schema, form.constrain.checked);
   byId("schema-note").textContent = problem || "The model is not shown it, so say what you want.";
 }

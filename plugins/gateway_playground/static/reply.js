@@ -1,12 +1,18 @@
 // One model's reply: its choices as they stream in, its speed, and its request as code.
 import { call, chunksOf } from "./api.js";
+import { showDecision } from "./decision.js";
 import { byId, element } from "./dom.js";
 import { asCurl, asPython } from "./request.js";
 import { appendText, makeExplorable, tokensOf } from "./tokens.js";
 
+// By default, a stream has a keep-alive comment every 10 seconds.
+const SILENCE_MS = 15000;
+const SHORTEST_TIMED_MS = 200;
+
 export class Reply {
   #request;
   #choices = [];
+  #heard;
   #path = element("span", "path");
   #speed = element("span", "speed", "waiting");
   #count = element("span", "count");
@@ -28,26 +34,56 @@ export class Reply {
   }
 
   async run(key, signal, onChunk) {
-    const body = { ...this.#request.body, stream: true, stream_options: { include_usage: true } };
-    const began = performance.now();
-    let first, reason;
+    this.#hear("reading");
+    const watch = setInterval(() => {
+      const silence = performance.now() - this.#heard;
+      if (silence > SILENCE_MS) this.#speed.textContent = `nothing from the server for ${Math.floor(silence / 1000)} s`;
+    }, 1000);
     try {
-      this.#speed.textContent = "reading";
-      const response = await call(this.#request.path, key, { body, signal });
-      this.#path.textContent = response.headers.get("x-gateway-path")?.replace("/native", "");
-      for await (const { choices, usage } of chunksOf(response)) {
-        first ??= performance.now();
-        this.#speed.textContent = "writing";
-        for (const choice of choices) {
-          onChunk(() => this.#add(choice));
-          reason = choice.finish_reason ?? reason;
-        }
-        if (usage) onChunk(() => this.#summarise(usage, reason, began, first));
-      }
+      await (this.#request.body.questions ? this.#decide(key, signal, onChunk) : this.#stream(key, signal, onChunk));
     } catch (error) {
       this.#speed.textContent = signal.aborted ? "stopped" : "failed";
       if (!signal.aborted) onChunk(() => this.#body.append(element("p", "error", error.message)));
       return error;
+    } finally {
+      clearInterval(watch);
+    }
+  }
+
+  #hear(status) {
+    this.#heard = performance.now();
+    this.#speed.textContent = status;
+  }
+
+  async #decide(key, signal, onChunk) {
+    const { path, body } = this.#request;
+    const began = performance.now();
+    const { answers, usage } = await (await call(path, key, { body, signal })).json();
+    const { text, nodes } = showDecision(body, answers[0]);
+    this.#choices = [{ text }];
+    this.#speed.textContent = `in ${Math.round(performance.now() - began)} ms`;
+    this.#count.textContent = `${usage.input_tokens} in`;
+    onChunk(() => this.#body.append(element("div", "decision", ...nodes)));
+  }
+
+  async #stream(key, signal, onChunk) {
+    const body = { ...this.#request.body, stream: true, stream_options: { include_usage: true } };
+    const began = performance.now();
+    const response = await call(this.#request.path, key, { body, signal });
+    this.#path.textContent = response.headers.get("x-gateway-path")?.replace("/native", "");
+    const waits = [];
+    let first, last, reason;
+    for await (const chunk of chunksOf(response)) {
+      this.#hear(chunk ? "writing" : first ? "waiting for the model" : "reading");
+      if (!chunk) continue;
+      if (first) waits.push(this.#heard - last);
+      first ??= this.#heard;
+      for (const choice of chunk.choices) {
+        onChunk(() => this.#add(choice));
+        reason = choice.finish_reason ?? reason;
+      }
+      if (chunk.usage) onChunk(() => this.#summarise(chunk.usage, reason, began, first, waits));
+      last = performance.now();
     }
   }
 
@@ -67,8 +103,9 @@ export class Reply {
   }
 
   #newChoice() {
-    const { prompt, response_format } = this.#request.body;
-    const paragraph = element("p", response_format ? "text code" : "text", element("span", "given", prompt ?? ""));
+    const { prompt = "", echo, response_format } = this.#request.body;
+    const given = element("span", "given", echo?.text === "true" ? "" : prompt);
+    const paragraph = element("p", response_format ? "text code" : "text", given);
     const thinking = element("details", "", element("summary", "", "Thinking"), element("p"));
     const score = element("span", "score");
     thinking.hidden = thinking.open = true;
@@ -78,13 +115,18 @@ export class Reply {
     return { text: "", paragraph, thinking, score };
   }
 
-  #summarise({ completion_tokens: tokens, prompt_tokens }, reason, began, first) {
+  #summarise({ completion_tokens: tokens, prompt_tokens }, reason, began, first, waits) {
     // Beams show nothing until they agree, so their first chunk is not their first token.
     const isSearch = this.#request.body.use_beam_search;
-    const seconds = (performance.now() - (isSearch ? began : first)) / 1000;
+    const now = performance.now();
+    const seconds = (now - (isSearch ? began : first)) / 1000;
     const steps = isSearch ? tokens : tokens - 1;
-    const rate = steps > 0 ? [element("b", "", `${(steps / seconds).toFixed(1)} tokens/s`), " · "] : [];
-    const wait = isSearch ? `${seconds.toFixed(1)} s` : `first in ${Math.round(first - began)} ms`;
+    // Forced tokens come in a burst or two, which say nothing of the model's speed.
+    const steady = waits.sort((a, b) => b - a).slice(2).reduce((sum, each) => sum + each, 0);
+    const hasRate = steps > 0 && (isSearch || steady > SHORTEST_TIMED_MS);
+    const rate = hasRate ? [element("b", "", `${(steps / seconds).toFixed(1)} tokens/s`), " · "] : [];
+    const streamed = hasRate ? `first in ${Math.round(first - began)} ms` : `all in ${Math.round(now - began)} ms`;
+    const wait = isSearch ? `${seconds.toFixed(1)} s` : streamed;
     this.#speed.replaceChildren(...rate, wait);
     this.#count.textContent = `${prompt_tokens} in, ${tokens} out${reason === "length" ? ", cut at the limit" : ""}`;
   }

@@ -1,12 +1,15 @@
 // From the form to a request, and from a request to code that sends it.
 import { BASE_URL } from "./api.js";
+import { decisionOf } from "./decision.js";
 import { givenFields } from "./fields.js";
 import { Raw, stringify } from "./json.js";
 
 const ALTERNATIVES = 5;
-const OPENAI = "model messages prompt max_tokens temperature top_p seed n logprobs top_logprobs response_format".split(" ");
+const OPENAI = "model messages prompt input questions max_tokens temperature top_p seed n logprobs top_logprobs response_format".split(" ");
 
 export function makeRequest(form, model, history, prompt) {
+  const hasKey = Boolean(form.key.value);
+  if (form.mode.value === "decision") return { path: "decisions", body: { model, ...decisionOf(form, prompt) }, hasKey };
   const isChat = form.mode.value === "chat";
   const system = form.system.value ? [{ role: "system", content: form.system.value }] : [];
   const messages = [...system, ...history, { role: "user", content: prompt }];
@@ -25,7 +28,7 @@ export function makeRequest(form, model, history, prompt) {
     body.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   }
   Object.assign(body, givenFields());
-  return { path: isChat ? "chat/completions" : "completions", body, hasKey: Boolean(form.key.value) };
+  return { path: isChat ? "chat/completions" : "completions", body, hasKey };
 }
 
 export function asCurl({ path, body, hasKey }) {
@@ -50,10 +53,17 @@ export function asPython({ path, body, hasKey }) {
     `reply = client.${path.replace("/", ".")}.create(`,
     ...fields.map(([name, value]) => `    ${name}=${literal(value)},`),
     ")",
-    "for choice in reply.choices:",
-    `    print(choice.${body.messages ? "message.content" : "text"})`,
+    ...printing(body),
     "",
   ].join("\n");
+}
+
+function printing({ questions, messages, tools }) {
+  if (questions) return ["print(reply.answers[0].to_json())"];
+  if (!messages) return ["for choice in reply.choices:", "    print(choice.text)"];
+  const calls = ["    for call in choice.message.tool_calls or []:", "        print(call.function.name, call.function.arguments)"];
+  // A reply that only thinks, or only calls a tool, has no content.
+  return ["for choice in reply.choices:", "    if choice.message.content:", "        print(choice.message.content)", ...(tools ? calls : [])];
 }
 
 function literal(value) {

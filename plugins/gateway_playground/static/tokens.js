@@ -52,6 +52,11 @@ export function appendText(paragraph, text, found) {
   // The text is what counts, should the tokens not spell it.
   if (textOf(found) !== text) return paragraph.append(text);
   for (const run of runsOf(found).filter(textOf)) {
+    // Nothing predicts the first token of an echoed prompt.
+    if (run.some((token) => token.logprob === null)) {
+      paragraph.append(textOf(run));
+      continue;
+    }
     const pieces = textOf(run).split(/(\n)/);
     const span = element("span", "", ...pieces.map((piece) => (piece === "\n" ? element("span", "break", piece) : piece)));
     span.dataset.level = LEVELS.filter((level) => Math.exp(logprobOf(run)) >= level).length;
@@ -89,26 +94,35 @@ function show(span, { speak = false } = {}) {
   popup.hidden = !run;
   if (!run) return;
   span.classList.add("current");
-  const parts = run.map((token) => row(token.name, token.logprob, false));
-  popup.replaceChildren(...(run[1] ? [...parts, row(textOf(run), logprobOf(run), true)] : alternativesTo(run[0])));
+  popup.replaceChildren(...(run[1] ? partsOf(run) : alternativesTo(run[0])));
   const box = span.getClientRects()[0];
   const fitsBelow = box.bottom + popup.offsetHeight + 16 < innerHeight;
-  popup.style.top = `${fitsBelow ? box.bottom + 8 : box.top - popup.offsetHeight - 8}px`;
+  popup.style.top = `${fitsBelow ? box.bottom + 8 : Math.max(box.top - popup.offsetHeight - 8, 0)}px`;
   popup.style.left = `${Math.max(Math.min(box.left, innerWidth - popup.offsetWidth - 12), 0)}px`;
   if (speak) byId("announcer").textContent = `${textOf(run)}: ${percent(logprobOf(run))}`;
+}
+
+/** Fewer alternatives for each, so that a character of four tokens fits on a phone. */
+function partsOf(run) {
+  const parts = run.flatMap((token, at) => [
+    element("p", "", `Token ${at + 1} of ${run.length}`),
+    ...alternativesTo({ ...token, top: token.top.slice(0, 3) }),
+  ]);
+  return [element("p", "whole", `${spelt(textOf(run))} as a whole: ${percent(logprobOf(run))}`), ...parts];
 }
 
 function alternativesTo(token) {
   const isListed = token.top.some(([name]) => name === token.name);
   const listed = isListed ? token.top : [...token.top, [token.name, token.logprob]];
-  return listed.map(([name, logprob]) => row(name, logprob, name === token.name));
+  return listed.map(([name, logprob]) => row(spelt(name), logprob, name === token.name));
 }
 
-function row(name, logprob, isChosen) {
+const spelt = (name) => name.replaceAll(" ", "·").replaceAll("\n", "↵");
+
+export function row(name, logprob, isChosen) {
   const bar = element("i");
   bar.style.width = `${100 * Math.exp(logprob)}%`;
-  const spelt = name.replaceAll(" ", "·").replaceAll("\n", "↵");
-  return element("div", isChosen ? "chosen" : "", element("span", "", spelt), bar, element("span", "", percent(logprob)));
+  return element("div", isChosen ? "chosen" : "", element("span", "", name), bar, element("span", "", percent(logprob)));
 }
 
 function percent(logprob) {
