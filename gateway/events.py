@@ -136,7 +136,7 @@ class Usage:
     rejected_prediction_tokens: int = 0
     """The tokens of a `prediction` that the reply lacks. `completion_tokens` leaves them out."""
     cache_tier: str | None = field(default=None, compare=False)
-    """Where the cached tokens were: "kv_cache", "memory" or "disk". This and the rest are logged."""
+    """Where the cached tokens were: "kv_cache", "memory" or "disk". These are for the log."""
     queue_seconds: float = field(default=0, compare=False)
     diverged_at_token: int | None = field(default=None, compare=False)
     """Where the prompt left a cached conversation early, counted from 0."""

@@ -105,7 +105,7 @@ def gateway_search(generation: Generation, model: Model) -> Search | None:
 
 @hookspec(firstresult=True)
 def gateway_drafter(generation: Generation, model: Model) -> Drafter | BatchDrafter | None:
-    """Supply a source of draft tokens, for one pass to verify. Drafts change no reply."""
+    """Supply a source of draft tokens, for one pass to verify against its own draws."""
 
 
 @hookspec

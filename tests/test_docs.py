@@ -45,14 +45,21 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 
 def test_the_readmes_client_gets_an_answer(serve, capsys):
     client = serve(ScriptedRunner(saying("Far away.")))
-    code, _ = examples("README.md", "python")
-    exec(code.replace("http://127.0.0.1:8000", client.url), {})
+    code, decision, _ = examples("README.md", "python")
+    exec(code.replace("http://127.0.0.1:8000", client.url), names := {})
     assert capsys.readouterr().out == "Far away.\n"
+    exec(decision, names)
+    assert re.match(r"(shipping|billing) [01]\.\d", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("beam-search", "-"), ("structured-output", "name="), ("tools", "get_weather {")],
+    [
+        ("decoders", "-"),
+        ("decisions", ("shipping", "billing")),
+        ("structured-output", "name="),
+        ("tools", "get_weather {"),
+    ],
 )
 def test_a_features_example_runs(serve, capsys, name, words):
     [code] = examples(f"docs/{name}.md", "python")
@@ -144,17 +151,16 @@ def test_the_example_dialect_runs(serve):
     assert client.http.post("/ask", json={"question": "Hm?"}).json() == {"answer": "Yes"}
 
 
-@pytest.mark.parametrize(
-    "name", ["clients", "configuration", "monitoring", "operating", "ray", "remote", "routing"]
-)
+@pytest.mark.parametrize("name", ["clients", "configuration", "operating", "remote", "scaling"])
 def test_an_example_file_is_valid(name, tmp_path, monkeypatch):
     for variable in ("TEAM_KEY", "GPU_BOX_KEY"):
         monkeypatch.setenv(variable, "secret")
-    [text] = examples(f"docs/{name}.md", "yaml")
-    if "models:" not in text:
-        text += "models: {gpu-a: {source: a}, gpu-b: {source: b}, cpu: {source: c}}"
-    (tmp_path / "a.yaml").write_text(text)
-    assert main(["config", str(tmp_path / "a.yaml")]) == 0
+    texts = examples(f"docs/{name}.md", "yaml")
+    assert texts
+    for text in texts:
+        models = "models: {gpu-a: {source: a}, gpu-b: {source: b}, cpu: {source: c}}"
+        (tmp_path / "a.yaml").write_text(text + models * ("models:" not in text))
+        assert main(["config", str(tmp_path / "a.yaml")]) == 0
 
 
 def commands(start):
@@ -239,8 +245,8 @@ def test_every_setting_is_documented(model, where):
     ("model", "where"),
     [
         (gateway_remote.Options, "remote"),
-        (gateway_tensorrt_llm.Options, "tensorrt-llm"),
-        (Routing.Settings, "routing"),
+        (gateway_tensorrt_llm.Options, "gpu"),
+        (Routing.Settings, "scaling"),
         (Responses.Settings, "responses"),
         (gateway_token_details.Fields, "api"),
         (ApiKey, "access"),
@@ -258,7 +264,7 @@ def test_every_field_is_documented():
 
 
 @pytest.mark.parametrize(
-    ("plugin", "where"), [(BeamSearch, "beam-search"), (StructuredOutput, "structured-output")]
+    ("plugin", "where"), [(BeamSearch, "decoders"), (StructuredOutput, "structured-output")]
 )
 def test_a_plugins_fields_and_settings_are_documented(plugin, where):
     for name in plugin.Settings.model_fields | plugin.gateway_request_fields(None).model_fields:
@@ -268,7 +274,17 @@ def test_a_plugins_fields_and_settings_are_documented(plugin, where):
 
 
 @pytest.mark.parametrize(
-    "name", ["bad_words", "contrast", "filters", "guidance", "repetition", "token_healing"]
+    "name",
+    [
+        "bad_words",
+        "contrast",
+        "filters",
+        "guidance",
+        "loop_breaker",
+        "repetition",
+        "token_healing",
+        "watermark",
+    ],
 )
 def test_a_decoders_fields_are_documented(name):
     for field in import_module(f"gateway_{name}").Fields.model_fields:

@@ -1,1 +1,1 @@
-"""What the built-in backends have in common. It is not a plugin, and it is private."""
+"""What the built-in backends have in common. It is not a plugin."""

@@ -1,5 +1,6 @@
 """From a model's settings to a runner."""
 
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from gateway_common.fingerprints import stamps
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import Sizes, check_context, plan_capacity
-from gateway_common.sources import SMALL_FILES, checkpoint_folder, local_path
+from gateway_common.sources import CONFIG, SMALL_FILES, checkpoint_folder, local_path
 from gateway_common.vocabulary import load_tokenizer
 from gateway_mlx.runner import MlxRunner
 
@@ -74,7 +75,7 @@ def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
 
 def _model_in(folder: Path, dtype: str) -> Any:
     try:
-        model, _ = load_model(folder)
+        model, _ = load_model(folder, model_config=_in_its_terms(folder))
     except Exception as error:  # mlx-lm has no exception classes of its own for these.
         first_line = str(error).strip().partition("\n")[0]
         raise StartupError(f"mlx-lm cannot load it: {first_line}") from error
@@ -84,3 +85,19 @@ def _model_in(folder: Path, dtype: str) -> Any:
     if mx.metal.is_available():  # Or macOS may page the weights out between passes.
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
     return model
+
+
+def _in_its_terms(folder: Path) -> dict[str, Any]:
+    """mlx-lm reads older keys than transformers 5 writes, and would quietly use its defaults."""
+    config, own = json.loads((folder / CONFIG).read_bytes()), dict[str, Any]()
+    kinds, rope = config.get("layer_types") or [], config.get("rope_parameters") or {}
+    if "full_attention" in kinds:
+        period = kinds.index("full_attention") + 1
+        own |= {"sliding_window_pattern": period, "full_attention_interval": period}
+    if local := rope.get("sliding_attention"):
+        own["rope_local_base_freq"] = local["rope_theta"]
+    if "rope_theta" in (rope := rope.get("full_attention", rope)):
+        own["rope_theta"] = rope["rope_theta"]
+        own |= {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
+    own = {key: value for key, value in own.items() if config.get(key) is None}
+    return own | ({"model_type": "qwen3_5"} if config["model_type"] == "qwen3_5_text" else {})

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tensorrt_llm import LLM, SamplingParams
-from tensorrt_llm.llmapi import GuidedDecodingParams, KvCacheConfig, RequestError
+from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, KvCacheConfig, RequestError
 
 from gateway import GatewayError, StartupError
 from gateway_tensorrt_llm.turns import Turns
@@ -27,10 +27,15 @@ class Library:
     def __init__(
         self, source: str, arguments: Mapping[str, Any], stall_seconds: float, *, in_process: bool
     ) -> None:
-        cache = KvCacheConfig(**arguments["kv_cache_config"])
+        own: dict[str, Any] = {"kv_cache_config": KvCacheConfig(**arguments["kv_cache_config"])}
+        if "lora_config" in arguments:
+            own["cuda_graph_config"] = None  # In 1.2, a replayed graph applies no adapter.
+        elif arguments.get("max_beam_width", 1) == 1:
+            # Graphs are recorded for some batch sizes only. Padding lets the others use them.
+            own["cuda_graph_config"] = CudaGraphConfig(enable_padding=True)
         try:
             with _STARTING, _variable(SINGLE_PROCESS) if in_process else nullcontext():
-                self._llm = LLM(model=source, **{**arguments, "kv_cache_config": cache})
+                self._llm = LLM(model=source, **{**arguments, **own})
         except Exception as error:
             hint = ". `overlap_scheduler: true` would use a worker process." if in_process else ""
             raise StartupError(f"TensorRT-LLM did not start: {error!r}{hint}") from error

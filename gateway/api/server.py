@@ -3,6 +3,8 @@
 import asyncio
 import faulthandler
 import logging
+import os
+import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
@@ -55,7 +57,7 @@ class Server(uvicorn.Server):
         """`read` gives the configuration as it is now, for a reload."""
         self._reloader = Reloader(gateway, read)
         self._reloads: set[asyncio.Task[None]] = set()
-        self._is_reload_due = False
+        self._is_reload_due, self._has_terminal = False, os.isatty(2)
         self.app = create_app(gateway, self._reloader)
         router = self.app.router
         router.lifespan_context = partial(self._lifespan, router.lifespan_context)
@@ -108,7 +110,10 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     def handle_hangup(self, sig: int, frame: FrameType | None) -> None:
-        self._is_reload_due = True
+        if self._has_terminal and not os.isatty(2):  # Its window has been closed.
+            self.handle_exit(signal.SIGTERM, frame)
+        else:
+            self._is_reload_due = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:

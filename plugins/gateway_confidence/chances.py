@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 ENDINGS = b" ,}])<\r\n\t"  # Of a value that has no quotes.
+LEAST_DOUBT = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,14 @@ class Steps:
             return None
         shares, shared = self._shares(start, own, [*options] if own in options else [own])
         result: dict[str, Any] = {"probability": min(shares[own], 1)}
+        if shared[own] > LEAST_DOUBT:
+            result["at_most"] = min(shares[own] + shared[own], 1)
         if own in options and len(options) > 1:
             result["options"] = [
                 {"value": value}
                 | (
                     {"probability": None, "at_most": min(shares[it] + shared[it], 1)}
-                    if shared[it] > 1e-6
+                    if shared[it] > LEAST_DOUBT
                     else {"probability": min(shares[it], 1)}
                 )
                 for it, value in options.items()
@@ -57,21 +60,16 @@ class Steps:
             if len(spellings) > 1:  # The rest lead to no option, or to a second spelling of one.
                 del groups[()]
             total = (sum(groups.values()) if len(spellings) > 1 else 1) or 1
-            # Tokens that leave open the same options as the chosen one are taken to go on as it did.
+            # A token that leaves the same options open as the chosen one should go on as it did.
             onward = groups.pop(said, 0.0) / total
             known = {it: share * onward for it, share in shares.items()}
             shares = defaultdict(float, known)
             shared = defaultdict(float, {it: share * onward for it, share in shared.items()})
-            undecided = 0.0
             for group, mass in groups.items():
                 if len(group) == 1:
                     shares[group[0]] += mass / total
-                elif own in group:
-                    undecided += mass / total
                 else:
                     shared.update({it: shared[it] + mass / total for it in group})
-            for each in (shares, shared):
-                each.update({it: share / max(1 - undecided, 1e-9) for it, share in each.items()})
         return shares, shared
 
     def _groups(

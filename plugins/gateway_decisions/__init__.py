@@ -77,7 +77,9 @@ class Decider:
         # The first goes alone, so that any engine has cached the input before the others come.
         try:
             await self._ask(*first)
-        except UnsupportedError:
+        except UnsupportedError as error:
+            if "logprobs" not in str(error.param):
+                raise
             self.alternatives = FEWEST_REMOTE
             await self._ask(*first)
         waiting = iter(rest)

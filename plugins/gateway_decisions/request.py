@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, Discriminator, Field, field_validator, model_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
 from gateway import Image, Message, RequestObject, ToolCall
 
@@ -115,9 +115,26 @@ class Score(Asked):
 Question: TypeAlias = Predicate | Choice | Score
 
 
+def _kind_of(item: Any) -> str:
+    kind = item.get("type", "message") if isinstance(item, dict) else None
+    return (
+        "result"
+        if str(kind).endswith("_output")
+        else "call"
+        if str(kind).endswith("_call")
+        else "turn"
+    )
+
+
+InputItem: TypeAlias = Annotated[
+    Annotated[Turn, Tag("turn")] | Annotated[Call, Tag("call")] | Annotated[Result, Tag("result")],
+    Discriminator(_kind_of),
+]
+
+
 class DecisionRequest(BaseModel, strict=True):
     model: str = "default"
-    input: str | list[Turn | Call | Result] = Field(examples=["My parcel has not come."])
+    input: str | list[InputItem] = Field(examples=["My parcel has not come."])
     questions: list[Annotated[Question, Discriminator("type")]] = Field(
         min_length=1,
         max_length=MOST_QUESTIONS,

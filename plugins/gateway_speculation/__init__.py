@@ -26,11 +26,9 @@ LONGEST_PREDICTION = 2**20
 
 
 class Fields(BaseModel, strict=True):
-    prompt_lookup: bool = Field(
-        True, description="Speculate from earlier text. It changes no reply."
-    )
+    prompt_lookup: bool = Field(True, description="Speculate from earlier text, for speed.")
     draft_model: AuxiliaryName = Field(
-        False, description="A smaller model that drafts tokens. It changes no reply."
+        False, description="A smaller model that drafts tokens, for speed."
     )
 
 

@@ -188,7 +188,7 @@ def test_a_control_vector_is_added_to_its_layer_with_its_scale(backend, tmp_path
     base = save_checkpoint(tmp_path / "base", byte_tokenizer(), num_hidden_layers=3)
     file = control_vector(tmp_path / "a.gguf", direction := 3 * torch.randn(64))
     model = float32(base, backend) | {"adapters": {"more": str(file), "less": f"{file}:-0.5"}}
-    asked, replies = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}, set()
+    asked, replies = {"temperature": 0, "max_tokens": 8}, set()
     with running({"models": {"base": model}}) as client:
         for name, scale in {"more": 1, "base": 0, "less": -0.5}.items():
             reference, shift = Reference(base), scale * direction

@@ -22,7 +22,7 @@ SMALL = {"max_sequences": 4, "batch_tokens": 32, "cache_tokens": 256}
 def test_it_conforms_and_equals_transformers(toy, load, architecture):
     runner = load(toy(architecture), backend="mlx")
     assert runner.capacity.can_trim == (architecture == "llama")
-    assert_reads_like(runner, Reference(toy(architecture)))
+    assert_reads_like(runner, Reference(toy(architecture)), takes_rows=False)
     report = check(source=str(toy(architecture)), backend="mlx", context_length=128, options=SMALL)
     assert report, report
 

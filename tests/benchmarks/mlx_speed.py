@@ -1,4 +1,4 @@
-"""The MLX backend over HTTP, against mlx-lm's own generation: python -m tests.benchmarks.mlx_speed"""
+"""MLX over HTTP, against mlx-lm's own generation: python -m tests.benchmarks.mlx_speed"""
 
 import argparse
 from functools import partial

@@ -68,7 +68,6 @@ def test_the_tier_and_the_memory_of_a_real_model(toy, logged, capsys):
     settings = float32(toy(), "llama_cpp", max_sequences=1, cache_tokens=512, kv_cache_type="f16")
     long = "Tell me. " * 30
     with running({"models": {"m": settings | {"context_length": 512}}}) as client:
-        client.http.post("/admin/models/m/load")
         logged(client, prompt=long)
         assert logged(client, prompt="Other. " * 30)["cached_tokens"] < 2
         assert logged(client, prompt=long + "Go")["cache_tier"] == "memory"
@@ -100,5 +99,6 @@ def test_ps_shows_an_admin_the_running_requests(serve, capsys, monkeypatch):
             assert main(["ps", f"{client.url}/v1"]) == status
     printed = capsys.readouterr()
     assert re.search(r"\nmine +fake +team +[\d.]+ +[1-9]", printed.out)
-    assert "valid key" in printed.err and "admin: true" in printed.err
+    assert "valid key" in printed.err
+    assert "admin: true" in printed.err
     wait_until(lambda: not client.gateway.models[0].running)

@@ -1,9 +1,11 @@
 """A running server's configuration changes, over a real socket."""
 
 import json
+import os
 import re
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -15,7 +17,7 @@ from gateway.core import Core
 from gateway.settings.sources import Sources
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, saying
 from tests.support.plugins import SLOW_BACKEND
-from tests.support.process import gateway_process
+from tests.support.process import COMMAND, gateway_process
 from tests.support.server import Client, error_in, text_of, wait_until
 
 ADMIN = {"key": "boss", "admin": True}
@@ -81,13 +83,13 @@ def test_defaults_limits_routes_and_models_change_and_an_unchanged_model_keeps_i
     reply = client.reply(model="x", prompt=LONG)
     assert reply["choices"][0]["text"] == "on"
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(LONG) - 1
-    assert (client.text(model="r", prompt="Go"), client.loads) == ("three", ["one", "two", "three"])
-    assert "limits.n" in client.error(prompt="Go", n=3)["message"]
-    assert client.error(404, model="b", prompt="Go")["code"] == "model_not_found"
+    assert (client.text(model="r", prompt="Q:"), client.loads) == ("three", ["one", "two", "three"])
+    assert "limits.n" in client.error(prompt="Q:", n=3)["message"]
+    assert client.error(404, model="b", prompt="Q:")["code"] == "model_not_found"
     assert 'gateway_loaded{backend="scripted",model="c"} 1' in client.http.get("/metrics").text
     client.reload()
-    assert (client.text(prompt="Go"), client.text(model="b", prompt="Go")) == ("one", "two")
-    client.error(404, model="r", prompt="Go")
+    assert (client.text(prompt="Q:"), client.text(model="b", prompt="Q:")) == ("one", "two")
+    client.error(404, model="r", prompt="Q:")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_a_file_with_an_error_changes_nothing(start, change, words):
     error = error_in(client.with_key("boss").reload(**others | change), 400)
     assert re.search(words, error["message"]), error
     assert client.gateway.settings is before
-    assert client.texts(model="r", prompt="Go", n=2) == ["one", "one"]
+    assert client.texts(model="r", prompt="Q:", n=2) == ["one", "one"]
 
 
 def test_what_needs_a_restart_is_named_each_time(start):
@@ -125,7 +127,7 @@ def test_what_needs_a_restart_is_named_each_time(start):
             "needs_restart": named,
             "failed": {},
         }
-    assert client.text(prompt="Go", echo=True) == "Goone"
+    assert client.text(prompt="Q:", echo=True) == "Q:one"
 
 
 @pytest.mark.parametrize(("source", "later"), [("new", "new"), ("broken", LONG), (None, "other")])
@@ -134,11 +136,11 @@ def test_no_request_is_lost_as_a_model_changes_fails_to_or_goes(start, source, l
     models = ({"a": model(source)} if source else {}) | {"b": model("other")}
     first, before = client.gateway.models[0], client.gateway.settings
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(client.chunks, prompt="Go", max_tokens=200)
+        running = threads.submit(client.chunks, prompt="Q:", max_tokens=200)
         wait_until(lambda: first.running and first.running[0].tokens)
         report = threads.submit(client.reload, models=models)
         wait_until(lambda: client.gateway.settings is not before)
-        assert client.text(prompt="Go", max_tokens=200) == later
+        assert client.text(prompt="Q:", max_tokens=200) == later
     assert text_of(running.result()) == LONG
     failed = {"a": "The model 'a' cannot load: its file is cut short."}
     assert report.result().json()["failed"] == (failed if source == "broken" else {})
@@ -149,16 +151,16 @@ def test_keys_come_and_go_at_once_and_those_that_stay_keep_their_counts(start):
     client = start(models={"a": model("slow")})
     slow = {"key": "slow", "requests_per_minute": 1}
     client.reload(server={"api_keys": [ADMIN, slow, "gone"]})
-    client.error(401, prompt="Go")
-    client.with_key("slow").text(prompt="Go", max_tokens=1)
+    client.error(401, prompt="Q:")
+    client.with_key("slow").text(prompt="Q:", max_tokens=1)
     error_in(client.with_key("gone").http.post("/admin/reload"), 403)
     with closing(Client(client.url).with_key("gone")) as other, ThreadPoolExecutor() as threads:
-        running = threads.submit(other.frames, prompt="Go", max_tokens=8000, ignore_eos=True)
+        running = threads.submit(other.frames, prompt="Q:", max_tokens=8000, ignore_eos=True)
         wait_until(lambda: any(it.tokens for it in client.gateway.models[0].running))
         client.with_key("boss").reload(server={"api_keys": [slow, ADMIN]})
         assert "This key has been revoked." in running.result()[-1]
-        other.error(401, prompt="Go")
-    client.with_key("slow").error(429, prompt="Go")
+        other.error(401, prompt="Q:")
+    client.with_key("slow").error(429, prompt="Q:")
 
 
 @pytest.mark.slow
@@ -170,15 +172,31 @@ def test_sighup_reloads_in_mid_stream_and_reaches_an_isolated_model(tmp_path):
     path = tmp_path / "gateway.yaml"
     write(stop=["a", "b", "c"], max_tokens=2)
     with gateway_process(str(path)) as process, closing(Client(process.url)) as client:
-        asked = {"prompt": "Go", "max_tokens": 40, "ignore_eos": True, "stop": [], "stream": True}
+        asked = {"prompt": "Q:", "max_tokens": 40, "ignore_eos": True, "stop": [], "stream": True}
         with client.http.stream("POST", "/v1/completions", json=asked) as response:
             next(lines := response.iter_lines())
             write()
             process.popen.send_signal(signal.SIGHUP)
             assert "data: [DONE]" in list(lines)
         wait_until(lambda: "Changed: models.m" in process.log.read_text())
-        assert client.reply(prompt="Go", ignore_eos=True)["usage"]["completion_tokens"] == 16
+        assert client.reply(prompt="Q:", ignore_eos=True)["usage"]["completion_tokens"] == 16
         path.write_text("models: [")
         process.popen.send_signal(signal.SIGHUP)
         wait_until(lambda: "was not reloaded" in process.log.read_text())
         assert process.log.read_text().count("runs in the process") == 1
+
+
+@pytest.mark.slow
+def test_closing_its_terminal_still_stops_it(tmp_path):
+    config = {"models": {"m": {"source": "m", "backend": "slow"}}, "plugins": SLOW_BACKEND}
+    (path := tmp_path / "gateway.yaml").write_text(json.dumps(config))
+    window, terminal = os.openpty()
+    with subprocess.Popen([*COMMAND, str(path), "--port", "0"], stderr=terminal) as server:
+        os.close(terminal)
+        try:
+            with os.fdopen(window, "rb", buffering=0) as lines:
+                next(line for line in lines if b"Serving at" in line)
+            server.send_signal(signal.SIGHUP)
+            server.wait(30)
+        finally:
+            server.kill()

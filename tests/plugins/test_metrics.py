@@ -37,7 +37,7 @@ def test_the_figures_are_those_of_the_traffic(serve):
     assert "naming" not in client.http.get("/metrics").text
     for family in families(client):
         if family.name.startswith("gateway_") and not family.name.endswith("_created"):
-            assert f"`{family.name.removeprefix('gateway_')}" in page("docs/monitoring.md")
+            assert f"`{family.name.removeprefix('gateway_')}" in page("docs/operating.md")
 
 
 def test_the_queue_and_those_who_leave_are_seen(serve):

@@ -46,12 +46,14 @@ class Reference:
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def assert_reads_like(runner, reference, tolerance=1e-3):
+def assert_reads_like(runner, reference, tolerance=1e-3, *, takes_rows=True):
     """Sixty tokens, as rows, a chunk and single steps, across a fork and beside other traffic."""
     ids = np.random.default_rng(0).integers(3, 250, 60).tolist()
-    embeddings = reference.embed(ids[:25]).numpy()
-    assert np.allclose(runner.embed(ids[:25]), embeddings, atol=1e-5)
-    rows = runner.forward([Feed(1, 0, ids[5:12], 0), Feed(0, 0, [0] * 25, 25, embeddings)])
+    first = Feed(0, 0, ids[:25], 25)
+    if takes_rows:
+        first = Feed(0, 0, [0] * 25, 25, reference.embed(ids[:25]).numpy())
+        assert np.allclose(runner.embed(ids[:25]), first.embeddings, atol=1e-5)
+    rows = runner.forward([Feed(1, 0, ids[5:12], 0), first])
     runner.fork(0, 2)
     rows += runner.forward([Feed(0, 25, [7, 8], 0), Feed(2, 25, ids[25:50], 25)])
     for position in range(50, 60):

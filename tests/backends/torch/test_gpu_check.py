@@ -18,6 +18,7 @@ def test_a_tiny_model_on_the_cpu_gives_a_whole_report(tmp_path):
     assert len(re.findall(r"\| [\d.]+ \| [^|]+ \| [\d.]+ \| [\d.]+ \|", report)) == 4
     assert "in packed batches" in report
     assert len(re.findall(r"(?im)^pass", report)) > 10
+    assert all(each in report for each in ("qwen3_5_text:", "mixtral:", "With an adapter"))
 
 
 def test_without_a_gpu_the_report_says_so(tmp_path):

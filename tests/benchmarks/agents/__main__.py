@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import httpx
 import llama_cpp as llama
@@ -162,10 +163,10 @@ def head(flags):
 
 
 def repeating(flags):
-    topics = ["a refrigerator", "a bicycle's gears", "a lighthouse", "a wind turbine", "a piano"]
+    things = ["a refrigerator", "a bicycle's gears", "a lighthouse", "a wind turbine", "a piano"]
 
     def bodies(send, number):
-        question = f"Explain at length, step by step, how {topics[number % 5]} works."
+        question = f"Explain at length, step by step, how {things[number % 5]} works."
         send(body := {"messages": user(question), "max_tokens": 300})
         return body
 
@@ -182,7 +183,41 @@ def plain(flags):
     race(flags, convert(SMOL), "", bodies)
 
 
-PARTS = {each.__name__: each for each in (agents, quoting, head, repeating, plain)}
+def questions(flags):
+    """Twenty about 1,000 fresh tokens: as one decision, or as chats of one token, one by one."""
+    gguf, manual = (
+        convert(flags.source, quantization="q8_0"),
+        " ".join(topics["specialnames"].split()),
+    )
+    asked = [f"Does the text mention the number {n}?" for n in range(20)]
+    with serving(flags, OURS, gguf, "") as ours, serving(flags, TUNED, gguf, "") as theirs:
+
+        def decide(text):
+            each = [{"type": "predicate", "instructions": it} for it in asked]
+            ours.args[0].post(
+                "/v1/decisions", json={"input": text, "questions": each}
+            ).raise_for_status()
+
+        def chat(text):
+            for each in asked:
+                theirs({"messages": user(f"{text}\n{each}\nAnswer Yes or No."), "max_tokens": 1})
+
+        for number in range(flags.rounds):
+            text, seconds = manual[4200 * number :][:4200], []
+            prefill = {"messages": user(text), "max_tokens": 1}
+            for run in (
+                partial(ours, prefill),
+                partial(decide, text),
+                partial(theirs, prefill),
+                partial(chat, text),
+            ):
+                began = time.perf_counter()
+                run()
+                seconds.append(round(time.perf_counter() - began, 1))
+            print("Prefill + questions: gateway {} + {} s, llama-server {} + {} s".format(*seconds))
+
+
+PARTS = {each.__name__: each for each in (agents, quoting, head, repeating, plain, questions)}
 
 
 def main():

@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-BACKENDS = ("torch", "tensorrt_llm")
+BACKENDS = ("torch", "tensorrt_llm", "mlx")
 SECONDS = 540
 
 
@@ -59,23 +59,34 @@ def table(ours, peer):
     return "\n".join(lines)
 
 
+def quoted(results):
+    texts = (results[it] for it in ("log", "checks", "adapters", "kinds") if it in results)
+    return "\n".join(["```", *texts, "```"])
+
+
 def main():
     parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--only", choices=BACKENDS)
+    on_a_mac = "mlx" if sys.platform == "darwin" else None
+    parser.add_argument("--only", choices=BACKENDS, default=on_a_mac)
     parser.add_argument("--tiny", action="store_true", help="a tiny model, which needs no GPU")
     flags = parser.parse_args()
-    if not (backends := [it for it in BACKENDS if flags.only in (None, it) and find_spec(it)]):
+    if not (installed := [it for it in BACKENDS if flags.only in (None, it) and find_spec(it)]):
         parser.error(f"{flags.only or 'torch'} is not installed. Set PYTHON to one that has it.")
+    backends = [it for it in installed if it != "mlx"]
     with tempfile.TemporaryDirectory() as folder:
         stages = Stages(folder, flags.tiny)
-        parts = ["# GPU check", (machine := stages.run("checkpoint")).get("about", "")]
-        if not stages.failures:
+        machine = stages.run("checkpoint") if backends else {}
+        parts = ["# GPU check", machine.get("about", "")]
+        if machine:
             peer = machine | stages.run("peer")
             for backend in backends:
                 ours = stages.run("conformance", backend) | stages.run("serving", backend)
-                lines = f"```\n{ours.get('log', '')}\n{ours.get('checks', '')}\n```"
-                parts += [f"## {backend}", table(ours, peer), lines]
+                ours |= stages.run("adapters", backend)
+                ours |= stages.run("kinds", backend) if backend == "torch" else {}
+                parts += [f"## {backend}", table(ours, peer), quoted(ours)]
+        if "mlx" in installed:
+            parts += ["## mlx", quoted(stages.run("kinds", "mlx"))]
     flags.out.write_text(report := "\n\n".join(parts + stages.failures) + "\n")
     print(report)
     return bool(stages.failures)

@@ -16,7 +16,7 @@ import transformers
 
 from gateway.testing import check
 from tests.benchmarks.racing import stream_all
-from tests.support.checkpoints import TINY, byte_tokenizer
+from tests.support.checkpoints import TINY, byte_tokenizer, save_checkpoint
 from tests.support.process import serving_process
 from tests.support.schemas import record, response_format
 
@@ -28,6 +28,7 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
 }
 VOCABULARY, CONTEXT = 128256, 2048
+KINDS = ("qwen3_5_text", "mixtral")  # A hybrid, and a mixture of experts.
 TOP_P = {"temperature": 1.0, "top_p": 0.9}
 
 
@@ -66,6 +67,48 @@ class Stage:
         yield {"checks": repr(report := check(**self.settings))}
         if not report:
             raise SystemExit("A check failed.")
+
+    def kinds(self):
+        """Tiny models of the other kinds. The conformance suite includes saved state."""
+        reports = {}
+        for kind in KINDS:
+            folder = save_checkpoint(Path(self.folder) / kind, byte_tokenizer(), kind)
+            settings = self.settings | {"source": str(folder), "context_length": 128}
+            reports[kind] = check(**settings)
+            yield {"kinds": "\n".join(f"{name}:\n{it!r}" for name, it in reports.items())}
+        if not all(reports.values()):
+            raise SystemExit("A check failed.")
+
+    def adapters(self):
+        """The reply's logprobs must be far nearer to PEFT's than to the base's."""
+        import peft
+
+        base = save_checkpoint(Path(self.folder) / "base", byte_tokenizer(), head_dim=64)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        lora = peft.LoraConfig(
+            target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False, lora_alpha=64
+        )
+        (tuned := peft.get_peft_model(model, lora)).save_pretrained(
+            folder := base.with_name("lora")
+        )
+        settings = {"source": str(base), "context_length": 128, "adapters": {"tuned": str(folder)}}
+        asked = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+        with serving_process({"models": {"m": self.settings | settings}}) as client:
+            choice = client.choice(model="tuned", prompt=[*b"Go"], **asked)
+
+        def error():
+            ids = torch.tensor([*b"Go", *choice["token_ids"]])
+            logprobs = tuned(ids[None]).logits[0, 1:-1].log_softmax(-1).gather(1, ids[2:, None])
+            return (
+                (logprobs[:, 0] - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().mean()
+            )
+
+        own = error()
+        with tuned.disable_adapter():
+            without = error()
+        yield {"adapters": f"With an adapter: {own:.3f} from PEFT, {without:.3f} from the base."}
+        if not own < without / 4:
+            raise SystemExit("The adapter is not applied.")
 
     def serving(self):
         usual = {"max_tokens": self.tokens, "prompt_lookup": False}

@@ -57,9 +57,17 @@ def test_probabilities_are_the_frequencies_of_samples(client, schema):
     values = [json.loads(it["text"])["a/b"] for it in choices]
     shares = {value: count / len(values) for value, count in Counter(values).items()}
     assert len(shares) > 2
+    # Only `"neg` leaves a doubt, since it is not known what would have followed a bare quote.
+    doubted = {
+        it
+        for it, own in zip(values, choices, strict=True)
+        if "at_most" in own["confidence"]["/a~1b"]
+    }
+    assert doubted <= {"negative"}
     for value, choice in zip(values, choices, strict=True):
         found = choice["confidence"]["/a~1b"]
-        assert found["probability"] == pytest.approx(shares[value], abs=0.07)
+        least, most = found["probability"], found.get("at_most", found["probability"])
+        assert least - 0.07 < shares[value] < most + 0.07
         assert len(found.get("options", ())) == (0 if "minimum" in schema else 2)
         for other in found.get("options", ()):
             if other["probability"] is None:

@@ -49,7 +49,7 @@ def test_a_loop_in_the_thinking_closes_it_and_the_answer_follows(agent):
 
     def never_closing(tokens):
         logits = script(tokens)
-        logits[ord(" ")] = 200 * (tokens[-1] == ord(","))
+        logits[ord(" ")] += 200 * (tokens[-1] == ord(","))
         return logits
 
     client.runner.script = never_closing
