@@ -25,7 +25,7 @@ from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.budget import loading
 from gateway.models.model import HostedModel
 from gateway.models.plan import ModelPlan
-from gateway.models.pool import LoadError, Pool
+from gateway.models.pool import LoadError, Pool, unavailable
 from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
@@ -111,7 +111,9 @@ class Core(Gateway):
         results = await asyncio.gather(*loads, return_exceptions=True)
         self.pool.is_quiet = False
         failures = [each.cause for each in results if isinstance(each, LoadError)]
-        auxiliary = {name for model in models for name in self._default_auxiliary(model).values()}
+        auxiliary = {
+            name for model in models for name in self.default_auxiliary(model.settings).values()
+        }
         if (
             len(failures)
             >= sum(not (it.settings.lazy and it.name in auxiliary) for it in models)
@@ -157,6 +159,9 @@ class Core(Gateway):
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in self._in_turn(models, generation.request_id):
+                if model not in self.models:
+                    errors.append(unavailable(f"The model '{model.name}' has just been removed."))
+                    continue
                 attempt = self.attempt(generation, model)
                 try:
                     reply = await stack.enter_async_context(attempt.run(hold=len(models) > 1))
@@ -213,8 +218,9 @@ class Core(Gateway):
             )
             yield model
 
-    def _default_auxiliary(self, model: Model) -> dict[str, str]:
-        named = (fields.auxiliary_names(model.settings.defaults) for fields in self.fields.values())
+    def default_auxiliary(self, settings: ModelSettings) -> dict[str, str]:
+        """The second models that a model's `defaults` name, by field."""
+        named = (fields.auxiliary_names(settings.defaults) for fields in self.fields.values())
         return {field: name for each in named for field, name in each.items()}
 
     @contextmanager
@@ -237,7 +243,7 @@ class Core(Gateway):
             stack.enter_context(closing(auxiliary))
             runs_plugins = not (isinstance(generator, Delegate) or generator.renders_chats)
             if runs_plugins and generator.tokenizer and not model.settings.deterministic:
-                for field, name in self._default_auxiliary(model).items():
+                for field, name in self.default_auxiliary(model.settings).items():
                     auxiliary.load_default(field, name)
             for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
                 with starting(plugin):

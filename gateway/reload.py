@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
-from gateway.settings.schema import Settings
+from gateway.settings.schema import ModelSettings, Settings
 from gateway.settings.sources import Sources
 
 logger = logging.getLogger("gateway")
@@ -70,24 +69,45 @@ class Reloader:
         old, earlier = gateway.settings, list(gateway.models)
         with sources.locating_errors():
             wanted = sources.settings()
-            if old.server.api_keys and not wanted.server.api_keys:
-                problem = (
-                    "with no key left, anyone could use the server. To allow that, restart it."
-                )
-                raise SettingError(("server", "api_keys"), problem)
-            gateway.reconfigure(self._without_restart(old, wanted))
-        new = gateway.settings
+            self._check(old, new := self._without_restart(old, wanted))
+            gateway.reconfigure(new)
         report = Report(_differences(old, new), _differences(new, wanted))
         names = {name for name in old.models | new.models if f"models.{name}" in report.changed}
-        changes = [gateway.pool.unload(it, math.inf) for it in earlier if it not in gateway.models]
-        changes += [self._replace(it, old, report) for it in gateway.models if _is_stale(it, names)]
-        tasks = list(map(asyncio.create_task, changes))
-        for task in tasks:
-            self._changes.add(task)
-            task.add_done_callback(self._changes.discard)
+        gone = (model for model in earlier if model not in gateway.models)
+        unloads = [self._begin(gateway.pool.unload(model, math.inf)) for model in gone]
+        stale = (model for model in gateway.models if self._is_stale(model, names))
+        loads = [self._begin(self._replace(model, old, unloads, report)) for model in stale]
         for listener in list(gateway.after_reload):
             await listener()
-        return report, tasks
+        return report, unloads + loads
+
+    def _begin(self, change: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._changes.add(task := asyncio.create_task(change))
+        task.add_done_callback(self._changes.discard)
+        return task
+
+    def _check(self, old: Settings, new: Settings) -> None:
+        if old.server.api_keys and not new.server.api_keys:
+            problem = "with no key left, anyone could use the server. To allow that, restart it."
+            raise SettingError(("server", "api_keys"), problem)
+        for name, model in new.models.items():
+            for key, other in self._gateway.default_auxiliary(model).items():
+                if other == name or other not in list(new.models):
+                    raise SettingError(
+                        ("models", name, "defaults", key), f"'{other}' is no other model's name."
+                    )
+
+    def _is_stale(self, model: HostedModel, changed: set[str]) -> bool:
+        if model.state != "loaded":
+            return model.name in changed
+        # An isolated model's copies of other models are in its own process.
+        usual = (
+            self._gateway.default_auxiliary(model.settings).values()
+            if model.settings.isolate
+            else ()
+        )
+        copies = model.loaded.auxiliary.tried.union(usual)
+        return not model.can_keep_for(model.settings) or bool(copies & changed)
 
     def _without_restart(self, old: Settings, new: Settings) -> Settings:
         live = {name: getattr(new.server, name) for name in LIVE_SERVER_SETTINGS}
@@ -101,38 +121,46 @@ class Reloader:
             update |= {"limits": new.limits, "models": new.models}
         return old.model_copy(update=update)
 
-    async def _replace(self, model: HostedModel, old: Settings, report: Report) -> None:
+    async def _replace(
+        self, model: HostedModel, old: Settings, unloads: list[asyncio.Task[None]], report: Report
+    ) -> None:
         """Its requests finish first, and new ones wait. If it fails, it goes back to how it was."""
         gateway = self._gateway
         async with self._turns.setdefault(model, asyncio.Lock()):
             with gateway.pool.holding(model):
                 was_loaded = model.state == "loaded"
                 await gateway.pool.unload(model, math.inf)
+                await asyncio.gather(*unloads)  # It may need their memory.
                 if model not in gateway.models or (model.settings.lazy and not was_loaded):
                     return
+                tried = model.settings
                 try:
                     await gateway.load(model, is_urgent=True)
                 except LoadError as error:
                     report.failed[model.name] = str(error.cause)
-                    with suppress(StartupError, LoadError):
-                        if was_loaded and model in gateway.models and model.name in old.models:
-                            await self._restore(model, old)
-                            report.changed = [
-                                it for it in report.changed if it != f"models.{model.name}"
-                            ]
+                    is_latest = gateway.settings.models.get(model.name) is tried
+                    if was_loaded and is_latest and model.name in old.models:
+                        report.changed = [
+                            it for it in report.changed if it != f"models.{model.name}"
+                        ]
+                        await self._restore(model, old.models[model.name])
 
-    async def _restore(self, model: HostedModel, old: Settings) -> None:
-        now = self._gateway.settings
-        models = now.models | {model.name: old.models[model.name]}
-        self._gateway.reconfigure(now.model_copy(update={"models": models}))
+    async def _restore(self, model: HostedModel, earlier: ModelSettings) -> None:
+        now, lost = self._gateway.settings, model.settings.adapters.keys() - earlier.adapters.keys()
+        keys = [
+            key.model_copy(
+                update={"models": key.models and [it for it in key.models if it not in lost]}
+            )
+            for key in now.server.api_keys
+        ]
+        server = now.server.model_copy(update={"api_keys": keys})
         logger.warning("%s goes back to its earlier settings", model.name)
-        await self._gateway.load(model, is_urgent=True)
-
-
-def _is_stale(model: HostedModel, changed: set[str]) -> bool:
-    if model.state != "loaded":
-        return model.name in changed
-    return not model.can_keep_for(model.settings) or bool(model.loaded.auxiliary.tried & changed)
+        try:
+            update = {"server": server, "models": now.models | {model.name: earlier}}
+            self._gateway.reconfigure(now.model_copy(update=update))
+            await self._gateway.load(model, is_urgent=True)
+        except (StartupError, LoadError) as error:
+            logger.error("%s cannot go back: %s", model.name, error)
 
 
 def _differences(old: Settings, new: Settings) -> list[str]:

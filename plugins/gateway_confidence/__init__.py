@@ -70,13 +70,15 @@ def gateway_request_fields() -> type[BaseModel]:
 
 
 @hookimpl
-def gateway_logits_processor(generation: Generation) -> Recorder | None:
+def gateway_logits_processor(generation: Generation, model: Model) -> Recorder | None:
     if not generation.fields.get(FIELD):
         return None
     outline = generation.outline
     is_json = outline.answer and outline.answer.kind in ("json", "json_object")
     # A remote server has claimed the format, and the recorder then makes it refuse the request.
     if not (is_json or outline.alternatives or generation.native):
+        if model.settings.defaults.get(FIELD):  # It applies to the requests that have a format.
+            return None
         raise RequestError("confidence needs a JSON format, or tools.", param=FIELD)
     return Recorder()
 

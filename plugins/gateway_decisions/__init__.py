@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
+from uuid import uuid4
 
 from gateway import (
     Delta,
@@ -22,7 +23,7 @@ from gateway_decisions.questions import Wording, answer_to, wordings_of
 from gateway_decisions.request import DecisionRequest, Json, parts_of
 from gateway_decisions.search import LOGPROBS, LONGEST_LEAD, LabelSearch, among_alternatives
 
-LABELS = "decisions.labels"
+LABELS, EFFORT = "decisions.labels", "reasoning_effort"
 MOST_AT_ONCE = 32
 # Remote servers give 20 alternatives, or 5.
 MOST_REMOTE, FEWEST_REMOTE = 20, 5
@@ -37,10 +38,14 @@ class Decisions:
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         return [Endpoint("/v1/decisions", DecisionRequest, self._respond)]
 
-    @hookimpl
+    # First, to take out the model's `defaults`: a schema or a filter has no place here.
+    @hookimpl(tryfirst=True)
     def gateway_prepare(self, generation: Generation) -> Generation | None:
-        if LABELS not in generation.fields or generation.renders_here:
+        if LABELS not in generation.fields:
             return None
+        own = {name: it for name, it in generation.fields.items() if name in (LABELS, EFFORT)}
+        if (generation := replace(generation, fields=own)).renders_here:
+            return generation
         labels, most = generation.fields[LABELS]
         if len(labels) > most:
             raise RequestError(
@@ -65,8 +70,9 @@ class Decider:
     exchange: Exchange[DecisionRequest]
     gateway: Gateway
     alternatives: int = MOST_REMOTE
+    request_id: str = field(default_factory=lambda: uuid4().hex)
+    """Its prompts count as one request, as a batch's do."""
     model_name: str = ""
-    at_once: int = 1
     usages: list[Usage] = field(default_factory=list)
     logprobs: dict[tuple[int, Wording], list[float]] = field(default_factory=dict)
 
@@ -85,7 +91,7 @@ class Decider:
         waiting = iter(rest)
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(self.at_once):
+                for _ in range(MOST_AT_ONCE):
                     group.create_task(self._ask_all(waiting))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -103,7 +109,6 @@ class Decider:
         async with self.gateway.generate(self._generation(at, wording)) as reply:
             events = [event async for event in reply.events]
         self.model_name = reply.model_name
-        self.at_once = min(MOST_AT_ONCE, max(reply.model.settings.max_requests // 2, 1))
         self.usages += [each for each in events if isinstance(each, Usage)]
         [whole] = Delta.join(each for each in events if isinstance(each, Delta))
         found = whole.extra.get(LOGPROBS) or among_alternatives(wording.labels, whole.tokens)
@@ -119,10 +124,10 @@ class Decider:
         gap = [{"type": "text", "text": ""}] * bool(given)
         content = [*given, *gap, *asked, {"type": "text", "text": wording.text}]
         chat: Json = {"model": body.model, "messages": [*history, Message("user", content)], "n": 1}
-        chat |= {"max_tokens": LONGEST_LEAD + 8, "reasoning_effort": "none"}
+        chat |= {"max_tokens": LONGEST_LEAD + 8, EFFORT: "none"}
         generation = self.exchange.read_chat(chat | {"cache_salt": body.cache_salt})
         fields = {**generation.fields, LABELS: (wording.labels, self.alternatives)}
-        return replace(generation, fields=fields, stream=False)
+        return replace(generation, fields=fields, stream=False, request_id=self.request_id)
 
     def _usage(self) -> Json:
         read = sum(each.prompt_tokens for each in self.usages)

@@ -36,7 +36,9 @@ class Generate:
             await self._respond(exchange, ChatLayout())
 
     async def _abort(self, exchange: Exchange[AbortBody]) -> None:
-        await exchange.send({"aborted": self._aborts.abort((exchange.key, exchange.body.trace_id))})
+        await exchange.send(
+            {"aborted": self._aborts.abort((exchange.key_digest, exchange.body.trace_id))}
+        )
 
     async def _respond(
         self, exchange: Exchange[GenerateBody] | Exchange[ChatBody], layout: Layout
@@ -45,7 +47,9 @@ class Generate:
         generation, count = body.generation(exchange.fields), body.n
         async with AsyncExitStack() as stack:
             send = None
-            async with self._aborts.scope((exchange.key, body.trace_id), exchange.arrived_at):
+            async with self._aborts.scope(
+                (exchange.key_digest, body.trace_id), exchange.arrived_at
+            ):
                 # It is left outside the scope, where no abort can interrupt its observers.
                 [reply] = await stack.enter_async_context(exchange.generate(generation))
                 count = reply.generation.sampling.n

@@ -69,7 +69,7 @@ class LoopBreaker(MaskProcessor):
             return
         self._runs = self._runs_after(token)
         self._recent = np.concatenate(([token], self._recent[:-1]))
-        if self._aside and self._loops(self._runs):
+        if self._aside and self._is_thinking and self._loops(self._runs):
             self._closing = self._tokenizer.encode(self._aside.closing, control=True)
             self._recent, self._runs = np.full_like(self._recent, -1), np.zeros_like(self._runs)
 

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -37,6 +38,7 @@ def start(tmp_path):
         def __getitem__(self, source):
             loads.append(source)
             if source == "broken":
+                time.sleep(0.3)
                 raise StartupError("its file is cut short.")
             if source == "slow":
                 return ScriptedRunner(saying(LONG), delay=0.01)
@@ -101,6 +103,7 @@ def test_defaults_limits_routes_and_models_change_and_an_unchanged_model_keeps_i
         ({"plugins": {"routing": {"routes": {"r": ["nobody"]}}}}, "no model 'nobody'"),
         ({"server": {"api_keys": [ADMIN | {"models": ["nobody"]}]}}, "no model 'nobody'"),
         ({"server": {}}, "no key left"),
+        ({"models": {"a": model("one", defaults={"contrast_model": "b"})}}, "no other model"),
     ],
 )
 def test_a_file_with_an_error_changes_nothing(start, change, words):
@@ -145,6 +148,23 @@ def test_no_request_is_lost_as_a_model_changes_fails_to_or_goes(start, source, l
     failed = {"a": "The model 'a' cannot load: its file is cut short."}
     assert report.result().json()["failed"] == (failed if source == "broken" else {})
     assert first.state == ("loaded" if source else "unloaded")
+
+
+def test_a_slow_failure_does_not_undo_the_reload_that_mends_it(start):
+    client = start(models={"a": model("one")})
+    with ThreadPoolExecutor() as threads:
+        threads.submit(client.reload, models={"a": model("broken")})
+        wait_until(lambda: "broken" in client.loads)
+        assert client.reload(models={"a": model("two")}).json()["failed"] == {}
+    assert client.text(prompt="Q:") == "two"
+
+
+def test_a_model_goes_back_though_a_key_names_the_adapter_that_failed(start):
+    client = start(models={"a": model("one")}, server={"api_keys": [ADMIN]}).with_key("boss")
+    keys = {"api_keys": [ADMIN, {"key": "new", "models": ["tuned"]}]}
+    report = client.reload(models={"a": model("one", adapters={"tuned": "x"})}, server=keys).json()
+    assert (list(report["failed"]), client.text(prompt="Q:")) == (["a"], "one")
+    client.with_key("new").error(403, model="a", prompt="Q:")
 
 
 def test_keys_come_and_go_at_once_and_those_that_stay_keep_their_counts(start):

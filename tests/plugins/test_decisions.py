@@ -142,3 +142,11 @@ def test_a_pipeline_decides():
 def test_bad_input_is_named(serve, fields, param):
     response = serve().http.post(PATH, json={"input": "a", "questions": [TRUE], **fields})
     assert error_in(response, 400)["param"] == param
+
+
+def test_a_models_defaults_and_a_short_queue_do_not_get_in_the_way(serve):
+    defaults = {"typical_p": 0.5, "guided_choice": ["x"], "confidence": True}
+    client = serve(ScriptedRunner(reading), model={"defaults": defaults, "max_requests": 1})
+    answers = decide(client, "I want b", *[choosing("a", "b")] * 4).answers
+    assert [(it.choice, round(it.confidence, 3)) for it in answers] == [("b", 1)] * 4
+    assert client.text(prompt="Go") == "x"

@@ -70,3 +70,10 @@ def test_bad_settings_are_named(serve, asked):
         .error(prompt="a", repetition_detection=asked)["param"]
         .startswith("repetition_detection")
     )
+
+
+def test_an_answer_that_min_tokens_keeps_going_gets_no_closing_marker(agent):
+    client = agent(OPENER)
+    client.say("So.</think>ababababcdefg", after="<think>\n")
+    asked = {"repetition_detection": {"max_pattern_size": 2, "min_count": 3}, "min_tokens": 22}
+    assert client.text(messages=user("Go"), temperature=0, **asked) == "ababababcdefg"
