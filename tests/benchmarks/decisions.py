@@ -56,8 +56,8 @@ def report(name, chances, truth):
     picks, sure = chances.argmax(axis=2), chances.max(axis=2)
     right, bins = picks == np.c_[truth], np.minimum(sure * BINS, BINS - 1).astype(int)
     error = sum(abs((right - sure)[bins == it].sum()) for it in range(BINS)) / right.size
-    flips = (picks[:, 0] != picks[:, -1]).mean()
-    print(f"{name:16}accuracy {right.mean():.3f}  calibration error {error:.3f}  flips {flips:.3f}")
+    flips = f"  flips {(picks[:, 0] != picks[:, -1]).mean():.3f}" * (picks.shape[1] > 1)
+    print(f"{name:16}accuracy {right.mean():.3f}  calibration error {error:.3f}{flips}")
 
 
 def main():
