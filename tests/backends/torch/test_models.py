@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,10 +54,10 @@ def test_rwkv_steps_in_one_batch_equal_lone_runs(load, toy):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("architecture", ["qwen3", "mamba"])
-def test_half_precision_takes_the_same_path(load, toy, architecture, dtype):
+@pytest.mark.parametrize(("architecture", "token_bytes"), [("qwen3", 512), ("mamba", 1)])
+def test_half_precision_takes_the_same_path(load, toy, architecture, token_bytes, dtype):
     half, full = load(toy(architecture), dtype=dtype), load(toy(architecture))
-    assert (half.way, half.capacity) == (full.way, full.capacity)
+    assert (half.way, half.capacity) == (full.way, replace(full.capacity, token_bytes=token_bytes))
     [rough], [exact] = (runner.forward([Feed(0, 0, [5, 6, 7], 1)]) for runner in (half, full))
     assert 0 < np.abs(rough.values - exact.values).max() < half.tolerance
 

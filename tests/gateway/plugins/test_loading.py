@@ -98,7 +98,8 @@ def test_a_processor_that_returns_new_logits_is_not_ignored(serve):
 
 
 def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
-    (tmp_path / "a.yaml").write_text("plugins: {contrast: false, echo: false}")
+    off = "{confidence: false, contrast: false, decisions: false, echo: false}"
+    (tmp_path / "a.yaml").write_text(f"plugins: {off}")
     assert main(["plugins", "--config", str(tmp_path / "a.yaml")]) == 0
     origin = f"(pluggable-gateway {version('pluggable-gateway')})"
     assert capsys.readouterr().out.startswith(
@@ -110,7 +111,9 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
         f"beam_search {origin}\n"
         "  hooks:  gateway_prepare, gateway_request_fields, gateway_search\n"
         "  fields: use_beam_search, length_penalty, early_stopping\n"
+        f"confidence {origin}: off\n"
         f"contrast {origin}: off\n"
+        f"decisions {origin}: off\n"
         f"echo {origin}: off\n"
         f"embeddings {origin}\n"
     )

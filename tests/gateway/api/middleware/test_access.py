@@ -234,10 +234,12 @@ def test_a_request_has_one_line_in_the_log_with_no_secret(serve, caplog, log_pro
         return [each.message for each in caplog.records if each.name == "gateway.requests"]
 
     wait_until(lambda: len(lines()) == 2)
-    first, second = (re.sub(r" seconds=\S+| prompts=.*\]", "", line) for line in lines())
+    varying = r" seconds=\S+|(?<=_seconds)=\S+| prompts=.*\]"
+    first, second = (re.sub(varying, "", line) for line in lines())
     assert first == (
         "request_id=mine-1 method=POST route=/v1/completions status=200 key=ann model=fake "
-        "path=scripted/native prompt_tokens=13 completion_tokens=2"
+        "path=scripted/native prompt_tokens=13 completion_tokens=2 cached_tokens=0 "
+        "queue_seconds first_token_seconds"
     )
     id = refused.headers["x-request-id"]
     assert second == f'request_id={id} method=GET route="/a\\nb" status=401 error=invalid_api_key'
