@@ -23,7 +23,8 @@ def main():
         return [seeded.randrange(100, 5000) for _ in range(PROMPT_TOKENS)]
 
     def whole(ids):
-        return pipeline.generate(ids, CONFIG, ignore_eos=True).token_ids
+        # Drafts would save passes, which a loop of single tokens cannot.
+        return pipeline.generate(ids, CONFIG, ignore_eos=True, prompt_lookup=False).token_ids
 
     def loop(ids):
         for _ in range(NEW_TOKENS):
