@@ -1,13 +1,14 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.errors import GatewayError
+from gateway.events import Progress
 from gateway.settings.schema import ApiKey
 
 MOST_OMITTED, LONGEST_NAME = 64, 128
@@ -33,6 +34,25 @@ class RequestContext:
     ended_by: GatewayError | None = None
     cancel: Callable[[], object] | None = None
     """Stops the work on its reply."""
+    prefills: dict[object, Progress] = field(default_factory=dict)
+    """For each of its prompts that has begun."""
+    on_progress: Callable[[Progress], Awaitable[None]] | None = None
+
+    @property
+    def progress(self) -> Progress | None:
+        if not (every := self.prefills.values()):
+            return None
+        return Progress(
+            total=sum(each.total for each in every),
+            cache=sum(each.cache for each in every),
+            processed=sum(each.processed for each in every),
+            time_ms=max(each.time_ms for each in every),
+        )
+
+    async def note_progress(self, prompt: object, progress: Progress) -> None:
+        self.prefills[prompt] = progress
+        if self.on_progress:
+            await self.on_progress(self.progress or progress)
 
     def end(self, error: GatewayError) -> None:
         self.ended_by = error

@@ -143,6 +143,17 @@ class Usage:
     diverged_in_message: int | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Of a prefill, in llama-server's terms. It is no `Event`: plugins do not see it."""
+
+    total: int
+    cache: int
+    processed: int
+    """With those from the cache."""
+    time_ms: int
+
+
 Event: TypeAlias = Prompt | Delta | Vectors | Usage
 Transform: TypeAlias = Callable[[AsyncIterator[Event]], AsyncGenerator[Event, None]]
 

@@ -33,6 +33,7 @@ ENGINES = {"torch", "transformers", "llama_cpp"}
 MODEL_FIXTURES = {"reference", "both", "mini_folder", "toy", "load"}
 # All that they test needs a model or a large library, which they import at once.
 MODEL_PATHS = [
+    "backends/kernels",
     "backends/llama_cpp",
     "backends/tensorrt",
     "backends/torch",

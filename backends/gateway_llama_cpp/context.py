@@ -57,7 +57,7 @@ def fingerprint(model: LoadedModel, capacity: Capacity, other_files: list[Path])
     # LongRoPE has other factors once the cache is longer than the model's first context.
     key = f"{metadata(handle, 'general.architecture')}.rope.scaling.original_context_length"
     is_long = capacity.tokens > int(metadata(handle, key) or 2**31)
-    layout = settings.type_k, settings.flash_attn_type, model.is_on_gpu, capacity.window
+    layout = model.precision, settings.flash_attn_type, model.is_on_gpu, capacity.window
     return repr((llama.__version__, files, is_long, layout))
 
 

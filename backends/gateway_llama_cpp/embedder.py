@@ -50,7 +50,7 @@ class LlamaEmbedder(Embedder):
     ) -> None:
         super().__init__(settings, options, recipe, llama.llama_model_n_ctx_train(model.handle))
         self.tokenizer = replace(model.tokenizer, prompt_suffix=read_suffix(model.handle))
-        self.tolerance = model.tolerance
+        self.tolerance = model.precision.tolerance
         if recipe.reranks and not (options.batch_tokens or model.is_on_gpu):
             self._batch_tokens = CPU_BATCH_TOKENS
         self._model, self.architecture = model, {**self.architecture, **model.footprint}

@@ -28,6 +28,8 @@ class Header:
     numbers: dict[str, list[int]] = field(default_factory=dict)
     """The architecture's whole numbers, by their keys without its name. Most have one."""
     tensor_bytes: dict[str, int] = field(default_factory=dict)
+    tensor_types: dict[str, int] = field(default_factory=dict)
+    """ggml's numbers for them."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -76,4 +78,6 @@ class Header:
                 data = get("arr_data" if is_array else "val_data", at, ctypes.c_void_p)
                 self.numbers[key] = np.frombuffer(ctypes.string_at(data, size), dtype).tolist()
         for at in range(libggml.gguf_get_n_tensors(file)):
-            self.tensor_bytes[text("tensor_name", at)] = get("tensor_size", at, ctypes.c_size_t)
+            name = text("tensor_name", at)
+            self.tensor_bytes[name] = get("tensor_size", at, ctypes.c_size_t)
+            self.tensor_types[name] = get("tensor_type", at)

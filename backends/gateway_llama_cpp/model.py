@@ -7,16 +7,16 @@ from typing import Any
 
 import llama_cpp as llama
 
+from gateway import ModelSettings
 from gateway_common.cores import usable_cores
+from gateway_llama_cpp.accelerator.dispatch import find_accelerator
 from gateway_llama_cpp.header import Header
 from gateway_llama_cpp.native import owned
 from gateway_llama_cpp.offloading import plan_offloading
-from gateway_llama_cpp.options import Options
+from gateway_llama_cpp.options import CacheType, Options
+from gateway_llama_cpp.precision import Precision
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
 
-# Quantised kernels round the activations too, and a change of batch moves those roundings.
-TOLERANCES = {llama.LLAMA_FTYPE_ALL_F32: 0.01, llama.LLAMA_FTYPE_MOSTLY_F16: 0.25}
-COARSE_TOLERANCE = 1.5
 # Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
 Position = llama.llama_pos * 4
 
@@ -25,16 +25,22 @@ CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
 
 
 class LoadedModel:
-    def __init__(self, path: Path, context_length: int | None, options: Options) -> None:
+    def __init__(self, path: Path, own: ModelSettings, options: Options) -> None:
         self.path = path
         self.threads = options.threads or usable_cores()
         self._options = options
         header = Header.of(path)
-        self._offloading = plan_offloading(header, context_length, options)
+        self._offloading = plan_offloading(header, own.context_length, options)
         layers = self._offloading.layers
         self.is_on_gpu = layers != 0 and llama.llama_supports_gpu_offload()
+        self._accelerator = None
+        is_exact = all(kind == CACHE_TYPES["f32"] for kind in header.tensor_types.values())
+        if options.cpu_kernels and not is_exact:
+            is_timed = not own.deterministic
+            self._accelerator = find_accelerator(header, self.threads, is_timed=is_timed)
         with ExitStack() as stack:
             settings = llama.llama_model_default_params()
+            settings.use_extra_bufts = not self._accelerator or self._accelerator.repacks
             self._overrides = self._offloading.apply(settings)
             settings.load_mtp = self.has_head = options.mtp and header.has_mtp_head
             loaded = llama.llama_model_load_from_file(bytes(path), settings)
@@ -48,9 +54,10 @@ class LoadedModel:
         blocks = llama.llama_model_n_layer(self.handle)
         self.gpu_share = min(layers / blocks, 1) if layers > 0 else float(layers < 0)
         """Of its layers, where it `is_on_gpu`."""
-        self.tolerance = TOLERANCES.get(llama.llama_model_ftype(self.handle), COARSE_TOLERANCE)
-        if options.kv_cache_type not in (None, "f32", "f16"):
-            self.tolerance = max(self.tolerance, COARSE_TOLERANCE)
+        file_type = llama.llama_model_ftype(self.handle)
+        usual: CacheType = "f32" if file_type == llama.LLAMA_FTYPE_ALL_F32 else "f16"
+        kernels = self._accelerator.version if self._accelerator else None
+        self.precision = Precision(file_type, options.kv_cache_type or usual, kernels)
 
     @property
     def footprint(self) -> dict[str, float]:
@@ -62,14 +69,18 @@ class LoadedModel:
         settings: llama.llama_context_params = llama.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = self.threads
         settings.kv_unified = True
-        is_f32 = llama.llama_model_ftype(self.handle) == llama.LLAMA_FTYPE_ALL_F32
-        cache_type = self._options.kv_cache_type or ("f32" if is_f32 else "f16")
+        cache_type = self.precision.cache_type
         settings.type_k = settings.type_v = CACHE_TYPES[cache_type]
         # Flash attention would round an f32 cache to 16 bits.
         if (flash := self._options.flash_attention) is not None or cache_type == "f32":
             on, off = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
             settings.flash_attn_type = on if flash else off
         return settings
+
+    def accelerate(self, settings: Any) -> None:
+        """Gives the CPU kernels, if they are on, to the context that these settings will make."""
+        if self._accelerator:
+            self._accelerator.attach(settings)
 
     def keep(self, resource: AbstractContextManager[Any]) -> Any:
         """Enters it for as long as the model lasts."""
@@ -83,6 +94,7 @@ class LoadedModel:
     def context(self, settings: llama.llama_context_params) -> Iterator[tuple[Any, Any]]:
         """A context, and a batch for it."""
         failure = f"llama.cpp cannot make a cache of {settings.n_ctx} tokens"
+        self.accelerate(settings)
         context = llama.llama_init_from_model(self.handle, settings)
         with owned(context, llama.llama_free, failure):
             batch = llama.llama_batch_ext_init(context)

@@ -16,6 +16,7 @@ class Options(Sizes):
     tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
     kv_cache_type: CacheType | None = None
     flash_attention: bool | None = None
+    cpu_kernels: bool = True
     mtp: bool = True
     mmproj: str | None = Field(None, min_length=1)
 

@@ -43,7 +43,7 @@ class LlamaRunner(Runner):
         if llama.llama_model_has_encoder(handle) or llama.llama_model_is_diffusion(handle):
             raise StartupError("it is not a causal language model.")
         self._model, self.vision = model, vision
-        self.tokenizer, self.tolerance = model.tokenizer, model.tolerance
+        self.tokenizer, self.tolerance = model.tokenizer, model.precision.tolerance
         self.architecture = read_architecture(handle) | model.footprint
         self._input_rows = InputRows(handle, model.path)
         self._suppressed = suppressed_tokens(handle)

@@ -16,11 +16,11 @@ def open_model(settings: ModelSettings, options: Options) -> LoadedModel:
     """A conversion that has been damaged is made again. A user's own file is never touched."""
     path = find_gguf(settings, options)
     try:
-        return LoadedModel(path, settings.context_length, options)
+        return LoadedModel(path, settings, options)
     except StartupError:
         if is_gguf(settings) or not store.discard_if_damaged(path):
             raise
-    return LoadedModel(find_gguf(settings, options), settings.context_length, options)
+    return LoadedModel(find_gguf(settings, options), settings, options)
 
 
 def find_gguf(settings: ModelSettings, options: Options) -> Path:

@@ -32,6 +32,7 @@ class MtmdVision(Vision):
         settings.use_gpu, settings.n_threads = model.is_on_gpu, model.threads
         settings.print_timings = settings.warmup = False
         settings.flash_attn_type = model.context_settings().flash_attn_type
+        model.accelerate(settings)
         context = mtmd.mtmd_init_from_file(bytes(path), model.handle, settings)
         self._context = model.keep(owned(context, mtmd.mtmd_free, f"libmtmd cannot read {path}"))
         if not mtmd.mtmd_support_vision(context):

@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from gateway_kernels.choice import attention_for
 from gateway_torch.groups import Group, Span, Visibility, plan_groups
 from gateway_torch.kv_cache import KvCache
+from gateway_torch.quantization import run_on_torchs_threads
 
 IMPLEMENTATION = "gateway_packed"
 # From this much cache in one layer, copying a sequence costs more than a call of its own.
@@ -72,26 +74,33 @@ class GroupedPass:
         self._depth = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, terms: Terms) -> Tensor:
-        cache = self._cache.store(self._depth, self._written, key, value)
-        self._depth += 1
-        (_, heads, _, width), (visibility, scale, softcap, sinks) = query.shape, terms
-        outputs, start = [], 0
-        for group in self._groups_for(visibility, cache):
+        cache = self._store(key, value)
+        (_, heads, _, width), outputs, start = query.shape, [], 0
+        for group in self._groups_for(terms.visibility, cache):
             count = group.sequences * group.queries
             queries = query.narrow(2, start, count).view(heads, -1, group.queries, width)
             start += count
-            pieces = [cache[None, run] for run in group.runs]
-            if len(group.gathered):
-                copied = cache.index_select(0, group.gathered)
-                pieces.append(copied.view(group.sequences, -1, *cache.shape[1:]))
-            pairs = [piece.transpose(1, 2).tensor_split([width], -1) for piece in pieces]
-            if len(pairs) == 1 and softcap is None and sinks is None:
-                [(keys, values)] = pairs
-                output = _fused(queries.transpose(0, 1), keys, values, group.mask, scale)
-            else:
-                output = _by_hand(queries.transpose(0, 1), pairs, group.mask, scale, softcap, sinks)
-            outputs.append(output.transpose(1, 2).reshape(1, count, heads, -1))
+            output = self._attend_group(queries.transpose(0, 1), cache, group, terms)
+            outputs.append(output.reshape(1, count, heads, -1))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def _store(self, key: Tensor, value: Tensor) -> Tensor:
+        self._depth += 1
+        return self._cache.store(self._depth - 1, self._written, key, value)
+
+    def _attend_group(self, queries: Tensor, cache: Tensor, group: Group, terms: Terms) -> Tensor:
+        """From (sequences, heads, tokens, width) to (sequences, tokens, heads, width)."""
+        _, scale, softcap, sinks = terms
+        pieces = [cache[None, run] for run in group.runs]
+        if len(group.gathered):
+            copied = cache.index_select(0, group.gathered)
+            pieces.append(copied.view(group.sequences, -1, *cache.shape[1:]))
+        by_head = (piece.transpose(1, 2).to(queries.dtype) for piece in pieces)
+        pairs = [piece.tensor_split([queries.shape[-1]], -1) for piece in by_head]
+        if len(pairs) == 1 and softcap is None and sinks is None:
+            [(keys, values)] = pairs
+            return _fused(queries, keys, values, group.mask, scale).transpose(1, 2)
+        return _by_hand(queries, pairs, group.mask, scale, softcap, sinks).transpose(1, 2)
 
     def _groups_for(self, visibility: Visibility, cache: Tensor) -> list[Group]:
         if visibility not in self._groups:
@@ -100,6 +109,34 @@ class GroupedPass:
                 plan_groups(self._spans, visibility, long, cache.device)
             )
         return self._groups[visibility]
+
+
+class KernelPass(GroupedPass):
+    """For a quantised model on a CPU. The kernels read a cache of float16 in place."""
+
+    def _store(self, key: Tensor, value: Tensor) -> Tensor:
+        return super()._store(key.half(), value.half())
+
+    def _attend_group(self, queries: Tensor, cache: Tensor, group: Group, terms: Terms) -> Tensor:
+        sequences, heads, tokens, width = queries.shape
+        keys, values = cache.transpose(0, 1).tensor_split([width], -1)
+        cells, mask = group.cells_and_mask
+        kernel = attention_for(
+            tokens,
+            key_width=width,
+            value_width=values.shape[-1],
+            group=heads // len(keys),
+            scale=float(terms.scale),
+            softcap=terms.softcap or 0.0,
+            has_mask=mask is not None,
+            has_sinks=terms.sinks is not None,
+            has_cells=True,
+        )
+        if not kernel or queries.stride(-1) != 1:
+            return super()._attend_group(queries, cache, group, terms)
+        output = queries.new_empty(sequences, tokens, heads, values.shape[-1])
+        run_on_torchs_threads(kernel, output, queries, keys, values, mask, terms.sinks, cells)
+        return output
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -18,6 +18,7 @@ from gateway_common.sources import (
     local_path,
 )
 from gateway_torch.options import Options
+from gateway_torch.quantization import quantize
 
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
@@ -48,7 +49,11 @@ class Checkpoint:
     def model(self, kind: Any, config: Any) -> Any:
         # Most CPUs have no arithmetic for half precision, and emulate it many times more slowly.
         dtype = self.options.dtype
-        dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
+        if self.options.quantization:
+            self._check_quantization(config)
+            dtype = "auto"
+        elif dtype == "auto" and self.device.type == "cpu":
+            dtype = "float32"
         # Straight onto a GPU: the host may lack the room, and transformers picks kernels by it.
         place = {} if self.device.type == "cpu" else {"device_map": {"": self.device}}
         model, report = self.fetch(
@@ -61,7 +66,20 @@ class Checkpoint:
                 f"the checkpoint lacks {len(missing)} weights of a {type(model).__name__}, such as "
                 f"{missing[0]}. It may not be a language model."
             )
+        if self.options.quantization:
+            quantize(model)
         return model.requires_grad_(False)
+
+    def _check_quantization(self, config: Any) -> None:
+        if self.device.type != "cpu":
+            problem = f"it is for a CPU, and the model is on {self.device}. Set `device: cpu`."
+        elif self.options.dtype not in ("auto", "float32"):
+            problem = "it computes in float32. Leave `dtype` out."
+        elif getattr(config, "quantization_config", None):
+            problem = "the checkpoint is quantised already."
+        else:
+            return
+        raise SettingError(("options", "quantization"), problem)
 
 
 def find_checkpoint(settings: ModelSettings, options: Options, device: torch.device) -> Checkpoint:

@@ -13,6 +13,7 @@ from gateway_common.cores import usable_cores
 from gateway_common.embedder import Embedder
 from gateway_common.recipe import Recipe
 from gateway_torch.options import Options
+from gateway_torch.quantization import precision_of
 from gateway_torch.runner import TOLERANCES
 
 
@@ -28,7 +29,7 @@ class TorchEmbedder(Embedder):
     ) -> None:
         super().__init__(settings, options, recipe, trained)
         self.tokenizer = tokenizer
-        self.tolerance = TOLERANCES[model.dtype]
+        self.tolerance = TOLERANCES[precision_of(model)]
         self._model = model
         self._device = model.device
         self._pooling = recipe.pooling

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -41,6 +42,16 @@ class Group:
     """The other blocks, padded to the same number for each sequence."""
     mask: Tensor | None
     """(sequences, 1, queries, keys), with the keys of `runs` first. None if all are seen."""
+
+    @cached_property
+    def cells_and_mask(self) -> tuple[Tensor, Tensor | None]:
+        """As `gateway_kernels` takes them."""
+        parts = [*(torch.arange(run.start, run.stop) for run in self.runs), self.gathered]
+        cells = torch.cat(parts).int().view(self.sequences, -1)
+        if self.mask is None:
+            return cells, None
+        shape = self.sequences, 1, self.queries, cells.shape[1]
+        return cells, torch.zeros(shape, dtype=torch.half).masked_fill_(~self.mask, -torch.inf)
 
 
 def plan_groups(

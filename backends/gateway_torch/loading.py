@@ -29,12 +29,14 @@ from gateway_common.sanity import require_numbers
 from gateway_common.sizing import check_context, plan_capacity
 from gateway_common.threads import on_a_temporary_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
+from gateway_kernels.jit import version
 from gateway_torch.adapters import Adapters
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.options import Options
 from gateway_torch.paths import Paths
 from gateway_torch.products import speed_up_products
+from gateway_torch.quantization import quantized_bytes
 from gateway_torch.runner import TorchRunner
 from gateway_torch.vision import TorchVision
 
@@ -116,13 +118,14 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     runner = Paths(model, tokenizer, options, threads).fastest(plan)
     runner.fingerprint = _fingerprint(checkpoint, model, runner, lora)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
-    size = model.get_memory_footprint()
+    size = model.get_memory_footprint() + quantized_bytes(model)
     footprint = {"weight_bytes": size, "gpu_bytes": size * (model.device.type != "cpu")}
     runner.architecture = read_architecture(config.get_text_config(decoder=True)) | footprint
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
+    precision = options.quantization or str(model.dtype).removeprefix("torch.")
     logger.info(
         "%s in %s on %s, %s: a context of %d tokens, a cache of %d, %d threads",
-        *(type(model).__name__, str(model.dtype).removeprefix("torch."), model.device, runner.way),
+        *(type(model).__name__, precision, model.device, runner.way),
         *(runner.capacity.context_length, runner.capacity.tokens, threads),
     )
     return runner
@@ -132,7 +135,8 @@ def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: 
     files = stamps([checkpoint.folder, *lora.sources]), checkpoint.settings.adapters
     rope = rope_of(model.config.get_text_config(decoder=True))  # `_settle_context` may change it.
     versions = torch.__version__, transformers.__version__
-    return repr((versions, files, rope, type(runner).__name__, model.dtype, model.device))
+    precision = (model.dtype, version()) if checkpoint.options.quantization else model.dtype
+    return repr((versions, files, rope, type(runner).__name__, precision, model.device))
 
 
 def _load_vision(

@@ -10,6 +10,7 @@ from gateway_common.sizing import Sizes
 class Options(Sizes):
     device: str = Field("auto", min_length=1)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    quantization: Literal["q8_0"] | None = None
     cache_memory_fraction: float = Field(0.5, gt=0, lt=1)
     cuda_graphs: bool = True
     trust_remote_code: bool = False

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from gateway import Capacity, Feed, Tokenizer
-from gateway_torch.attention import GroupedPass, Pass, current_pass
+from gateway_torch.attention import GroupedPass, KernelPass, Pass, current_pass
 from gateway_torch.block_table import BlockTable
 from gateway_torch.groups import Span
 from gateway_torch.kv_cache import KvCache
+from gateway_torch.quantization import quantized_bytes
 from gateway_torch.runner import TorchRunner
 
 
@@ -33,6 +34,7 @@ class PackedRunner(TorchRunner):
     ) -> None:
         super().__init__(model, tokenizer, replace(capacity, can_trim=True, can_save=True), threads)
         self.cache = KvCache(capacity.tokens, like)
+        self._pass_type = KernelPass if quantized_bytes(model) else GroupedPass
         self._blocks = BlockTable(capacity.tokens, capacity.sequences)
 
     def fork(self, source: int, target: int) -> None:
@@ -77,7 +79,7 @@ class PackedRunner(TorchRunner):
         end_of = {feed.sequence: end for feed, end in zip(row, ends, strict=True)}
         wanted = [end_of[feed.sequence] + back for feed in feeds for back in range(-feed.logits, 0)]
         return self._call(
-            GroupedPass(self.cache, spans, self._device),
+            self._pass_type(self.cache, spans, self._device),
             self._inputs(row),
             torch.tensor(positions, device=self._device),
             torch.tensor(wanted, dtype=torch.long, device=self._device),

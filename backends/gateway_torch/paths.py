@@ -23,6 +23,7 @@ from gateway_torch.general import GeneralRunner, Pace
 from gateway_torch.kv_cache import KvCache, free_bytes, grown_to_fit
 from gateway_torch.options import Options
 from gateway_torch.packed import PackedRunner
+from gateway_torch.quantization import precision_of
 from gateway_torch.runner import TorchRunner
 from gateway_torch.trial import ROOM, Trial
 
@@ -45,7 +46,7 @@ class Paths:
     def fastest(self, plan: Callable[[Room], Capacity]) -> TorchRunner:
         """`plan` gives the capacity, once it is known how many tokens there is room for."""
         model = self.model
-        trial = Trial(self._general(Pace.REREAD), torch.finfo(model.dtype).eps)
+        trial = Trial(self._general(Pace.REREAD), torch.finfo(precision_of(model)).eps)
         width = trial.embedding_width()
 
         def capacity(token_bytes: float = 0, copies: int = 1) -> Capacity:

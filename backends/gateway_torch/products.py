@@ -61,6 +61,7 @@ def speed_up_products(model: Any, threads: int) -> None:
         module: Product(module, threads)
         for module in model.modules()
         if type(module) in (torch.nn.Linear, Conv1D)
+        and isinstance(module.weight, torch.nn.Parameter)
         and module.weight.dtype == torch.float32
         and module.weight.numel() >= SMALLEST_WEIGHT
     }

@@ -13,6 +13,7 @@ from gateway import Capacity, Draw, Feed, Logits, Runner, Sample, Tokenizer
 from gateway_common.device_logits import DeviceLogits, sample_draws, split_rows
 from gateway_common.passes import in_passes
 from gateway_torch.adapters import Adapters
+from gateway_torch.quantization import precision_of
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 
@@ -28,7 +29,7 @@ class TorchRunner(Runner):
         self._device: torch.device = model.device
         self._dtype: torch.dtype = model.dtype
         self.tokenizer = tokenizer
-        self.tolerance = TOLERANCES[self._dtype]
+        self.tolerance = TOLERANCES[precision_of(model)]
         self.capacity = capacity
 
     @torch.inference_mode()

@@ -107,10 +107,11 @@ def _describe(model: HostedModel) -> dict[str, Any]:
         "gauges": model.gauges(),
         "running": [
             {
-                "id": it.request_id,
-                "key": it.key,
+                "id": it.context.request_id,
+                "key": it.context.key.name if it.context.key else None,
                 "seconds": round(now - it.began, 1),
                 "tokens": it.tokens,
+                "prompt_progress": it.context.progress,
             }
             for it in model.running
         ],

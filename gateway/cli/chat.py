@@ -11,7 +11,7 @@ from typing import Any
 from gateway.api.openai.chat import ChatRequest
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.errors import GatewayError, StartupError
-from gateway.events import Delta
+from gateway.events import Delta, Progress
 from gateway.pipeline.host import Host
 from gateway.pipeline.pipeline import read_generation
 from gateway.workers.isolated import isolate_models
@@ -21,6 +21,8 @@ GREETING = "This is {}. Ctrl-C stops a reply, /clear starts again, and Ctrl-D le
 PASTE_SECONDS = 0.02
 # A model must not be able to drive the terminal.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+QUIET_MILLISECONDS = 500
+CLEAR_LINE = "\r\x1b[K"
 DIM = "\x1b[2m{}\x1b[0m"
 
 Messages = list[dict[str, Any]]
@@ -62,7 +64,7 @@ def run(flags: Namespace) -> int:
 
                 def ask(messages: Messages) -> Iterable[Delta]:
                     body = given | {"messages": messages, "stream": True}
-                    return host.deltas(read_generation(gateway, ChatRequest, body))
+                    return host.deltas(read_generation(gateway, ChatRequest, body), _show_progress)
 
                 if sys.stdin.isatty():
                     print(GREETING.format(flags.model or model.name), file=sys.stderr)
@@ -105,6 +107,13 @@ def _read_message() -> str:
     while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
         lines.append(input("... "))
     return "\n".join(lines)
+
+
+def _show_progress(progress: Progress) -> None:
+    if sys.stderr.isatty() and progress.time_ms >= QUIET_MILLISECONDS:
+        line = f"Reading the prompt: {progress.processed} of {progress.total} tokens"
+        is_done = progress.processed == progress.total
+        print(CLEAR_LINE if is_done else CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
 
 
 def _print_reply(deltas: Iterable[Delta], said: list[str]) -> None:

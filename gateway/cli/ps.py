@@ -8,7 +8,7 @@ from gateway.cli.remote import KEY_ADVICE, USUAL_URL, connected, read
 
 WAITING_SECONDS = 10
 MODELS = ("MODEL", "STATE", "WEIGHTS", "KV CACHE", "SAVED", "ON DISK", "CONTEXT", "HIT RATE")
-REQUESTS = ("REQUEST", "MODEL", "KEY", "SECONDS", "TOKENS")
+REQUESTS = ("REQUEST", "MODEL", "KEY", "SECONDS", "PROMPT", "TOKENS")
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
@@ -25,11 +25,7 @@ def run(flags: Namespace) -> int:
     with connected(flags.url, WAITING_SECONDS) as http:
         models = read(http.get("/admin/models"), "data")["data"]
     _print([MODELS, *map(_row, models)])
-    requests = [
-        (it["id"], model["id"], it["key"] or "-", f"{it['seconds']:.1f}", str(it["tokens"]))
-        for model in models
-        for it in model["running"]
-    ]
+    requests = [_request_row(each, model["id"]) for model in models for each in model["running"]]
     if requests:
         print()
         _print([REQUESTS, *requests])
@@ -55,6 +51,18 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
         size("saved_disk_bytes"),
         str(gauges.get("context_length", "-")),
         "-" if rate is None else f"{rate:.0%}",
+    )
+
+
+def _request_row(request: dict[str, Any], model: str) -> tuple[str, ...]:
+    progress = request.get("prompt_progress")
+    return (
+        request["id"],
+        model,
+        request["key"] or "-",
+        f"{request['seconds']:.1f}",
+        f"{progress['processed']}/{progress['total']}" if progress else "-",
+        str(request["tokens"]),
     )
 
 

@@ -15,7 +15,7 @@ from gateway.engine.request import Request
 from gateway.engine.speculation import predict
 from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
-from gateway.events import Event, Usage
+from gateway.events import Event, Progress, Usage
 from gateway.generation import Chat, Generation
 from gateway.images import Vision
 from gateway.prompt_cache.store import SnapshotStore
@@ -65,6 +65,7 @@ class Engine(Generator):
             self._images.close()
 
     async def _events(self, queue: OutputQueue, request: Request) -> AsyncGenerator[Event, None]:
+        context, prompt = current_request(), object()
         while True:
             for output in await queue.take():
                 if isinstance(output, GatewayError):
@@ -72,7 +73,10 @@ class Engine(Generator):
                 if isinstance(output, Usage):
                     yield await self._locating(output, request)
                     return
-                yield output
+                if isinstance(output, Progress):
+                    await context.note_progress(prompt, output)
+                else:
+                    yield output
 
     async def _locating(self, usage: Usage, request: Request) -> Usage:
         chat, at = request.generation.prompt, usage.diverged_at_token

@@ -18,7 +18,7 @@ from gateway.engine.prompt import EncodedPrompt, PromptLogprobs
 from gateway.engine.sequence import Sequence
 from gateway.engine.speculation import Speculation
 from gateway.errors import GatewayError
-from gateway.events import Delta, Event, Prompt, Usage
+from gateway.events import Delta, Event, Progress, Prompt, Usage
 from gateway.generation import Generation
 from gateway.plugins.attribution import attribute_errors, to_gateway_error
 from gateway.text.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ class Request:
         self.is_paused = False
         """While its reader is behind. It keeps its slots until another request needs them."""
         self.is_finished = False
-        self.outbox: list[Event | GatewayError] = []
+        self.outbox: list[Event | Progress | GatewayError] = []
         """Waits here for delivery. A `Usage` or an error is the last entry."""
         self._tokenizer = tokenizer
         self._batch_logits = capacity.batch_logits
@@ -109,6 +109,13 @@ class Request:
         except Exception as cause:
             self.fail(to_gateway_error(cause, "The engine"))
         sequence.rows += rows[len(ids) :]
+
+    def report_progress(self) -> None:
+        """After a pass of its prefill."""
+        total, slot = len(self.prompt.keys), self.sequences[0].slot
+        done = min(slot.length, total) if slot else 0
+        milliseconds = round(1000 * (time.monotonic() - self.started_at))
+        self.outbox.append(Progress(total, max(done - self.tokens_fed, 0), done, milliseconds))
 
     def resume(self) -> DrawRequest | None:
         """Runs until it needs samples, has new `sequences` to be fed, or finishes."""

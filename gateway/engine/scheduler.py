@@ -261,6 +261,9 @@ class Scheduler:
             request.tokens_fed += len(feed.tokens) if sequence.prompt is request.prompt else 0
             request.served_at = self._clock
             request.receive(sequence, rows[start : (start := start + feed.logits)])
+        for request in () if is_decode else requests:
+            if not (request.is_decoding or request.is_finished):
+                request.report_progress()
         return [request for request in requests if request.is_finished or not request.pending]
 
     def _prepare_to_undo(self, chunk: Chunk, *, is_alone: bool) -> None:

@@ -12,7 +12,7 @@ from gateway.engine.request import Request
 from gateway.engine.scheduler import Scheduler
 from gateway.engine.watchdog import Watched
 from gateway.errors import GatewayError, shutting_down
-from gateway.events import Event
+from gateway.events import Event, Progress
 from gateway.plugins.attribution import to_gateway_error
 from gateway.prompt_cache.store import SAVING_SECONDS, SnapshotStore
 from gateway.settings.schema import ModelSettings
@@ -20,7 +20,7 @@ from gateway.utils.flow import FlowQueue
 
 logger = logging.getLogger("gateway")
 
-Output: TypeAlias = Event | GatewayError
+Output: TypeAlias = Event | Progress | GatewayError
 OutputQueue: TypeAlias = FlowQueue[Output]
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gateway.backend import Generator
+from gateway.context import RequestContext
 from gateway.decoding.companions import AuxiliaryModel
 from gateway.errors import GatewayError, shutting_down
 from gateway.generation import Chat, Generation
@@ -27,8 +28,7 @@ READ_LIVE = {"aliases", "defaults", "max_requests"}
 class Running:
     """A generation that is waiting or under way."""
 
-    request_id: str
-    key: str | None
+    context: RequestContext
     began: float = field(default_factory=time.monotonic)
     tokens: int = 0
 

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from gateway.context import CURRENT_REQUEST, current_request
 from gateway.core import Core
 from gateway.errors import GatewayError, RequestError
-from gateway.events import Delta
+from gateway.events import Delta, Progress
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
 from gateway.pipeline.routes import Routes
@@ -20,6 +22,7 @@ from gateway.plugins.attribution import to_gateway_error
 from gateway.utils.concurrency import run_all
 
 T = TypeVar("T")
+Update: TypeAlias = Delta | Progress | GatewayError | None
 MOST_AT_ONCE = 128
 
 
@@ -61,13 +64,18 @@ class Host:
             self._wait(gateway.start(only))
             self._resources = stack.pop_all()
 
-    def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
+    def deltas(
+        self, generation: Generation, on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> Generator[Delta, None, None]:
         """Closing the iterator, or an exception such as Ctrl-C within it, cancels the work."""
-        queue: SimpleQueue[Delta | GatewayError | None] = SimpleQueue()
+        queue: SimpleQueue[Update] = SimpleQueue()
         work = self._submit(partial(self._pump, generation, queue))
         try:
-            while isinstance(item := queue.get(), Delta):
-                yield item
+            while isinstance(item := queue.get(), Delta | Progress):
+                if isinstance(item, Progress):
+                    on_progress(item)
+                else:
+                    yield item
         except BaseException:
             with suppress(RuntimeError):  # The loop has closed.
                 work.cancel()
@@ -164,10 +172,12 @@ class Host:
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _pump(
-        self, generation: Generation, queue: "SimpleQueue[Delta | GatewayError | None]"
-    ) -> None:
+    async def _pump(self, generation: Generation, queue: SimpleQueue[Update]) -> None:
+        async def pass_on(progress: Progress) -> None:
+            queue.put(progress)
+
         self._track()
+        CURRENT_REQUEST.set(replace(current_request(), on_progress=pass_on))
         ending: GatewayError | None = _closed()
         try:
             async with self._gateway.generate(generation) as reply:

@@ -40,8 +40,7 @@ class Attempt:
         self._outcome = Outcome()
         self._began = time.monotonic()
         self._loading_seconds = 0.0
-        context = current_request()
-        self._running = Running(context.request_id, context.key.name if context.key else None)
+        self._running = Running(current_request())
 
     @asynccontextmanager
     async def run(self, *, hold: bool = False, observed: bool = True) -> AsyncIterator[Reply]:

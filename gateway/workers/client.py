@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from gateway.context import current_request, omit
+from gateway.events import Event, Progress
 from gateway.generation import Generation
 from gateway.request.plan import Delegate, Running
 from gateway.text.tokenizer import Tokenizer
@@ -47,8 +48,17 @@ class ReplicaClient(Delegate):
             started: Started = unless_failure(await anext(updates))
             omit(*started.omitted)
             sampling = generation.sampling.model_copy(update=started.sampling)
-            async with aclosing(unless_failure(each) async for each in updates) as events:
+            async with aclosing(_events(updates)) as events:
                 yield Running(replace(generation, sampling=sampling), started.way, events)
 
     def _encode(self, text: str, /, *, control: bool) -> list[int]:
         return list(unless_failure(self.call_blocking("encode", text, control)))
+
+
+async def _events(updates: AsyncIterator[Update]) -> AsyncGenerator[Event, None]:
+    context, prompt = current_request(), object()
+    async for update in updates:
+        if isinstance(update, Progress):
+            await context.note_progress(prompt, update)
+        else:
+            yield unless_failure(update)

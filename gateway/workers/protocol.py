@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from gateway import errors
-from gateway.events import Event
+from gateway.events import Event, Progress
 from gateway.generation import Generation
 from gateway.plugins.attribution import to_gateway_error
 from gateway.server import Way
@@ -76,4 +76,4 @@ def unless_failure(answer: Any) -> Any:
     return answer
 
 
-Update: TypeAlias = Started | Event | Failure
+Update: TypeAlias = Started | Progress | Event | Failure

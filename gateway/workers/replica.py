@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from gateway.context import CURRENT_REQUEST, RequestContext
 from gateway.core import Core
 from gateway.errors import StartupError
+from gateway.events import Progress
 from gateway.generation import Generation
 from gateway.models.pool import unavailable
 from gateway.request.attempt import Attempt
@@ -99,14 +100,19 @@ class Replica:
         try:
             while updates := await queue.take():
                 yield updates
-                if not isinstance(updates[-1], Started):
+                if not isinstance(updates[-1], Started | Progress):
                     await queue.fill(STREAM_SECONDS if job.generation.stream else WHOLE_SECONDS)
         finally:
             work.cancel()
 
     async def _generate(self, job: Job, queue: FlowQueue[Update], has_room: asyncio.Event) -> None:
         job.generation = generation = self._sharing_fields(job.generation)
-        CURRENT_REQUEST.set(context := RequestContext(generation.request_id, job.key))
+
+        async def pass_on(progress: Progress) -> None:
+            queue.put([progress])
+
+        context = RequestContext(generation.request_id, job.key, on_progress=pass_on)
+        CURRENT_REQUEST.set(context)
         try:
             async with self._attempt(generation).run(observed=False) as reply:
                 sampling = reply.generation.sampling.model_dump(exclude=LISTS)

@@ -55,6 +55,10 @@ class Reasoning(RequestObject):
     context: Auto = None
 
 
+class PromptCacheOptions(BaseModel, strict=True, extra="allow"):
+    prewarm: bool | None = Field(None, description="Cache the prompt, and generate nothing.")
+
+
 class ResponseRequest(BaseModel, strict=True, extra="allow"):
     """Further fields, such as `seed` and `use_beam_search`, mean what they do in a chat."""
 
@@ -79,12 +83,17 @@ class ResponseRequest(BaseModel, strict=True, extra="allow"):
     metadata: dict[str, str] = {}
     client_metadata: Json = Field({}, description="It has no effect.")
     stream: bool = False
+    prompt_cache_options: PromptCacheOptions | None = None
     truncation: Annotated[Literal["disabled"], Hint] = "disabled"
     # Only their idle values pass.
     conversation: SkipJsonSchema[Any] = None
     prompt: SkipJsonSchema[Any] = None
     background: SkipJsonSchema[Any] = None
     n: SkipJsonSchema[Any] = None
+
+    @property
+    def only_prewarms(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
 
 def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: Toolbox) -> Json:
@@ -106,6 +115,7 @@ def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: 
         "reasoning_effort": body.reasoning.effort,
         "logprobs": True if is_scored else None,
         "n": 1,
+        "prompt_cache_options": {"prewarm": body.only_prewarms},
     }
 
 

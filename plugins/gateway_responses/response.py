@@ -39,6 +39,7 @@ class ResponseWriter:
         """`keep` stores the finished response, and says whether it could."""
         self._tools, self._keep = tools, keep
         self._packs_reasoning = PACKED_REASONING in body.include
+        self._only_prewarms = body.only_prewarms
         self._output: list[Json] = []
         self._calls: dict[int, int] = {}  # From a call's index to its place in the output.
         self._custom: dict[str, CustomInput] = {}  # By the id of an item.
@@ -78,14 +79,15 @@ class ResponseWriter:
         yield self.in_progress()
         reason = None
         async for event in reply.events:
-            if isinstance(event, Delta):
+            if isinstance(event, Delta) and not self._only_prewarms:
                 reason = INCOMPLETE.get(event.finish_reason or "")
                 for each in self._grow(event):
                     yield each
             elif isinstance(event, Usage):
                 self.response["usage"] = _usage(event)
         status = "incomplete" if reason else "completed"
-        for each in chain(() if self._output else self._open("message"), self._close(status)):
+        needs_message = not (self._output or self._only_prewarms)
+        for each in chain(self._open("message") if needs_message else (), self._close(status)):
             yield each
         self.response["status"] = status
         self.response["incomplete_details"] = {"reason": reason} if reason else None

@@ -156,7 +156,7 @@ def copy_without(source, path, names):
 
 
 def with_experts(source, path, count=4):
-    """A Llama in float32 as a Mixtral, whose experts are copies of its MLP."""
+    """A Llama in floats as a Mixtral, whose experts are copies of its MLP."""
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "llama")
     _copy_keys(reader, writer)
     writer.add_expert_count(count)
@@ -167,7 +167,7 @@ def with_experts(source, path, count=4):
             name, tensor.data if name == tensor.name else np.stack([tensor.data] * count)
         )
         if "ffn_gate" in name:
-            writer.add_tensor(name.replace("exps", "inp"), tensor.data[:count])
+            writer.add_tensor(name.replace("exps", "inp"), tensor.data[:count].astype("f4"))
     return finish(writer, path)
 
 

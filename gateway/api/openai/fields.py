@@ -6,7 +6,6 @@ BOOKKEEPING = frozenset(
     {
         "metadata",
         "prompt_cache_key",
-        "prompt_cache_options",
         "safety_identifier",
         "service_tier",
         "store",

@@ -11,8 +11,9 @@ from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.request import GenerationRequest, Json, StreamOptions
 from gateway.api.openai.usage import UsageCounter
+from gateway.context import current_request
 from gateway.core import Core
-from gateway.events import Delta, Prompt, merge
+from gateway.events import Delta, Progress, Prompt, merge
 from gateway.exchange import Endpoint, Exchange
 from gateway.request.limits import require_within
 from gateway.server import Reply
@@ -53,6 +54,13 @@ async def _respond(gateway: Core, exchange: Exchange[GenerationRequest]) -> None
         options = body.stream_options or StreamOptions()
         tail: Json = {"usage": None} if options.include_usage else {}
         async with exchange.stream() as send:
+
+            async def report(progress: Progress) -> None:
+                choice = {**_blank(0), **body.choice_content(Delta())}
+                await send({**head, "choices": [choice], "prompt_progress": progress})
+
+            if body.return_progress:
+                current_request().on_progress = report
             async for choice in choices:
                 if options.continuous_usage_stats:
                     tail = {"usage": usage.so_far()}
@@ -74,7 +82,7 @@ async def _choices(
                 once |= event.extra if isinstance(event, Prompt) else {}
                 continue
             index = position * replies[position].generation.sampling.n + event.index
-            blank = {"index": index, "logprobs": None, "finish_reason": None}
+            blank = _blank(index)
             # In order, since the SDK's stream helper keeps choices by their arrival.
             while opened <= index:
                 if opening := body.choice_opening():
@@ -92,6 +100,10 @@ async def _choices(
             if unbroken > TOKENS_BETWEEN_BREAKS:
                 unbroken = 0
                 await asyncio.sleep(0)
+
+
+def _blank(index: int) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None}
 
 
 def _with_a_bare_ending(last: Delta) -> Sequence[Delta]:

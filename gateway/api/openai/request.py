@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gateway.api.body import RequestObject
 from gateway.errors import RequestError
@@ -21,6 +21,10 @@ class StreamOptions(RequestObject):
     include_obfuscation: bool = Field(False, description="Only false is supported.")
 
 
+class PromptCacheOptions(BaseModel, strict=True, extra="allow"):
+    prewarm: bool | None = Field(None, description="Cache the prompt, and generate nothing.")
+
+
 class GenerationRequest(Sampling):
     # A body knows how it becomes generations, and how their deltas become choices.
     dialect: ClassVar[str]
@@ -33,6 +37,8 @@ class GenerationRequest(Sampling):
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
     stream: bool = False
     stream_options: StreamOptions | None = None
+    return_progress: bool = Field(False, description="Stream the prefill's `prompt_progress`.")
+    prompt_cache_options: PromptCacheOptions | None = None
     cache_salt: str = Field(
         "", max_length=4096, description="Shares cached prefixes only with the same salt."
     )
@@ -59,6 +65,8 @@ class GenerationRequest(Sampling):
         sampling = self.extract(**usual)
         if self.max_completion_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": self.max_completion_tokens})
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            sampling = sampling.model_copy(update={"max_tokens": 0, "min_tokens": 0})
         shared = Generation("", self.model, sampling, self.dialect, fields)
         on_disk = self.prompt_cache_retention not in ("in_memory", "in-memory")
         shared = replace(

@@ -67,15 +67,18 @@ export class Reply {
   }
 
   async #stream(key, signal, onChunk) {
-    const body = { ...this.#request.body, stream: true, stream_options: { include_usage: true } };
+    const body = { ...this.#request.body, stream: true, return_progress: true, stream_options: { include_usage: true } };
     const began = performance.now();
     const response = await call(this.#request.path, key, { body, signal });
     this.#path.textContent = response.headers.get("x-gateway-path")?.replace("/native", "");
     const waits = [];
     let first, last, reason;
+    let reading = "reading";
     for await (const chunk of chunksOf(response)) {
-      this.#hear(chunk ? "writing" : first ? "waiting for the model" : "reading");
-      if (!chunk) continue;
+      const progress = chunk?.prompt_progress;
+      if (progress) reading = `reading, ${progress.processed} of ${progress.total} tokens`;
+      this.#hear(chunk && !progress ? "writing" : first ? "waiting for the model" : reading);
+      if (!chunk || progress) continue;
       if (first) waits.push(this.#heard - last);
       first ??= this.#heard;
       for (const choice of chunk.choices) {
