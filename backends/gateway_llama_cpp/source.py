@@ -51,7 +51,7 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
         path = store.path_for(name, (str(folder), stamps), quantization)
     elif not (path := snapshot_path()).exists():
         # The weights come last, so that a snapshot which has them lacks nothing else.
-        for patterns in (small, [WEIGHTS]):
+        for patterns in () if store.can_requantize(path, architecture) else (small, [WEIGHTS]):
             hub.fetch_files(source, patterns, commit=folder.name)
         path = snapshot_path()
     return store.convert_once(folder, architecture, quantization, path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,11 +14,17 @@ from gateway_llama_cpp.options import Quantization
 
 # Raise it when the converter's output changes: models are then converted again.
 FORMAT_VERSION = 1
-SMALL_MODEL_PARAMETERS = 2_000_000_000
+# Below this, a model is quick in any precision, and loses the most by rounding.
+SMALL_MODEL_PARAMETERS = 300_000_000
+Q8_0_BLOCK = 32
 
 
 def default_quantization(architecture: Architecture) -> Quantization:
-    return "f16" if architecture.parameters < SMALL_MODEL_PARAMETERS else "q8_0"
+    is_small = architecture.parameters < SMALL_MODEL_PARAMETERS or architecture.family == "bert"
+    has_whole_blocks = not (
+        architecture.width % Q8_0_BLOCK or architecture.feed_forward % Q8_0_BLOCK
+    )
+    return "q8_0" if has_whole_blocks and not is_small else "f16"
 
 
 def path_for(name: str, identity: object, quantization: Quantization) -> Path:
@@ -27,6 +34,13 @@ def path_for(name: str, identity: object, quantization: Quantization) -> Path:
     return cache / "gateway" / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
 
 
+def can_requantize(path: Path, architecture: Architecture) -> bool:
+    """Whether it can be made from a conversion in f16 that is kept, without the checkpoint."""
+    half = _half_of(path)
+    is_kept = all(map(Path.exists, _files_of(half, architecture)))
+    return is_kept and path.stem.endswith(("-q8_0", "-q4")) and not discard_if_damaged(half)
+
+
 def mmproj_of(path: Path) -> Path:
     return path.with_name(f"mmproj-{path.name}")
 
@@ -34,7 +48,7 @@ def mmproj_of(path: Path) -> Path:
 def convert_once(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> Path:
-    needed = [path, *[mmproj_of(path)] * architecture.has_vision]
+    needed = _files_of(path, architecture)
     if not all(map(Path.exists, needed)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -46,7 +60,7 @@ def convert_once(
 
 
 def discard_if_damaged(path: Path) -> bool:
-    """Asked once a file has failed to load, since this is slow. It may only have been too large."""
+    """It is slow. A file that has failed to load may only have been too large."""
     from gguf import GGUFReader
 
     with FileLock(path.with_suffix(".lock")):
@@ -59,6 +73,14 @@ def discard_if_damaged(path: Path) -> bool:
     return False
 
 
+def _half_of(path: Path) -> Path:
+    return path.with_name(f"{path.name.rpartition('-')[0]}-f16.gguf")
+
+
+def _files_of(path: Path, architecture: Architecture) -> list[Path]:
+    return [path, mmproj_of(path)] if architecture.has_vision else [path]
+
+
 def _convert(
     folder: Path, architecture: Architecture, quantization: Quantization, path: Path
 ) -> None:
@@ -68,12 +90,18 @@ def _convert(
 
     # Fixed names, so that what a killed conversion left is overwritten by the next.
     partial, unquantized = path.with_suffix(".partial"), path.with_suffix(".unquantized")
+    has_half = can_requantize(path, architecture)
     try:
         if architecture.has_vision:
-            write_mmproj(folder, architecture, partial, half=quantization != "f32")
+            if has_half:
+                shutil.copyfile(mmproj_of(_half_of(path)), partial)
+            else:
+                write_mmproj(folder, architecture, partial, half=quantization != "f32")
             _publish(partial, mmproj_of(path))
         if quantization == "f32" or quantization == "f16":
             write_gguf(folder, architecture, partial, half=quantization == "f16")
+        elif has_half:
+            quantize(_half_of(path), partial, quantization)
         else:
             write_gguf(folder, architecture, unquantized, half=True)
             quantize(unquantized, partial, quantization)
