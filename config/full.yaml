@@ -65,6 +65,7 @@ models:
     options:
       quantization: f16
       threads: 2                  # default: the cores that the process may use
+      cpu_kernels: true           # false leaves every operation to llama.cpp
       gpu_layers: auto            # as many as fit, where the build has Metal or CUDA; -1 is all
       tensor_split: []            # each GPU's share, such as [3, 1]
       kv_cache_type: f16
@@ -84,6 +85,7 @@ models:
       cache_memory_fraction: 0.5  # on CUDA, the KV cache's share of free memory
       cuda_graphs: true
       dtype: auto                 # float32 on a CPU, the checkpoint's own on a GPU
+      quantization:               # q8_0, on a CPU
       trust_remote_code: false
     chat_template: >-             # default: the model's own
       {% for message in messages %}<|im_start|>{{ message.role + '\n' + message.content

@@ -33,7 +33,7 @@ from gateway.errors import (
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
 from gateway.exchange import Endpoint, Exchange
 from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
-from gateway.history import pack_reasoning, unpack_reasoning, unread_note
+from gateway.history import pack_reasoning, plain_part, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
 from gateway.images import Image, SplitImage, Tile, Vision
 from gateway.messages import Message, ToolCall
@@ -47,11 +47,13 @@ from gateway.schemas import follow_reference
 from gateway.server import Gateway, Outcome, Reply
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
+from gateway.text.turns import PART_FIELDS
 from gateway.utils.concurrency import interleave
 
 PLUGIN_API_VERSION = 1
 
 __all__ = [
+    "PART_FIELDS",
     "PLUGIN_API_VERSION",
     "Affinity",
     "Alternative",
@@ -130,6 +132,7 @@ __all__ = [
     "memory_budget",
     "omit",
     "pack_reasoning",
+    "plain_part",
     "read_embeddings",
     "unpack_reasoning",
     "unread_note",

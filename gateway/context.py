@@ -1,7 +1,7 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,6 +34,8 @@ class RequestContext:
     ended_by: GatewayError | None = None
     cancel: Callable[[], object] | None = None
     """Stops the work on its reply."""
+    resolved: dict[tuple[str, str], tuple[str | None, Sequence[Any]]] = field(default_factory=dict)
+    """The adapter and the models that a name last meant, by a generation's `request_id` too."""
     prefills: dict[object, Progress] = field(default_factory=dict)
     """For each of its prompts that has begun."""
     on_progress: Callable[[Progress], Awaitable[None]] | None = None

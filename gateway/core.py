@@ -1,6 +1,7 @@
 """The gateway: its plugins, its models, and the one way in for a generation."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import (
@@ -23,6 +24,7 @@ from gateway.generation import CacheIsolation, Generation
 from gateway.model import Model
 from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.budget import loading
+from gateway.models.files import identify_files
 from gateway.models.model import HostedModel
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool, unavailable
@@ -36,6 +38,8 @@ from gateway.request.images import with_image_data, without_results_images
 from gateway.request.plan import Delegate
 from gateway.server import Gateway, Reply
 from gateway.settings.schema import ModelSettings, Settings
+
+logger = logging.getLogger("gateway")
 
 SECONDS_BETWEEN_TRIES = 30
 Loader: TypeAlias = Callable[[HostedModel], AbstractContextManager[tuple[str, Generator]] | None]
@@ -78,14 +82,15 @@ class Core(Gateway):
         with self.plugins.reconfiguring(self.settings.plugins, settings.plugins):
             self.registry = ModelRegistry(models, settings, self.plugins)
         for model in models:
-            model.settings = settings.models[model.name]
+            model.settings, model.defaults = settings.models[model.name], plans[model.name].defaults
         # Plugins hold the list, and loaded models hold the names.
         self.settings, self.models[:] = settings, models
         self.plans.clear()
         self.plans.update(plans)
 
     def _plan(self, name: str, settings: ModelSettings) -> ModelPlan:
-        if (old := self.plans.get(name)) and old.settings == settings:
+        old = self.plans.get(name)
+        if old and old.settings == settings and old.files == identify_files(settings):
             return old
         plan = ModelPlan(name, settings, self.backends, self.fields, self._prompt_cache)
         for model in self.models:
@@ -139,6 +144,12 @@ class Core(Gateway):
         assert isinstance(model, HostedModel)
         await self.pool.unload(model, self.settings.server.drain_seconds)
 
+    async def forget(self, request_id: str) -> None:
+        try:
+            await asyncio.to_thread(self._prompt_cache.forget, request_id)
+        except OSError as error:
+            logger.warning("A saved prompt may not have been deleted: %s", error)
+
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
         server, context = self.settings.server, current_request()
@@ -146,20 +157,16 @@ class Core(Gateway):
             prompt = getattr(generation.prompt, "messages", generation.prompt)
             context.log_fields.setdefault("prompts", []).append(str(prompt))
         scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
-        adapter = self.registry.adapter(generation.model, context.key)
-        scope = f"{scope}/{adapter}" if adapter else scope
         by_key = len(server.api_keys) > 1 and not server.share_cache
         isolation: CacheIsolation = "salt" if generation.cache_scope else "key" if by_key else None
-        generation = replace(
-            generation, cache_scope=scope, cache_isolation=isolation, adapter=adapter
-        )
-        models = await self._choose(generation)
+        generation = replace(generation, cache_scope=scope, cache_isolation=isolation)
+        generation, models = await self._resolve(generation)
         if generation.images:
             generation = await with_image_data(generation, self.settings)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
             for model in self._in_turn(models, generation.request_id):
-                if model not in self.models:
+                if model not in self.models and generation.request_id not in model.lifecycle.users:
                     errors.append(unavailable(f"The model '{model.name}' has just been removed."))
                     continue
                 attempt = self.attempt(generation, model)
@@ -202,7 +209,23 @@ class Core(Gateway):
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
         fields = self.fields.get(generation.dialect)
         hooks = HookCaller(model, self.plugins, fields, self.settings.limits)
-        return Attempt(generation, hooks, self.pool, self.plans[model.name].defaults)
+        return Attempt(generation, hooks, self.pool, model.defaults)
+
+    async def _resolve(self, generation: Generation) -> tuple[Generation, Sequence[HostedModel]]:
+        """Its adapter and models. A request's later prompts keep a model that has been removed."""
+        context, asked = current_request(), (generation.request_id, generation.model)
+        adapter, models = context.resolved.get(asked, (None, ()))
+        is_current = all(model in self.models for model in models)
+        if is_current:
+            adapter = self.registry.adapter(generation.model, context.key)
+        scope = f"{generation.cache_scope}/{adapter}" if adapter else generation.cache_scope
+        generation = replace(generation, adapter=adapter, cache_scope=scope)
+        if is_current:
+            models = await self._choose(generation)
+            context.resolved[asked] = adapter, models
+        if not (allowed := [it for it in models if generation.served_by in (None, it.name)]):
+            raise unavailable(f"The model '{generation.served_by}' no longer serves this name.")
+        return generation, allowed
 
     async def _choose(self, generation: Generation) -> Sequence[HostedModel]:
         if self.state == "draining":
@@ -227,7 +250,7 @@ class Core(Gateway):
     def _turn_to_load(self, name: str) -> Iterator[None]:
         with self._loading:
             self._prompt_cache.make_way()
-            loaded = {each.name for each in self.models if each.state == "loaded"}
+            loaded = {it.name: it.untouched_bytes for it in self.models if it.is_in_memory}
             with loading(name, self.settings, loaded):
                 yield
 

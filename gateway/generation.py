@@ -57,6 +57,21 @@ class Sampling(BaseModel):
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _pairs_are_llama_servers(cls, bias: object) -> object:
+        """There `false` forbids a token."""
+        if not isinstance(bias, list):
+            return bias
+        if not all(isinstance(it, list) and len(it) == 2 and type(it[0]) is int for it in bias):
+            raise ValueError("should map token ids to numbers, or list such pairs")
+        return {token: -100 if amount is False else amount for token, amount in bias}
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_random(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
+
     def extract(self, **usual: Any) -> "Sampling":
         """The sampling part of a body that inherits from this, with `usual` for what it left out.
 
@@ -146,5 +161,9 @@ class Generation:
     """True if a hint that the model cannot take, such as an effort, is left out and not refused."""
     compares_branches: bool = False
     """Set by a search that ranks continuations. A format should then have few spellings."""
+    defaulted: frozenset[str] = frozenset()
+    """The `fields` that came from the model's `defaults`, and not from the request."""
+    served_by: str | None = None
+    """The only one of a route's models that may answer."""
     cache_isolation: CacheIsolation = None
     """Why its `cache_scope` matters: the request has a salt, or there are other API keys."""

@@ -47,12 +47,13 @@ class Reloader:
         """Returns once the changed models have loaded. After a `StartupError`, nothing changed."""
         try:
             async with self._one_at_a_time:
-                report, changes = await self._apply()
+                report = await self._apply()
         except StartupError as error:
             logger.error("The configuration was not reloaded: %s", error)
             raise
         # Outside the lock, so that a key can be revoked while a model loads.
-        await asyncio.shield(asyncio.gather(*changes))
+        # An earlier reload may have made the same change, and still be loading.
+        await asyncio.shield(asyncio.gather(*self._changes))
         logger.info(
             "Reloaded the configuration. Changed: %s", ", ".join(report.changed) or "nothing"
         )
@@ -60,26 +61,31 @@ class Reloader:
             logger.warning("These need a restart: %s", ", ".join(report.needs_restart))
         return report
 
-    async def _apply(self) -> tuple[Report, list[asyncio.Task[None]]]:
+    async def _apply(self) -> Report:
         gateway = self._gateway
         if not self._read or gateway.state != "serving":
             state = f"is {gateway.state}" if self._read else "was not started by `gateway serve`"
             raise StartupError(f"The server {state}.")
         sources = await asyncio.to_thread(self._read)
         old, earlier = gateway.settings, list(gateway.models)
+        files = {name: plan.files for name, plan in gateway.plans.items()}
         with sources.locating_errors():
             wanted = sources.settings()
             self._check(old, new := self._without_restart(old, wanted))
             gateway.reconfigure(new)
         report = Report(_differences(old, new), _differences(new, wanted))
+        replaced = {n for n, it in gateway.plans.items() if files.get(n, it.files) != it.files}
+        if not old.server.ray:
+            report.changed += sorted({f"models.{it}" for it in replaced}.difference(report.changed))
         names = {name for name in old.models | new.models if f"models.{name}" in report.changed}
         gone = (model for model in earlier if model not in gateway.models)
         unloads = [self._begin(gateway.pool.unload(model, math.inf)) for model in gone]
-        stale = (model for model in gateway.models if self._is_stale(model, names))
-        loads = [self._begin(self._replace(model, old, unloads, report)) for model in stale]
+        stale = (model for model in gateway.models if self._is_stale(model, names, replaced))
+        for model in stale:
+            self._begin(self._replace(model, old, unloads, report))
         for listener in list(gateway.after_reload):
             await listener()
-        return report, unloads + loads
+        return report
 
     def _begin(self, change: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._changes.add(task := asyncio.create_task(change))
@@ -97,7 +103,10 @@ class Reloader:
                         ("models", name, "defaults", key), f"'{other}' is no other model's name."
                     )
 
-    def _is_stale(self, model: HostedModel, changed: set[str]) -> bool:
+    def _is_stale(self, model: HostedModel, changed: set[str], replaced: set[str]) -> bool:
+        """`replaced` has the models whose files are not those of the last reading."""
+        if model.name in replaced & changed:
+            return True
         if model.state != "loaded":
             return model.name in changed
         # An isolated model's copies of other models are in its own process.

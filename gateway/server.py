@@ -32,14 +32,17 @@ class Reply:
 
 @dataclass
 class Outcome:
-    """How a generation ended. With no usage and no error, its reader left."""
+    """How a generation ended."""
 
     usage: Usage | None = None
+    """For one that did not finish, as far as it came. None if it used nothing that is known."""
     error: GatewayError | None = None
     seconds: float = 0.0
     """These two count the wait for the model."""
     first_token_seconds: float | None = None
     finish_reasons: list[str] = field(default_factory=list)
+    is_complete: bool = False
+    """If not, and there is no error, its reader left."""
 
 
 class Gateway(ABC):
@@ -71,6 +74,10 @@ class Gateway(ABC):
     @abstractmethod
     async def unload(self, model: Model) -> None:
         """Its requests have `drain_seconds` to end."""
+
+    @abstractmethod
+    async def forget(self, request_id: str) -> None:
+        """Deletes a generation's saved prompts from the disk, and keeps them from being written."""
 
     def allowed_models(self) -> Sequence[str] | None:
         """The `models` of the current request's API key. None if it may use all."""

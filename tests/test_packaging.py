@@ -53,4 +53,4 @@ def test_the_core_imports_no_engine_and_no_built_in():
 @pytest.mark.parametrize("folder", BUILT_INS, ids=lambda folder: folder.name)
 def test_a_built_in_imports_only_public_names_and_no_other_built_in(folder):
     ours = {name.partition(".")[0] for name in imports_in(folder) if re.match("gateway[._]", name)}
-    assert ours <= {folder.name, "gateway_common"}
+    assert ours <= {folder.name, "gateway_common", "gateway_kernels"}

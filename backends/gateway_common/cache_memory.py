@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from gateway import ModelSettings, memory_budget
+from gateway import Capacity, ModelSettings, memory_budget
 from gateway_common.sources import weight_bytes
 
-# Up to this many tokens, a cache may take all that is free. Beyond, it leaves room for others.
+# Up to this many tokens, the caches may share all that is free. Beyond, they leave room for more.
 USUAL_TOKENS = 16384
-FEWEST_TOKENS, STEP = 4096, 256
+FEWEST_TOKENS, STEP = 2048, 256
 MARGIN_BYTES = 2**30
 COPIES = 4  # Of a token, where a fork copies its state, and so does each step for a moment.
 
@@ -37,22 +37,35 @@ class Room:
 def room_on_host(cost: CacheCost) -> Room:
     """A long context leaves half of the memory for saved prompts and for other programs."""
     budget = memory_budget()
-    return _room(cost, budget.available, budget.spare, 1 / 2, "memory")
+    return _room(cost, budget.spare, 1 / 2, "memory")
 
 
 def room_on_gpu(cost: CacheCost, free: int, share: float = 1) -> Room:
-    return _room(cost, free, free, share, "GPU memory")
+    return _room(cost, free, share, "GPU memory")
 
 
-def _room(cost: CacheCost, available: int, spare: int, share: float, kind: str) -> Room:
-    needs = [need for each in memory_budget().other_models if (need := _need_of(each))]
-    margin = min(MARGIN_BYTES, available / 4)
-    usual = min(cost.tokens_within(available - margin), USUAL_TOKENS)
-    longest = cost.tokens_within((spare - margin - sum(needs)) * share / (len(needs) + 1))
-    tokens = max(usual, longest, FEWEST_TOKENS) // STEP * STEP
+def reserved_bytes(capacity: Capacity) -> int:
+    """For a runner whose cache takes memory only as it fills, which later models must allow for."""
+    return capacity.bytes_for(capacity.tokens, capacity.sequences)
+
+
+def _room(cost: CacheCost, free: int, share: float, kind: str) -> Room:
+    models = memory_budget().other_models
+    needs = [need for each in models if (need := _need_of(each))]
+    certain = [size for each in models if not each.lazy and (size := _loaded_bytes(each))]
+    margin = min(MARGIN_BYTES, free / 4)
+    usual = cost.tokens_within((free - margin - sum(certain)) / (len(certain) + 1))
+    longest = cost.tokens_within((free - margin - sum(needs)) * share / (len(needs) + 1))
+    tokens = max(min(usual, USUAL_TOKENS), longest, FEWEST_TOKENS) // STEP * STEP
     others = f", with {len(needs)} more to load" if needs else ""
     each = f"a token takes {cost.per_token / 1e3:.0f} kB"
-    return Room(tokens, f"{available / 1e9:.1f} GB of {kind} is free{others}, and {each}")
+    return Room(tokens, f"{free / 1e9:.1f} GB of {kind} is free{others}, and {each}")
+
+
+def _loaded_bytes(model: ModelSettings) -> int:
+    """0 where that is not known yet. On a CPU, torch widens the weights."""
+    size = weight_bytes(model) or 0
+    return 2 * size if size and model.backend == "torch" else size
 
 
 def _need_of(model: ModelSettings) -> float:

@@ -29,6 +29,7 @@ from gateway_common.reranker import (
     CHARACTERS_FOR_A_TOKEN,
     PER_DOCUMENT,
     TRUNCATE,
+    USUAL_PER_DOCUMENT,
     Pair,
     PairEncoder,
 )
@@ -83,17 +84,22 @@ class Embedder(Generator):
         assert isinstance(generation.prompt, Texts)
         texts, cuts = generation.prompt, generation.native
         if self.reranks:
+            if generation.dialect == "rerank_v2":
+                cuts = {PER_DOCUMENT: USUAL_PER_DOCUMENT}
             pairs = PairEncoder(self.tokenizer, self.separator, self._context_length)
-            inputs = await asyncio.to_thread(pairs.encode, texts, cuts)
+            inputs, starts = await asyncio.to_thread(pairs.encode, texts, cuts)
         else:
-            inputs = await asyncio.to_thread(self._encode, texts, cuts.get(TRUNCATE))
-        async with aclosing(self._events(inputs)) as events:
+            inputs, starts = await asyncio.to_thread(self._encode, texts, cuts.get(TRUNCATE)), []
+        async with aclosing(self._events(inputs, starts)) as events:
             yield events
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    async def _events(self, inputs: list[Sequence[int]]) -> AsyncGenerator[Event, None]:
+    async def _events(
+        self, inputs: list[Sequence[int]], starts: list[int]
+    ) -> AsyncGenerator[Event, None]:
+        """`starts` has the first window of each document, which gets the score of its best."""
         run, found = asyncio.get_running_loop().run_in_executor, dict[int, NDArray[np.float32]]()
         for places in self._batches(inputs):
             rows = await run(self._thread, self.embed, [inputs[at] for at in places])
@@ -101,7 +107,9 @@ class Embedder(Generator):
                 raise GatewayError("The model's vectors are not numbers. Try a wider precision.")
             found.update(zip(places, rows, strict=True))
         rows = np.stack([found[at] for at in range(len(inputs))])
-        yield Vectors(np.exp(-np.logaddexp(0, -rows)) if self.reranks else rows)  # The sigmoid.
+        if self.reranks:
+            rows = np.exp(-np.logaddexp(0, -np.maximum.reduceat(rows, starts)))  # The sigmoid.
+        yield Vectors(rows)
         yield Usage(sum(map(len, inputs)))
 
     def _batches(self, inputs: list[Sequence[int]]) -> Iterator[list[int]]:
@@ -144,4 +152,6 @@ class Embedder(Generator):
 
     def _wrong_length(self, param: str, size: str) -> RequestError:
         message = f"{param} has {size}, and this model reads 1 to {self._context_length} tokens."
+        if size != "0 tokens":
+            message += f" To cut it, send `{TRUNCATE}: -1`, or set that in the model's `defaults`."
         return RequestError(message, param=param, code="context_length_exceeded")

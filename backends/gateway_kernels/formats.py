@@ -43,7 +43,8 @@ class Block:
         return self._sixteen_bytes(start)[word] >> 8 * byte
 
     def bits(self, offset: int, first: int, count: int) -> Value:
-        return (self.field(offset) >> first) & (2**count - 1)
+        bits: Value = (self.field(offset) >> first) & (2**count - 1)
+        return bits
 
     def half(self, offset: int) -> Value:
         return self.isa.widen_halves(self.field(offset).to(I16))
@@ -72,7 +73,8 @@ class Format:
 def _bits(word: Value, first: int, count: int, to: int = 0) -> Value:
     """From each byte of the word, moved so that they start at the bit `to`."""
     moved = word >> (first - to) if first >= to else word << (to - first)
-    return moved & (EACH_BYTE * (2**count - 1) << to)
+    bits: Value = moved & (EACH_BYTE * (2**count - 1) << to)
+    return bits
 
 
 def _centered(words: Sequence[Value], scale: Value, zero: int) -> Group:

@@ -123,23 +123,23 @@ class Product:
     def multiply(self, segment: Segment, output: Value) -> None:
         """By the panels whose first row is `output`."""
         first, stride = self._weights.at(0, segment.expert, output), self._weights.strides[2]
-        tiles = ceil_divide(segment.count, self._tile_rows)
+        tiles = ceil_divide(segment.rows, self._tile_rows)
         steps = self._blocks * self._block_groups * (tiles + PANEL_VECTORS)
         size = stride * self.panel_rows
         prefetcher = Prefetcher(first + size, size, steps)
-        clear(self._totals, segment.count * self._line)
+        clear(self._totals, segment.rows * self._line)
         for chunk in loop(self._chunks):
             blocks = self._blocks_in(chunk)
             start = first + chunk * (self._chunk_blocks * self._format.block_bytes)
             self._unpack(start, blocks, prefetcher)
-            for row in loop(segment.count, step=self._tile_rows):
+            for row in loop(segment.rows, step=self._tile_rows):
                 records = self._record(chunk, segment.first + row)
-                left = minimum(segment.count - row, self._tile_rows)
+                left = minimum(segment.rows - row, self._tile_rows)
                 for rows in range(self._tile_rows, 0, -1):
                     with when(left.equals(rows)):
                         totals = self._totals + row * self._line
                         self._multiply_tile(records, rows, blocks, totals, prefetcher)
-        for row in loop(segment.count):
+        for row in loop(segment.rows):
             target = self._routing.output_of(segment.first + row) + output * 4
             copy(target, self._totals + row * self._line, self._line)
 

@@ -26,7 +26,7 @@ class Segment(NamedTuple):
 
     expert: Value
     first: Value
-    count: Value
+    rows: Value
 
 
 def table_bytes(rows: int, experts: int) -> int:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gateway import ModelSettings, StartupError
 from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 from gateway_common.control_vectors import read_gguf_adapter
+from gateway_common.fingerprints import stamps
 from gateway_llama_cpp.convert.checkpoint import FAMILIES
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import metadata, owned, take_errors
@@ -25,7 +26,7 @@ class Adapters:
     def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
         self._handles: dict[str, Any] = {}
         self._directions: dict[str, NDArray[np.float32]] = {}
-        self.sources: list[Path] = []
+        self.stamps: list[object] = []
         self._shape = (
             llama.llama_model_n_layer(model.handle),
             llama.llama_model_n_embd(model.handle),
@@ -33,12 +34,12 @@ class Adapters:
         for name, source in settings.adapters.items():
             with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
                 if ready := read_gguf_adapter(source, *self._shape):
-                    self.sources.append(path := ready.path)
+                    self.stamps += stamps([path := ready.path])
                     if ready.directions is not None:
                         self._directions[name] = ready.directions[1:]  # The first layer takes none.
                         continue
                 else:
-                    self.sources.append(peft := peft_folder(source))
+                    self.stamps += stamps([peft := peft_folder(source)])
                     layers = read_peft(peft, settings)
                     _write(layers, model, path := Path(folder) / "adapter.gguf")
                 handle = llama.llama_adapter_lora_init(model.handle, bytes(path))

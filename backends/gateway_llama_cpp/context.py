@@ -16,7 +16,6 @@ from gateway_llama_cpp.memory import CacheShape, room_for_tokens, sequences_that
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import metadata
 from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.ready_made import parts_of
 
 # On a CPU, a token attends across all the cells in use, even those of other sequences.
 IDLE_TOKENS_ON_A_CPU = 16384
@@ -49,11 +48,10 @@ def open_context(
             room = Room(capacity.tokens // 2, "a larger KV cache could not be allocated")
 
 
-def fingerprint(model: LoadedModel, capacity: Capacity, other_files: list[Path]) -> str:
+def fingerprint(model: LoadedModel, capacity: Capacity, other_files: list[object]) -> str:
     """Of the weights, this build of llama.cpp, and the settings that decide what a state holds."""
     handle, settings = model.handle, model.context_settings()
-    parts = map(model.path.with_name, parts_of(model.path.name))
-    files = stamps([*parts, *other_files, Path(llama.llama_cpp._lib._name)])
+    files = model.stamps, other_files, stamps([Path(llama.llama_cpp._lib._name)])
     # LongRoPE has other factors once the cache is longer than the model's first context.
     key = f"{metadata(handle, 'general.architecture')}.rope.scaling.original_context_length"
     is_long = capacity.tokens > int(metadata(handle, key) or 2**31)

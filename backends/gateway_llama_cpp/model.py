@@ -9,12 +9,14 @@ import llama_cpp as llama
 
 from gateway import ModelSettings
 from gateway_common.cores import usable_cores
+from gateway_common.fingerprints import stamps
 from gateway_llama_cpp.accelerator.dispatch import find_accelerator
 from gateway_llama_cpp.header import Header
 from gateway_llama_cpp.native import owned
 from gateway_llama_cpp.offloading import plan_offloading
 from gateway_llama_cpp.options import CacheType, Options
 from gateway_llama_cpp.precision import Precision
+from gateway_llama_cpp.ready_made import parts_of
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
 
 # Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
@@ -27,6 +29,8 @@ CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
 class LoadedModel:
     def __init__(self, path: Path, own: ModelSettings, options: Options) -> None:
         self.path = path
+        self.stamps = stamps(map(path.with_name, parts_of(path.name)))
+        """From before it was read, so a file that replaces it meanwhile is not taken for it."""
         self.threads = options.threads or usable_cores()
         self._options = options
         header = Header.of(path)

@@ -63,7 +63,7 @@ class LlamaRunner(Runner):
         if model.has_head:
             self._head = on_a_temporary_thread(lambda: Head(model, self._context, capacity))
         self._undone: set[int] = set()  # llama.cpp takes these back only in their next pass.
-        files = [*self._lora.sources, *([vision.path] if vision else [])]
+        files = [*self._lora.stamps, *(vision.stamps if vision else [])]
         self.fingerprint = repr((fingerprint(model, capacity, files), settings.adapters))
         self._memory: llama.llama_memory_t = llama.llama_get_memory(self._context)
         self._windows: SharedWindows | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import SplitImage, StartupError, Tile, Vision
+from gateway_common.fingerprints import stamps
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import log_callback, owned, take_errors
 
@@ -24,7 +25,7 @@ class MtmdVision(Vision):
                 "this build of llama-cpp-python lacks libmtmd, which reads images. Install it "
                 "again with `pip install --force-reinstall --no-deps --no-cache-dir`."
             ) from error
-        self.path = path
+        self.stamps = stamps([path])
         self._mtmd: Any = mtmd_cpp
         mtmd = self._mtmd
         mtmd.mtmd_log_set(log_callback, ctypes.c_void_p())

@@ -14,7 +14,7 @@ from mlx_lm.utils import load_model
 from gateway import Feed, ModelSettings, StartupError
 from gateway_common import hub
 from gateway_common.architecture import read_architecture
-from gateway_common.cache_memory import COPIES, CacheCost, room_on_host
+from gateway_common.cache_memory import COPIES, CacheCost, reserved_bytes, room_on_host
 from gateway_common.fingerprints import stamps
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
@@ -35,6 +35,7 @@ def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
     if not local_path(settings).is_dir():
         for patterns in (SMALL_FILES, [WEIGHTS]):
             hub.fetch_files(settings.source, patterns, commit=folder.name)
+    files = stamps([folder])  # Before they are read, since others may replace them meanwhile.
     tokenizer, config = load_tokenizer(str(folder), trust_remote_code=False)
     trained = getattr(config, "max_position_embeddings", None)
     check_context(sizes, settings.context_length, trained)
@@ -61,8 +62,9 @@ def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
         sequence_bytes=state_bytes,
     )
     runner.tolerance = TOLERANCES.get(kind, 1.5)
-    runner.fingerprint = repr((mlx_lm.__version__, stamps([folder]), str(kind), on_gpu))
+    runner.fingerprint = repr((mlx_lm.__version__, files, str(kind), on_gpu))
     footprint = {"weight_bytes": weights, "gpu_bytes": weights * on_gpu}
+    footprint["reserved_bytes"] = reserved_bytes(runner.capacity)
     runner.architecture = read_architecture(config) | footprint
     runner.sampling_defaults = publishers_sampling(folder)
     logger.info(

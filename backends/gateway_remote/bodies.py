@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from gateway import Chat, Embeddings, Generation, Image, RequestError, Sampling, UnsupportedError
+from gateway import (
+    PART_FIELDS,
+    Chat,
+    Embeddings,
+    Generation,
+    Image,
+    RequestError,
+    Sampling,
+    UnsupportedError,
+)
 from gateway_remote import token_events
 from gateway_remote.detection import Peer
 from gateway_remote.formats import translate_format
@@ -113,16 +122,19 @@ def _prompt(generation: Generation) -> dict[str, Any]:
     if isinstance(prompt, Chat):
         closed = {"add_generation_prompt": False} if prompt.continue_final_message else {}
         return {
-            "messages": [_with_images(it, generation.images) for it in prompt.messages],
+            "messages": [_with_parts(it, generation.images) for it in prompt.messages],
             **closed,
         }
     return {} if isinstance(prompt, Embeddings) else {"prompt": prompt}
 
 
-def _with_images(message: Mapping[str, Any], images: Mapping[str, Image]) -> Mapping[str, Any]:
+def _with_parts(message: Mapping[str, Any], images: Mapping[str, Image]) -> Mapping[str, Any]:
+    own = dict(message)
+    fields = given if isinstance(given := own.pop(PART_FIELDS, None), dict) else {}
+
     def part(piece: str) -> dict[str, Any]:
         if not (image := images.get(piece)):
-            return {"type": "text", "text": piece}
+            return {**fields, "type": "text", "text": piece}
         url = {"url": image.url + base64.b64encode(image.data).decode()}
         return {
             "type": "image_url",
@@ -130,8 +142,8 @@ def _with_images(message: Mapping[str, Any], images: Mapping[str, Image]) -> Map
         }
 
     if images and len(pieces := re.split(f"({'|'.join(images)})", message["content"])) > 1:
-        return {**message, "content": list(map(part, filter(None, pieces)))}
-    return message
+        return own | {"content": list(map(part, filter(None, pieces)))}
+    return own | {"content": [part(message["content"])]} if fields else own
 
 
 def _limit(generation: Generation, profile: Profile) -> dict[str, Any]:

@@ -22,7 +22,10 @@ SAMPLERS = {
     "typical_p": "typ_p",
     "xtc_probability": "xtc",
 }
-SAMPLER_SETTINGS = {"dry_base", "dry_allowed_length", "dry_sequence_breakers", "xtc_threshold"}
+SAMPLER_SETTINGS = {
+    *("dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_penalty_last_n"),
+    "xtc_threshold",
+}
 DECODING = frozenset({"skip_special_tokens", "include_stop_str_in_output"})
 TEMPLATES = frozenset({"add_generation_prompt", "continue_final_message", "chat_template_kwargs"})
 

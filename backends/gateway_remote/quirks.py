@@ -74,7 +74,7 @@ def _add_samplers(body: dict[str, Any]) -> None:
     first, *usual = body["samplers"]
     early = [name for name in asked if name in ("dry", "top_n_sigma")]
     body["samplers"] = [first, *early, *usual, *asked[len(early) :]]
-    if "dry" in asked:
+    if "dry" in asked and body.get("dry_penalty_last_n", -1) < 0:
         body["dry_penalty_last_n"] = body["repeat_last_n"]
 
 

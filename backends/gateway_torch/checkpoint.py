@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
+from gateway_common.fingerprints import stamps
 from gateway_common.sources import (
     CONFIG,
     SMALL_FILES,
@@ -30,6 +31,8 @@ class Checkpoint:
     device: torch.device
     folder: Path
     is_cached: bool
+    stamps: list[object]
+    """From before it was read. A hub snapshot is known by its folder, and never changes."""
 
     def fetch(self, kind: Any, **arguments: Any) -> Any:
         arguments["trust_remote_code"] = self.options.trust_remote_code
@@ -93,4 +96,5 @@ def find_checkpoint(settings: ModelSettings, options: Options, device: torch.dev
     )
     if not is_cached and not local_path(settings).is_dir():
         hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
-    return Checkpoint(settings, options, device, folder, is_cached)
+    own = stamps([folder]) if local_path(settings).is_dir() else [str(folder)]
+    return Checkpoint(settings, options, device, folder, is_cached, list(own))

@@ -20,7 +20,7 @@ from transformers import (
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.architecture import read_architecture, rope_of
-from gateway_common.cache_memory import USUAL_TOKENS
+from gateway_common.cache_memory import USUAL_TOKENS, reserved_bytes
 from gateway_common.cores import usable_cores
 from gateway_common.fingerprints import stamps
 from gateway_common.recipe import Recipe, find_recipe
@@ -119,7 +119,8 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     runner.fingerprint = _fingerprint(checkpoint, model, runner, lora)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
     size = model.get_memory_footprint() + quantized_bytes(model)
-    footprint = {"weight_bytes": size, "gpu_bytes": size * (model.device.type != "cpu")}
+    footprint = {"weight_bytes": size, "gpu_bytes": size * on_gpu}
+    footprint["reserved_bytes"] = 0 if on_gpu else reserved_bytes(runner.capacity)
     runner.architecture = read_architecture(config.get_text_config(decoder=True)) | footprint
     runner.sampling_defaults = publishers_sampling(checkpoint.folder)
     precision = options.quantization or str(model.dtype).removeprefix("torch.")
@@ -132,7 +133,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
 
 
 def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: Adapters) -> str:
-    files = stamps([checkpoint.folder, *lora.sources]), checkpoint.settings.adapters
+    files = checkpoint.stamps, stamps(lora.sources), checkpoint.settings.adapters
     rope = rope_of(model.config.get_text_config(decoder=True))  # `_settle_context` may change it.
     versions = torch.__version__, transformers.__version__
     precision = (model.dtype, version()) if checkpoint.options.quantization else model.dtype

@@ -28,12 +28,12 @@ class QuantizedWeight(Tensor):
     def __new__(cls, weight: Tensor, *, is_transposed: bool) -> Self:
         made: Self = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=torch.float32)
         rows = weight.T if is_transposed else weight
-        made.blocks = torch.cat(list(map(_to_blocks, rows.split(ROWS_AT_ONCE))))
+        made.blocks = torch.cat(list(map(_to_blocks, torch.split(rows, ROWS_AT_ONCE))))
         made.is_transposed = is_transposed
         return made
 
     def widened(self) -> Tensor:
-        blocks = self.blocks.unflatten(1, (-1, FORMAT.block_bytes))
+        blocks = torch.unflatten(self.blocks, 1, (-1, FORMAT.block_bytes))
         scales = blocks[..., :2].contiguous().view(torch.float16).float()
         rows = (blocks[..., 2:].view(torch.int8) * scales).flatten(1)
         return rows.T if self.is_transposed else rows

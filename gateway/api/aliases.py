@@ -6,7 +6,11 @@ from typing import Any
 from gateway.api.openai.fields import FEATURES, asks_for_nothing
 from gateway.errors import RequestError
 
-SAMPLING_ALIASES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+SAMPLING_ALIASES = {
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "n_cmpl": "n",
+}
 
 
 def resolve_aliases(

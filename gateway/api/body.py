@@ -16,7 +16,14 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 
 from gateway.api.aliases import SAMPLING_ALIASES, resolve_aliases
-from gateway.api.openai.fields import BOOKKEEPING, FEATURES, HINTS, NOT_BUILT_IN, asks_for_nothing
+from gateway.api.openai.fields import (
+    BOOKKEEPING,
+    FEATURES,
+    HINTS,
+    LLAMA_SERVER_HINTS,
+    NOT_BUILT_IN,
+    asks_for_nothing,
+)
 from gateway.context import current_request, omit
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.plugins.fields import PluginFields
@@ -118,7 +125,7 @@ class BodyReader(Generic[ModelT]):
                 reason = NOT_BUILT_IN.get(name, "no plugin that is on provides it for this route")
                 message = f"{name} is not supported: {reason}."
                 raise RequestError(message, param=name, code="unsupported_parameter")
-        elif self._unknown == "omit":
+        elif self._unknown == "omit" or (self._fields and name in LLAMA_SERVER_HINTS):
             omit(name)
         elif self._unknown == "refuse":
             hint = f" Did you mean '{match}'?" if (match := nearest(name, self._known)) else ""

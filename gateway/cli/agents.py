@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from shlex import quote
 
 KEY_VARIABLE = "GATEWAY_KEY"
+ANTHROPICS_KEY = "ANTHROPIC_API_KEY"
+"""Claude Code would send the user's own key for Anthropic along."""
+CLAUDE_TIMEOUTS = ("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS")
+TIMEOUT_MS = 3_600_000
 LONGEST_REPLY = 32_000
 
 
@@ -42,8 +46,11 @@ def claude(target: Target) -> Setup:
         **dict.fromkeys(("ANTHROPIC_MODEL", *others), target.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.longest_reply),
+        # Its own limits would end a long prefill on a CPU.
+        **dict.fromkeys(CLAUDE_TIMEOUTS, str(TIMEOUT_MS)),
     }
-    lines = [f"export {name}={quote(value)}" for name, value in variables.items()]
+    lines = [f"unset {ANTHROPICS_KEY}"]
+    lines += [f"export {name}={quote(value)}" for name, value in variables.items()]
     lines.append(f'export ANTHROPIC_AUTH_TOKEN="${{{KEY_VARIABLE}:-unused}}"')
     return Setup("\n".join(lines), 65_536, variables, key_variable="ANTHROPIC_AUTH_TOKEN")
 

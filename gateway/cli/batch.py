@@ -1,10 +1,13 @@
 """`gateway batch`. Each line goes through the server's own routes, with no socket."""
 
 import asyncio
+import random
 import signal
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +25,10 @@ from gateway.utils.validation import validate_request
 from gateway.workers.isolated import isolate_models
 
 Json = dict[str, Any]
+MOST_MODELS = 256
+# A line that gets a 429 is sent again, until the server has taken none for this long.
+PATIENCE_SECONDS = 300
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 30
 
 
 class BatchRequest(BaseModel, strict=True, extra="forbid"):
@@ -61,7 +68,7 @@ def run(flags: Namespace) -> int:
             raise StartupError(f"there is no file {flags.input}.")
         wanted = {line.id: line.custom_id for line in read_lines(flags.input)}
         with (
-            configured(flags) as gateway,
+            _configured_for_lines(flags) as gateway,
             resuming(flags.output, wanted) as (output, done),
             tqdm(total=len(wanted), initial=len(done), unit="request", disable=None) as bar,
         ):
@@ -81,6 +88,33 @@ def run(flags: Namespace) -> int:
     failed = len(done) - sum(done.values())
     print(f"{len(done) - failed} answered, {failed} failed", file=sys.stderr)
     return int(failed > 0)
+
+
+@contextmanager
+def _configured_for_lines(flags: Namespace) -> Iterator[Core]:
+    """A URL stands for all its server's models, so each that a line names gets an entry."""
+    with configured(flags) as gateway:
+        [first, *_] = models = list(gateway.settings.models.values())
+        if "://" in (flags.source or "") and len(models) == 1 and "model" not in first.options:
+            named = {}
+            for name in _model_names(flags.input):
+                own = {"aliases": [], "lazy": True, "options": first.options | {"model": name}}
+                named[name] = first.model_copy(update=own)
+            # For the lines that name none. A server with several models cannot serve those.
+            unnamed = {name: first.model_copy(update={"lazy": True}) for name in gateway.plans}
+            gateway.reconfigure(gateway.settings.model_copy(update={"models": unnamed | named}))
+        yield gateway
+
+
+def _model_names(path: Path) -> set[str]:
+    names = set()
+    for line in read_lines(path):
+        with suppress(RequestError):
+            if isinstance(name := _read(line).body.get("model"), str) and name != "default":
+                names.add(name)
+    if len(names) > MOST_MODELS:
+        raise StartupError(f"{path} names over {MOST_MODELS} models.")
+    return names
 
 
 def _pending(path: Path, done: dict[str, bool]) -> Iterator[tuple[Json, BatchRequest | None]]:
@@ -115,9 +149,22 @@ async def _run_all(
     pending: Iterator[tuple[Json, BatchRequest | None]],
     record: Callable[[Json], None],
 ) -> None:
+    answered_at = time.monotonic()
+
+    async def answer(request: BatchRequest) -> Json:
+        nonlocal answered_at
+        wait = FIRST_WAIT_SECONDS
+        while (result := await _answer(routes, request))["response"]["status_code"] == 429:
+            if time.monotonic() - answered_at > PATIENCE_SECONDS:
+                return result
+            await asyncio.sleep(random.uniform(wait / 2, wait))
+            wait = min(2 * wait, LONGEST_WAIT_SECONDS)
+        answered_at = time.monotonic()
+        return result
+
     async def work() -> None:
         for result, request in pending:
-            record(result | await _answer(routes, request) if request else result)
+            record(result | await answer(request) if request else result)
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from urllib.parse import quote
 
-from gateway.cli.agents import AGENTS, Target
+from gateway.cli.agents import AGENTS, ANTHROPICS_KEY, Target
 from gateway.cli.flags import Commands
 from gateway.cli.remote import KEY_ADVICE, USUAL_URL, api_key, connected, read, root_of
 from gateway.errors import StartupError
@@ -38,8 +38,7 @@ def run(flags: Namespace) -> int:
     if flags.run is None:
         print(setup.text)
         return 0
-    # Claude Code would send the user's own key for Anthropic along.
-    inherited = {name: value for name, value in os.environ.items() if name != "ANTHROPIC_API_KEY"}
+    inherited = {name: value for name, value in os.environ.items() if name != ANTHROPICS_KEY}
     variables = inherited | setup.variables | {setup.key_variable: api_key()}
     try:
         os.execvpe(flags.agent, [flags.agent, *setup.arguments, *flags.run], variables)

@@ -45,7 +45,10 @@ RUNNING_FLAGS.add_argument("--log-level", choices=["debug", "info", "warning", "
 
 
 @contextmanager
-def configured(flags: argparse.Namespace) -> Iterator[Core]:
+def configured(flags: argparse.Namespace, *, will_listen: bool = False) -> Iterator[Core]:
     sources = Sources(vars(flags))
     with sources.locating_errors():
-        yield Core(sources.settings())
+        settings = sources.settings()
+        if will_listen:
+            sources.require_intended_keys(settings)
+        yield Core(settings)

@@ -41,7 +41,7 @@ def run(flags: Namespace) -> int:
     if not faulthandler.is_enabled():
         faulthandler.enable(2)
     _allow_more_files()
-    with configured(flags) as gateway:
+    with configured(flags, will_listen=True) as gateway:
         settings = gateway.settings.server
         if settings.log_format == "json":
             log_as_json()

@@ -283,6 +283,10 @@ class CoreBranch(Branch):
     def report_of(self, token: int) -> Token:
         return self._describe(Sample(token))
 
+    def report_of_an_end(self) -> Token:
+        end = min(self._tokenizer.end_tokens, default=0)
+        return Token(end, self._tokenizer.pieces[end], visible=False)
+
     def review(self, tokens: Sequence[Token]) -> tuple[int, LogitsProcessor | None]:
         """How many tokens to hold, or how many to take back and who wants that."""
         reviewers = (each for each in self._processors if hasattr(each, "review_tokens"))

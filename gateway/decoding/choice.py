@@ -41,5 +41,9 @@ class Choice:
                 return []
         delta = branch.append_sample(sample)
         self.cumulative_logprob += sample.logprob or 0
+        earlier = rewinder.review_ending(branch) if rewinder and branch.finish_reason else None
+        if earlier is not None:
+            self.cumulative_logprob = earlier
+            return []
         deltas = branch.deltas[rewinder.settled(branch)] if rewinder else [delta] if delta else []
         return [replace(each, index=self.index) for each in deltas] if self.index else deltas

@@ -28,6 +28,8 @@ class LogitsProcessor:
     """Its stage. Only at the last has the row met the temperature, top-k, top-p and min-p."""
     request_field: str | None = None
     """The field that asked for it. Errors name it."""
+    masks_instead = False
+    """For one with `review_tokens`: whether it masks tokens where they cannot be taken back."""
     companion: Companion | None = None
     """With one, it gets `combine` in place of `apply`."""
 

@@ -1,6 +1,7 @@
 """Takes back the tokens that a processor rejects, and says which output is safe to send."""
 
 from gateway.decoding.branch import BranchState, CoreBranch
+from gateway.decoding.processors import LogitsProcessor
 from gateway.errors import RequestError
 from gateway.events import Token
 
@@ -28,6 +29,17 @@ class Rewinder:
         if not rejecter:
             del self._held[:-count]
             return None
+        return self._go_back(branch, count, rejecter)
+
+    def review_ending(self, branch: CoreBranch) -> float | None:
+        """Once a limit or a stop string has ended it, as if the model had. Returns as `review`."""
+        if not self._held or branch.ends_with(self._tokens[-1].id):
+            return None
+        count, rejecter = branch.review([*self._tokens, branch.report_of_an_end()])
+        count = min(count - 1, len(self._held))
+        return self._go_back(branch, count, rejecter) if rejecter and count else None
+
+    def _go_back(self, branch: CoreBranch, count: int, rejecter: LogitsProcessor) -> float:
         self._lost += count
         if self._lost > MOST_LOST + MOST_LOST_FOR_A_TOKEN * branch.output_length:
             name = rejecter.request_field

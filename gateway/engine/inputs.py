@@ -137,7 +137,8 @@ class InputProcessor:
         tokenizer, outline = self._tokenizer, generation.outline
         control_pieces = (tokenizer.pieces[token] for token in tokenizer.control_tokens)
         answer = Detokenizer(generation.sampling.stop, control_pieces)
-        text = OutputParser(outline, tokenizer, answer) if outline.has_parts else answer
+        ends = tokenizer.ending(generation.sampling)
+        text = OutputParser(outline, tokenizer, answer, ends) if outline.has_parts else answer
         return CoreBranch(prompt.keys, generation, tokenizer, text, decoding.processors, max_tokens)
 
     def _token_limit(self, prompt_length: int, sampling: Sampling, param: str) -> int:

@@ -54,9 +54,8 @@ class KVCacheManager:
                 request.unplaced += [] if [prefill] in request.unplaced else [[prefill]]
         for first, *others in list(request.unplaced):
             prefix = first.tokens.array[: first.common_prefix]
-            reuse = Reuse(
-                first.prompt.lasting, first.prompt.forks, request.generation.cache_on_disk
-            )
+            written_as = request.generation.request_id if request.generation.cache_on_disk else None
+            reuse = Reuse(first.prompt.lasting, first.prompt.forks, written_as)
             first.slot = self.cache.acquire(prefix, scope, reuse, first.slot)
             if first.slot.length >= first.common_prefix:
                 for sequence in others:

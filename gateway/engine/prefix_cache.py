@@ -77,7 +77,7 @@ class PrefixCache(SlotPool):
     def swap_out_newest(self) -> bool:
         """Gives up the idle slot that was used last. Says whether there was one."""
         if newest := next(reversed(self._idle.values()), None):
-            if newest.reuse.may_write:
+            if newest.reuse.written_as is not None:
                 self._save(newest, others=[])
             self.release(newest)
         return newest is not None

@@ -20,8 +20,8 @@ class Reuse:
     """The prefix that the conversation's next turn should keep."""
     forks: tuple[int, ...] = ()
     """Where else they may diverge."""
-    may_write: bool = True
-    """Whether it may go to disk."""
+    written_as: str | None = ""
+    """The request whose deletion removes it from the disk. None if it may not go there."""
 
 
 @dataclass(slots=True, eq=False)

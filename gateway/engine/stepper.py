@@ -17,7 +17,7 @@ from gateway.engine.model_thread import ModelThread
 from gateway.engine.request import Request
 from gateway.engine.step import advance
 from gateway.errors import GatewayError
-from gateway.events import Event
+from gateway.events import Event, Progress
 from gateway.generation import Generation
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
@@ -108,7 +108,7 @@ class Stepper(Generator):
             events, request.outbox = request.outbox, []
             if events and isinstance(events[-1], GatewayError):
                 raise events[-1]
-            yield [event for event in events if not isinstance(event, GatewayError)]
+            yield [event for event in events if not isinstance(event, GatewayError | Progress)]
 
 
 async def _flatten(

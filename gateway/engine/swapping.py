@@ -72,7 +72,7 @@ class Swapper:
             return False
         index = Index.of(hasher, lasting, prefixes)
         snapshot = Snapshot(index, state, slot.checkpoints, hasher.secret())
-        self.store.add(snapshot, hasher, may_write=slot.reuse.may_write)
+        self.store.add(snapshot, hasher, written_as=slot.reuse.written_as)
         return True
 
     def find(self, tokens: CacheKeys, slot: Slot) -> SwapIn | None:

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from gateway.errors import KeyPath, RequestError, SettingError, suggest
 from gateway.generation import Chat, Generation, Sampling
@@ -13,9 +15,12 @@ from gateway.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("gateway")
 
+TRUNCATE = "truncate_prompt_tokens"
+
 
 class _CoreDefaults(Sampling):
     chat_template_kwargs: dict[str, Any] = {}
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
 
 
 class Defaults:
@@ -37,6 +42,7 @@ class Defaults:
             _check(core)
         except RequestError as error:
             raise SettingError((*path, str(error.param)), str(error)) from None
+        self._truncation = core.truncate_prompt_tokens
         self._template_kwargs = core.chat_template_kwargs
         self._fields = {name: _for_dialect(name, section, fields, path) for name in fields}
 
@@ -76,7 +82,12 @@ class Defaults:
         fields = generation.fields
         if defaults := self._fields.get(generation.dialect):
             fields = self._declared[generation.dialect].filled(fields, defaults)
-        return replace(generation, prompt=prompt, sampling=sampling, fields=fields)
+        elif generation.dialect == "embeddings" and self._truncation:
+            fields = {TRUNCATE: self._truncation, **fields}
+        defaulted = generation.defaulted.union(fields.keys() - generation.fields.keys())
+        return replace(
+            generation, prompt=prompt, sampling=sampling, fields=fields, defaulted=defaulted
+        )
 
     def _fill(self, asked: Sampling) -> Sampling:
         given = asked.model_fields_set

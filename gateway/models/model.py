@@ -16,6 +16,7 @@ from gateway.errors import GatewayError, shutting_down
 from gateway.generation import Chat, Generation
 from gateway.model import Model, State
 from gateway.models.auxiliary import AuxiliaryModels
+from gateway.models.defaults import Defaults
 from gateway.models.lifecycle import Lifecycle
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
@@ -46,6 +47,8 @@ class Loaded:
 
 
 class HostedModel(Model):
+    defaults: Defaults
+
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name, self.settings, self.backend = name, settings, settings.backend
         self.loaded_with = settings
@@ -87,6 +90,18 @@ class HostedModel(Model):
     def seconds_left(self) -> float:
         idle = 0 if self.lifecycle.users else time.monotonic() - self.lifecycle.used_at
         return (self.settings.idle_seconds or math.inf) - idle
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def untouched_bytes(self) -> int:
+        """What its KV cache will take as it fills, and has not taken yet."""
+        if not self._loaded:
+            return 0
+        reserved = self._loaded.generator.architecture.get("reserved_bytes", 0)
+        return int(reserved and max(reserved - self.gauges().get("cache_bytes", 0), 0))
 
     def can_keep_for(self, settings: ModelSettings) -> bool:
         return all(

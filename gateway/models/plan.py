@@ -9,6 +9,7 @@ from gateway.engine.engine import Engine
 from gateway.errors import SettingError, StartupError
 from gateway.models.candidates import Candidates
 from gateway.models.defaults import Defaults
+from gateway.models.files import identify_files
 from gateway.plugins.fields import PluginFields
 from gateway.prompt_cache.cache import PromptCache
 from gateway.settings.schema import ModelSettings
@@ -28,7 +29,7 @@ class ModelPlan:
         prompt_cache: PromptCache,
     ) -> None:
         self._name, self._prompt_cache = name, prompt_cache
-        self.settings = settings
+        self.settings, self.files = settings, identify_files(settings)
         path = ("models", name)
         self.candidates = Candidates(settings, backends, path)
         self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))

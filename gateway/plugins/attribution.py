@@ -93,6 +93,7 @@ class AttributedProcessor(LogitsProcessor):
             self.equivalent = processor.equivalent
             self.runs_at = processor.runs_at
             self.request_field = processor.request_field
+            self.masks_instead = processor.masks_instead
             self.companion = processor.companion
             if self.runs_at not in STAGES:
                 raise ValueError(f"`runs_at` must be one of {STAGES}.")

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 
 from gateway.prompt_cache.disk import Disk, Folder
+from gateway.prompt_cache.secret import read_secret
 from gateway.prompt_cache.store import SnapshotStore
 from gateway.settings.schema import PromptCacheSettings
 from gateway.utils.free_memory import host_memory
@@ -34,8 +35,9 @@ class PromptCache:
     @contextmanager
     def open(self, name: str, fingerprint: str | None) -> Iterator[SnapshotStore]:
         """A loaded model's store. Without a fingerprint, it has no files."""
-        folder = self._folder(name, fingerprint) if fingerprint else None
-        store = SnapshotStore(self, fingerprint or "", folder)
+        secret = self._claim_disk(name) if fingerprint else None
+        seed = repr((fingerprint, secret))
+        store = SnapshotStore(self, seed, self._folder(name, seed) if secret else None)
         with self._opening:
             self._stores += (store,)
             if not self._thread:
@@ -71,6 +73,10 @@ class PromptCache:
         """For a model that is about to load, and whose size is not known."""
         self._shrink(host_memory().total // 2)
 
+    def forget(self, request_id: str) -> None:
+        if self._disk:
+            self._disk.forget(request_id)
+
     def note_change(self) -> None:
         self._changed.set()
 
@@ -81,11 +87,13 @@ class PromptCache:
                 return
             store.spill_oldest()
 
-    def _folder(self, name: str, fingerprint: str) -> Folder | None:
+    def _claim_disk(self, name: str) -> str | None:
+        """Returns the secret of its files."""
         if not (disk := self._disk):
             return None
         try:
             disk.claim()
+            secret = read_secret()
         except OSError as error:
             logger.warning("Prompts are not saved in %s: %s", disk.root, error)
             return None
@@ -93,6 +101,11 @@ class PromptCache:
             "%s saves prompts in %s. To turn this off, set prompt_cache.disk to false.",
             *(name, disk.root),
         )
+        return secret
+
+    def _folder(self, name: str, fingerprint: str) -> Folder:
+        assert self._disk
+        disk = self._disk
         label = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[-64:] or "model"
         folder = Folder(disk, f"{label}-{sha256(fingerprint.encode()).hexdigest()[:12]}")
         with suppress(OSError):

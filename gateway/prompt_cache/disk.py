@@ -1,5 +1,6 @@
 """The disk tier: a folder of snapshots for each model, under one limit. Servers may share it."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -25,6 +26,8 @@ MOST_FILES = 2048
 SHARE_OF_DISK = 1 / 4
 # A write that has added nothing for this long was killed.
 ABANDONED_SECONDS = 60
+# How long a running server may still have a deleted request's state in memory.
+FORGOTTEN_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,20 @@ class Disk:
             raise PermissionError("another user owns the folder")
         if status.st_mode & 0o077:
             self.root.chmod(0o700)
+        # The first format's files need no secret, and nothing else would delete them.
+        shutil.rmtree(self.root.with_name("prompts-v1"), ignore_errors=True)
+
+    def forget(self, request_id: str) -> None:
+        """Deletes a request's files. Its mark keeps every process from writing more of them."""
+        self.claim()
+        (mark := self.mark_of(request_id)).parent.mkdir(0o700, exist_ok=True)
+        mark.touch(0o600)
+        for path in self.root.glob(f"*/{mark.stem}-*.state"):
+            path.unlink(missing_ok=True)
+
+    def mark_of(self, request_id: str) -> Path:
+        name = hashlib.sha256(request_id.encode()).hexdigest()[:16]
+        return self.root / "deleted" / f"{name}.mark"
 
     def sweep(self, incoming: int = 0) -> bool:
         """Deletes what has expired, and the oldest until `incoming` bytes fit. Says if they do."""
@@ -58,6 +75,10 @@ class Disk:
                     path.unlink()
                 else:
                     files.append((status.st_mtime, status.st_size, path))
+        for mark in self.root.glob("deleted/*.mark"):
+            with suppress(FileNotFoundError):
+                if now - mark.stat().st_mtime > FORGOTTEN_SECONDS:
+                    mark.unlink()
         for folder in self.root.iterdir():
             with suppress(OSError):  # It is not empty.
                 if now - folder.stat().st_mtime > ABANDONED_SECONDS:
@@ -96,17 +117,22 @@ class Folder:
                     self.discard(path, error)
         self.files = found
 
-    def write(self, snapshot: Snapshot, outdated: list[Path]) -> None:
+    def write(self, snapshot: Snapshot, request_id: str, outdated: list[Path]) -> None:
         """A failure loses only this snapshot."""
-        partial = self._path / f"{uuid4().hex}.partial"
+        mark = self._disk.mark_of(request_id)
+        partial = self._path / f"{mark.stem}-{uuid4().hex}.partial"
         try:
+            if mark.exists():
+                return
             self._disk.claim()
             if not self._disk.sweep(snapshot.size):
                 raise OSError("it is larger than the room that the disk has for prompts")
             self._path.mkdir(0o700, exist_ok=True)
             with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 write_snapshot(file, snapshot, self.deadline)
-            partial.rename(partial.with_suffix(".state"))
+            whole = partial.rename(partial.with_suffix(".state"))
+            if mark.exists():  # It was deleted meanwhile.
+                whole.unlink(missing_ok=True)
             for path in outdated:
                 path.unlink(missing_ok=True)
             self._is_failing = False

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from gateway.prompt_cache.snapshot import Checkpoint, Index, Snapshot
 
 # Raise it when the layout changes. It names the folder too, so releases keep out of each other's.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"gateway prompts %d\n" % FORMAT_VERSION
 PREAMBLE = struct.Struct(f"<{len(MAGIC)}sI32s")
 LARGEST_HEADER = 2**25

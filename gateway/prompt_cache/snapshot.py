@@ -26,7 +26,7 @@ class PrefixHasher:
         return self._hash(length, b"prefix")[:DIGEST_BYTES]
 
     def secret(self) -> bytes:
-        """Known only to those who have the scope and the first tokens."""
+        """Known only to those who have the fingerprint, the scope and the first tokens."""
         return self._hash(SHORTEST_PREFIX, b"key")
 
     def _hash(self, length: int, purpose: bytes) -> bytes:

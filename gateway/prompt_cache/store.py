@@ -24,7 +24,7 @@ MOST_CHECKPOINTS_IN_A_FILE = 6
 @dataclass(eq=False)
 class SnapshotInMemory:
     snapshot: Snapshot
-    may_write: bool
+    written_as: str | None
     outdated: list[Path]
     """The files of its conversation's earlier turns, which go once it is written."""
     used_at: float = field(default_factory=time.monotonic)
@@ -73,7 +73,7 @@ class SnapshotStore:
                 best, longer_than = (entry, length), length
         return best
 
-    def add(self, snapshot: Snapshot, hasher: PrefixHasher, *, may_write: bool) -> None:
+    def add(self, snapshot: Snapshot, hasher: PrefixHasher, *, written_as: str | None) -> None:
         def is_an_earlier_turn(entry: Entry) -> bool:
             lasting = entry.index.lasting
             return lasting <= snapshot.index.lasting and entry.index.match(hasher, lasting - 1) > 0
@@ -81,7 +81,7 @@ class SnapshotStore:
         outdated = [file.path for file in self._files() if is_an_earlier_turn(file)]
         with self._changing:
             others = [each for each in self._in_memory if not is_an_earlier_turn(each)]
-            entry = SnapshotInMemory(snapshot, may_write, outdated)
+            entry = SnapshotInMemory(snapshot, written_as, outdated)
             self._in_memory = (*others, entry)[-2 * MOST_IN_MEMORY :]
         self.cache.note_change()
 
@@ -145,9 +145,9 @@ class SnapshotStore:
 
     def _spill(self, entry: SnapshotInMemory) -> None:
         """It stays in memory until its file can be found."""
-        if self._folder and self.can_write and entry.may_write:
+        if self._folder and self.can_write and entry.written_as is not None:
             snapshot = entry.snapshot.with_at_most(MOST_CHECKPOINTS_IN_A_FILE)
-            self._folder.write(snapshot, entry.outdated)
+            self._folder.write(snapshot, entry.written_as, entry.outdated)
         self._remove(entry)
 
     def _read(self, file: SnapshotFile, secret: bytes, future: Future[Snapshot | None]) -> None:

@@ -40,6 +40,8 @@ class Attempt:
         self._outcome = Outcome()
         self._began = time.monotonic()
         self._loading_seconds = 0.0
+        self._prompt_tokens = 0
+        self._has_started = False
         self._running = Running(current_request())
 
     @asynccontextmanager
@@ -57,6 +59,7 @@ class Attempt:
             except GatewayError as error:
                 self._note_failure(error)
                 raise
+            self._has_started = True
             current_request().log_fields["path"] = f"{self._model.backend}/{reply.way}"
             events = await stack.enter_async_context(
                 aclosing(self._watch(reply.events, lease, running))
@@ -117,11 +120,15 @@ class Attempt:
                 if isinstance(event, Delta):
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = time.monotonic() - self._began
-                    self._running.tokens += len(event.tokens)
+                    # An echoed prompt's tokens come before the first delta that has its length.
+                    self._prompt_tokens = self._prompt_tokens or event.prompt_tokens
+                    if self._prompt_tokens or not self._generation.report_prompt:
+                        self._running.tokens += len(event.tokens)
                     if event.finish_reason:
                         outcome.finish_reasons.append(event.finish_reason)
                 elif isinstance(event, Usage):
                     outcome.usage, outcome.seconds = event, time.monotonic() - self._began
+                    outcome.is_complete = True
                 yield event
         except GatewayError as error:
             self._note_failure(error)
@@ -133,15 +140,23 @@ class Attempt:
             error._locate(self._model.name, self._model.backend)
         self._outcome.error = error
 
+    def _usage_so_far(self) -> Usage | None:
+        context = self._running.context
+        progress = context.progress if len(context.prefills) == 1 and self._has_started else None
+        prompt = self._prompt_tokens or (progress.processed if progress else 0)
+        if not (prompt or self._running.tokens):
+            return None
+        return Usage(prompt, self._running.tokens, progress.cache if progress else 0)
+
     async def _report(self) -> None:
         outcome = self._outcome
         self._model.running.remove(self._running)
+        if not outcome.is_complete:
+            outcome.usage, outcome.seconds = self._usage_so_far(), time.monotonic() - self._began
         log_outcome(outcome, self._loading_seconds)
         if usage := outcome.usage:
             self._model.prompt_tokens += usage.prompt_tokens
             self._model.cached_tokens += max(usage.cached_tokens, 0)
-        else:
-            outcome.seconds = time.monotonic() - self._began
         for observer in self._hooks.plugins.implementations("gateway_finished"):
             # The failure is in the log, and the reply is complete without this plugin.
             with suppress(GatewayError):

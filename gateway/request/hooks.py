@@ -76,6 +76,11 @@ class HookCaller:
                 other = asking[0] or search
                 message = f"{param or processor} filters a random draw, and {other} makes none."
                 raise RequestError(message, param=param)
+            must_rewind = hasattr(processor, "review_tokens") and not processor.masks_instead
+            if search and not search.draws and must_rewind:
+                other = asking[0] or search
+                message = f"{param or processor} takes tokens back, which {other} cannot do."
+                raise RequestError(message, param=param)
         params += [each.param.partition(".")[0] for each in generation.outline.constraints]
         return Decoding(
             [*(processor for _, processor in processors), *formats],

@@ -65,6 +65,9 @@ class ConfigFile:
             # A key with nothing after it is absent, but a model that has been named is not.
             if path == ("models",):
                 value = {name: model or {} for name, model in value.items()}
+            # Nor is a key's list of models, or deleting its last line would allow them all.
+            if path == ("server", "api_keys") and value.get("models", ()) is None:
+                value = value | {"models": []}
             present = {key: item for key, item in value.items() if item is not None}
             return {key: self._expand(item, (*path, key)) for key, item in present.items()}
         if isinstance(value, list):

@@ -38,6 +38,10 @@ PLAIN_FLAGS = {
     "upstream_model": ("model", "options", "model"),
 }
 COMMAND_LINE = "the command line"
+CLIENTS_KEY = "GATEWAY_KEY"
+FOR_A_KEY = re.compile(r"KEY|TOKEN(?!S)|SECRET|PASSWORD|AUTH", re.IGNORECASE)
+# Kubernetes sets these for each service whose name begins with "gateway".
+OF_A_SERVICE = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_[A-Z]+(_[A-Z]+)?)?$")
 
 
 class _Variables(BaseSettings):
@@ -89,7 +93,15 @@ class Sources:
         plain = [(path, flags.get(name)) for name, path in PLAIN_FLAGS.items()]
         for path, each in [*plain, *map(_assignment, flags.get("set") or ())]:
             self._lay((*first, *path[1:]) if path[0] == "model" else path, each, COMMAND_LINE)
-        _warn_of_unread_variables(referenced)
+        self._unread = _unread_variables(referenced)
+
+    def require_intended_keys(self, settings: Settings) -> None:
+        """For a server. A variable that was meant to lock it must not leave it open."""
+        for name in () if settings.server.api_keys else filter(FOR_A_KEY.search, self._unread):
+            raise StartupError(
+                f"The variable {name} is not a setting, and the server would have no key. Set "
+                f"""{PREFIX}SERVER__API_KEYS='["KEY"]', or unset {name}."""
+            )
 
     def settings(self) -> Settings:
         return validate_section(Settings, self._data, ())
@@ -193,9 +205,13 @@ def name_of(source: str) -> str:
     return path.resolve().name if path.exists() else source
 
 
-def _warn_of_unread_variables(referenced: set[str]) -> None:
-    """Only a warning: other programs use this prefix too."""
+def _unread_variables(referenced: set[str]) -> list[str]:
+    """Each gets only a warning here, since other programs use this prefix too."""
     known = [PREFIX + name.upper() for name in (*FLAGS, *_Variables.model_fields)]
-    for name in os.environ.keys() - referenced:
-        if name.startswith(PREFIX) and name.partition("__")[0] not in known:
+    unread = []
+    for name in sorted(os.environ.keys() - referenced - {CLIENTS_KEY}):
+        is_ours = name.startswith(PREFIX) and not OF_A_SERVICE.search(name)
+        if is_ours and name.partition("__")[0] not in known:
             logger.warning("The variable %s is not a setting. %s", name, suggest(name, known))
+            unread.append(name)
+    return unread

@@ -13,7 +13,7 @@ from gateway.decoding.branch import Branch
 from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.generation import Generation
 from gateway.outline import Outline
-from gateway.structure.state import ParserState, Stage
+from gateway.structure.state import ENDS_ALTERNATIVE, ParserState, Stage
 from gateway.structure.symbols import WORD, Symbols
 from gateway.text.tokenizer import Tokenizer
 
@@ -32,6 +32,8 @@ class OutlineProcessor(LogitsProcessor):
         self._bitmask_size = bitmasks.size_for(len(tokenizer.pieces))
         self._state = ParserState(outline, tokenizer)
         self._live = [grammar.fork() for grammar in self._grammars_at(self._state)]
+        self._an_end = sorted(tokenizer.end_tokens)[:1]
+        self._may_leave = False  # A tentative alternative is whole, so any text may follow.
         self._aside_left = outline.aside.limit if outline.aside else None
 
     def __str__(self) -> str:
@@ -43,14 +45,19 @@ class OutlineProcessor(LogitsProcessor):
             logits.fill(-np.inf)
             logits[closing[0]] = kept
             return
-        if self._is_bound(self._state):
+        if self._must_fit():
             logits[:] = self._union(logits, branch)
         elif (trial := self._state.trial) and trial.alternative.placeholder:
             self._fill_in(trial.alternative.placeholder, logits)
         logits[self._forbidden(lambda token: logits[token] > -np.inf)] = -np.inf
 
+    def annotate(self, token: int) -> dict[str, bool] | None:
+        return {ENDS_ALTERNATIVE: True} if self._ends_alternative(token) else None
+
     def advance(self, token: int) -> None:
         state = self._state
+        if self._ends_alternative(token):
+            state.end_alternative()
         if state.stage is Stage.ASIDE and self._aside_left:
             self._aside_left -= 1
         state.read(self._symbols[token])
@@ -65,11 +72,13 @@ class OutlineProcessor(LogitsProcessor):
         for grammar in self._live:
             for each in tokens:
                 grammar.advance(each)
+        is_tentative = state.stage is Stage.ALTERNATIVE and state.tentative is not None
+        self._may_leave = is_tentative and all(it.allows(self._an_end) for it in self._live)
 
     def forced(self) -> Sequence[int]:
         state = self._state
         is_open = state.stage in (Stage.OPENING, Stage.GAP, Stage.HEAD) or state.rests_of_frames()
-        if len(self._live) == 1 and not is_open:
+        if len(self._live) == 1 and not is_open and not self._may_leave:
             return self._live[0].forced()
         return self._closing()
 
@@ -79,8 +88,16 @@ class OutlineProcessor(LogitsProcessor):
         twin._live = [grammar.fork() for grammar in self._live]
         return twin
 
+    def _must_fit(self) -> bool:
+        return self._is_bound(self._state) and not self._may_leave
+
+    def _ends_alternative(self, token: int) -> bool:
+        if not self._may_leave or token in self._end_tokens:
+            return False
+        return not any(grammar.allows([token]) for grammar in self._live)
+
     def _is_bound(self, state: ParserState) -> bool:
-        if state.stage in (Stage.ASIDE, Stage.HEAD, Stage.ALTERNATIVE):
+        if state.stage in (Stage.ASIDE, Stage.HEAD, Stage.ALTERNATIVE, Stage.TRAIL):
             return state.stage is Stage.ALTERNATIVE or state.has_head
         return not self._outline.allows_any_text
 
@@ -165,7 +182,7 @@ class OutlineMask(OutlineProcessor, MaskProcessor):
         if closing := self._closing():
             bitmasks.allow(allowed, closing[:1])
             return allowed
-        if self._is_bound(self._state):
+        if self._must_fit():
             for grammar in self._live:
                 own = cast("MaskProcessor", grammar).bitmask(branch)
                 allowed |= 0xFF if own is None else own
@@ -176,7 +193,7 @@ class OutlineMask(OutlineProcessor, MaskProcessor):
             allowed.fill(0xFF)
         forbidden = self._forbidden(partial(bitmasks.allows, allowed))
         bitmasks.forbid(allowed, forbidden)
-        return allowed if forbidden or self._is_bound(self._state) else None
+        return allowed if forbidden or self._must_fit() else None
 
 
 def outline_processor(

@@ -3,13 +3,13 @@
 import codecs
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 from gateway.events import Delta, Token
 from gateway.outline import Outline
-from gateway.structure.state import ParserState, Span, Stage
+from gateway.structure.state import ENDS_ALTERNATIVE, ParserState, Span, Stage
 from gateway.structure.symbols import Symbols
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.tokenizer import Tokenizer
@@ -23,11 +23,13 @@ class Parsed(NamedTuple):
 class OutputParser:
     """It stands in for the detokenizer that it is given."""
 
-    def __init__(self, outline: Outline, tokenizer: Tokenizer, answer: Detokenizer) -> None:
+    def __init__(
+        self, outline: Outline, tokenizer: Tokenizer, answer: Detokenizer, end_tokens: Set[int]
+    ) -> None:
         self._symbols = Symbols.of(tokenizer)
         self._aside = outline.aside and outline.aside.name
         self._state = ParserState(outline, tokenizer)
-        self._answer = answer
+        self._answer, self._end_tokens = answer, end_tokens
         self._unsettled: tuple[tuple[Token, int], ...] = ()  # Each with its count of symbols.
         self._spans: tuple[Span, ...] = ()  # One for each of their symbols that is settled.
         self._parsed: tuple[Parsed, ...] = ()  # Those that the detokenizer holds.
@@ -40,7 +42,11 @@ class OutputParser:
 
     def push(self, token: Token, *, may_stop: bool, is_last: bool) -> bool:
         symbols = "" if is_last and not token.visible else self._symbols[token.id]
-        spans = self._state.read(symbols) + (self._state.flush() if is_last else [])
+        if token.notes and ENDS_ALTERNATIVE in token.notes:
+            self._state.end_alternative()
+        spans = self._state.read(symbols)
+        if is_last:
+            spans += self._state.flush(is_cut=token.id not in self._end_tokens)
         self._unsettled += ((token, len(symbols)),)
         self._spans += tuple(span for span in spans for _ in range(span.size))
         stopped = False
@@ -51,7 +57,8 @@ class OutputParser:
         return stopped
 
     def release(self, *, everything: bool) -> Delta:
-        answered = everything or self._state.stage is Stage.ALTERNATIVE
+        state = self._state
+        answered = everything or (state.stage is Stage.ALTERNATIVE and not state.tentative)
         delta = self._answer.release(everything=answered)
         parsed, self._parsed = self._parsed[: len(delta.tokens)], self._parsed[len(delta.tokens) :]
         data = defaultdict(bytes, self._half_characters)

@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 from gateway.outline import Alternative, Outline
 from gateway.structure.heads import Heads
-from gateway.structure.symbols import to_symbols
+from gateway.structure.quoting import Quoting
+from gateway.structure.symbols import BLANKS, to_symbols
 from gateway.text.detokenizer import overlap
 from gateway.text.tokenizer import Tokenizer
 
 # Templates set their markers apart with up to this many line breaks, which belong to no text.
 MOST_BREAKS = 2
+LONGEST_TRAIL = 32
+ENDS_ALTERNATIVE = "outline.ends_alternative"
+"""A token's note, by which the mask has the parser call `end_alternative`."""
 
 
 class Stage(Enum):
@@ -26,6 +30,8 @@ class Stage(Enum):
     HEAD = auto()
     """A trigger has come in free text, and may yet prove to be only text."""
     ALTERNATIVE = auto()
+    TRAIL = auto()
+    """A tentative alternative is whole, and only padding has followed it."""
 
 
 class Span(NamedTuple):
@@ -44,6 +50,16 @@ class Trial(NamedTuple):
     otherwise: Stage
     breaks: int
     """Those held before the trigger. They are padding only if the alternative begins."""
+
+
+class Tentative(NamedTuple):
+    """An alternative within the aside or a quotation. It counts only if the reply ends with it."""
+
+    start: tuple[Span, ...]
+    """What its first symbols will be if it does."""
+    otherwise: Stage
+    size: int = 0
+    """How many of the held symbols are its own, once it is whole."""
 
 
 class ParserState:
@@ -79,10 +95,12 @@ class ParserState:
         self.begun: str | None = None
         """If the last symbols ended the aside, its gap or a trigger: the text of what follows."""
         self.trial: Trial | None = None
+        self.tentative: Tentative | None = None
         self.has_head = False
         """Whether the trial has a whole head, so that all but more of its word would begin it."""
         self.held = ""
         """The symbols that may yet prove to be part of a marker."""
+        self._quoting = Quoting()
         self._breaks = MOST_BREAKS  # How many may still be dropped, at this stage's start.
 
     def read(self, symbols: str) -> list[Span]:
@@ -95,8 +113,20 @@ class ParserState:
             spans += self._settle()
         return spans
 
-    def flush(self) -> list[Span]:
+    def end_alternative(self) -> None:
+        """The next symbols are no part of the tentative alternative. Only its grammar can tell."""
+        assert self.tentative
+        self.stage, self.tentative = Stage.TRAIL, self.tentative._replace(size=len(self.held))
+
+    def flush(self, *, is_cut: bool) -> list[Span]:
         """At the reply's end, half a marker is text."""
+        if self.tentative and self.alternative:
+            size = self.tentative.size or len(self.held)
+            if is_cut:
+                return [self._take(len(self.held), self._part_at(self.tentative.otherwise))]
+            own = Span(size - sum(it.size for it in self.tentative.start), self.alternative.name)
+            self._take(size)
+            return [*self.tentative.start, own, self._take(len(self.held), is_text=False)]
         if self.is_in_aside:
             return [self._take(len(self.held), self._aside)]
         return [self._take(len(self.held), is_text=self._outline.may_answer)]
@@ -112,7 +142,7 @@ class ParserState:
         """The markers that count wherever they appear."""
         if self.is_in_aside:
             return [self._closing, *self._interruptions]
-        return [] if self.stage is Stage.ALTERNATIVE else self._later
+        return [] if self.stage in (Stage.ALTERNATIVE, Stage.TRAIL) else self._later
 
     def awaited(self) -> list[str]:
         """For each marker that the held symbols may be the start of, the rest of it."""
@@ -165,8 +195,12 @@ class ParserState:
                     yield from self._begin(self._triggers[marker], breaks)
             case Stage.HEAD if self.trial:
                 yield from self._try(self.trial)
-            case Stage.ALTERNATIVE if self.alternative:
+            case Stage.ALTERNATIVE if self.alternative and not self.tentative:
                 yield self._take(len(self.held), self.alternative.name)
+            case Stage.TRAIL if self.tentative and not self._is_padding(self.tentative):
+                size, self.stage = self.tentative.size, self.tentative.otherwise
+                self.tentative = self.alternative = None
+                yield self._take_text(size, self._part_at(self.stage))
 
     def _start(self) -> Iterator[Span]:
         # Where every part has a frame, the aside may come after one, or come again.
@@ -192,7 +226,7 @@ class ParserState:
         partial = max((overlap(held, marker) for marker in markers), default=0)
         start, marker = min(found, default=(len(held) - partial, None))
         breaks = min(start - len(held[:start].rstrip("\n")), MOST_BREAKS) if markers else 0
-        yield self._take(start - breaks, part)
+        yield self._take_text(start - breaks, part)
         return marker, breaks
 
     def _begin(self, alternative: Alternative, breaks: int) -> Iterator[Span]:
@@ -201,8 +235,30 @@ class ParserState:
             self.trial = Trial(alternative, self._heads[alternative.name], otherwise, breaks)
             self.stage = Stage.HEAD
         else:
-            yield self._take(breaks, self._aside if self.is_in_aside else None, is_text=False)
-            self.stage, self.alternative, self.begun = Stage.ALTERNATIVE, alternative, self.held
+            self.begun = self.held[breaks:]
+            yield from self._commit(alternative, breaks)
+
+    def _commit(self, alternative: Alternative, breaks: int, *head: Span) -> Iterator[Span]:
+        otherwise = Stage.ASIDE if self.is_in_aside else Stage.ANSWER
+        start = Span(breaks, self._part_at(otherwise), is_text=False), *head
+        if otherwise is Stage.ASIDE or self._quoting.is_open:
+            self.tentative = Tentative(start, otherwise)
+        else:
+            self._take(sum(span.size for span in start))
+            yield from start
+        self.stage, self.alternative, self.trial = Stage.ALTERNATIVE, alternative, None
+
+    def _is_padding(self, tentative: Tentative) -> bool:
+        """Whether all that has followed it only closes the quotation, or the aside."""
+        trail = self.held[tentative.size :]
+        rest = trail.lstrip(BLANKS + "`~")
+        if tentative.otherwise is Stage.ASIDE and self._outline.allows_any_text:
+            is_closing = self._closing.startswith(rest)
+            rest = "" if is_closing else rest.removeprefix(self._closing).lstrip(BLANKS)
+        return not rest and len(trail) <= LONGEST_TRAIL + len(self._closing)
+
+    def _part_at(self, stage: Stage) -> str | None:
+        return self._aside if stage is Stage.ASIDE else None
 
     def _try(self, trial: Trial) -> Iterator[Span]:
         symbols, part = self.held[trial.breaks :], self._aside if self.is_in_aside else None
@@ -211,17 +267,17 @@ class ParserState:
             self.has_head = head.size == len(symbols)
             if not self.has_head:
                 name = trial.alternative.name
-                yield self._take(trial.breaks, part, is_text=False)
-                yield self._take(1, name)._replace(meaning=head.meaning.encode())
-                yield self._take(head.size - 1, name, is_text=False)
-                self.stage, self.alternative, self.trial = (
-                    Stage.ALTERNATIVE,
-                    trial.alternative,
-                    None,
-                )
+                first = Span(1, name, meaning=head.meaning.encode())
+                rest = Span(head.size - 1, name, is_text=False)
+                yield from self._commit(trial.alternative, trial.breaks, first, rest)
         elif not self.rests_of_heads():
-            yield self._take(trial.breaks + 1, part)
+            yield self._take_text(trial.breaks + 1, part)
             self.stage, self.trial = trial.otherwise, None
+
+    def _take_text(self, size: int, part: str | None) -> Span:
+        if self._triggers and not part:
+            self._quoting = self._quoting.after(self.held[:size])
+        return self._take(size, part)
 
     def _take_breaks(self, part: str | None) -> Span:
         count = min(len(self.held) - len(self.held.lstrip("\n")), self._breaks)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from gateway.errors import RequestError
 from gateway.text import turns as changes
-from gateway.text.turns import THOUGHTS, Turn, Turns
+from gateway.text.turns import PART_FIELDS, THOUGHTS, Turn, Turns
 
 Change: TypeAlias = Callable[[Turns], Turns]
 
@@ -125,7 +125,7 @@ def probe_for(turns: Turns) -> Turns | None:
         return {**_some(given, "id", "type"), "function": function(given["function"])}
 
     def stand_in(turn: Turn) -> Turn:
-        own = _some(turn, "role", "name", "tool_call_id")
+        own = _some(turn, "role", "name", "tool_call_id", PART_FIELDS)
         own["content"] = next(labels) if turn["content"].strip() else turn["content"][:1]
         # Templates leave out old thinking on purpose, so that has no label.
         own |= {key: "Hm" if turn[key] else "" for key in THOUGHTS if key in turn}

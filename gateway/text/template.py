@@ -22,7 +22,7 @@ from gateway.errors import RequestError
 from gateway.generation import Chat
 from gateway.text.fitting import PROBE_TOOLS, TOOL_LABEL, Change, apply, find_changes, probe_for
 from gateway.text.quoted_tags import QuotedTags
-from gateway.text.turns import THOUGHTS, Turn, Turns, with_image_parts
+from gateway.text.turns import PART_FIELDS, THOUGHTS, Turn, Turns, with_image_parts
 
 PLAIN_TEMPLATE = (
     "{{ prefix }}"
@@ -31,7 +31,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-USER = {"role": "user", "content": "x"}
+USER: Turn = {"role": "user", "content": "x"}
 MOST_SHAPES = 1024
 MUTATION = re.compile(r"\.(append|extend|insert|pop|remove|update|setdefault)\(")
 NEXT_TURN = "\n\nUser:"
@@ -49,7 +49,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        self._template = environment.from_string(source)
+        self._source, self._template = source, environment.from_string(source)
         self._variables: dict[str, object] = {"tools": None, "documents": None, **variables}
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
         self._has_bare_turns = self._thinks_in_parts = self._shows_tools = self._shows_text = False
@@ -101,9 +101,22 @@ class ChatTemplate:
         turn = dict(message)
         if turn["role"] == "developer" and not self._knows_developer:
             turn["role"] = "system"
+        if PART_FIELDS in turn and not self._reads_part_fields(turn[PART_FIELDS]):
+            del turn[PART_FIELDS]
         if thoughts := [turn[key] for key in THOUGHTS if turn.get(key) is not None]:
             turn = {**dict.fromkeys(THOUGHTS, thoughts[0]), **turn, THOUGHTS[0]: thoughts[0]}
         return turn
+
+    def _reads_part_fields(self, fields: object) -> bool:
+        def render(fields: dict[str, Any]) -> str:
+            with suppress(RequestError):
+                return self._render([USER | {PART_FIELDS: fields}], Chat(()))
+            return ""
+
+        if not isinstance(fields, dict) or not any(map(self._source.__contains__, fields)):
+            return False
+        # One that knows nothing of parts prints the list as it is.
+        return (text := render(fields)) not in ("", render({})) and "'type': 'text'" not in text
 
     def _changes_for(self, turns: Turns, chat: Chat) -> Sequence[Change]:
         if (probe := probe_for(turns)) is None:
@@ -142,6 +155,8 @@ class ChatTemplate:
     def _finished(self, turn: Turn) -> Turn:
         content, thought = turn["content"], turn.get(THOUGHTS[0])
         if isinstance(content, str):
+            if PART_FIELDS in turn:
+                return turn | {"content": [{**turn[PART_FIELDS], "type": "text", "text": content}]}
             if self._has_bare_turns and turn["role"] == "user":  # It must not begin a turn.
                 return turn | {"content": ROLE_AT_A_LINE.sub("\n ", content)}
             if self._thinks_in_parts and thought:

@@ -13,6 +13,8 @@ Turns: TypeAlias = list[Turn]
 INSTRUCTING = ("system", "developer")
 # Clients and templates each have their own name for past thinking.
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+PART_FIELDS = "text_part_fields"
+"""In a message: the further keys of its text parts, such as TranslateGemma's languages."""
 FILLER = "..."
 ID_LENGTH = 9  # As Mistral's templates insist.
 

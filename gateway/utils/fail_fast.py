@@ -2,6 +2,8 @@
 
 By default pydantic keeps an error for every item, in every arm of a union, even if a later arm
 fits. That takes a thousand times the memory of the input.
+
+A field for integers also takes `2.0`, as JSON Schema has it, since many programs write that.
 """
 
 import threading
@@ -56,7 +58,25 @@ def _rewritten(node: Any, configs: dict[Any, Any]) -> Any:
         configs[node["cls"]] = config
     if kind == "model" and config.get("extra_fields_behavior") == "forbid":
         copy["schema"] = _forbidding_few(copy["schema"])
+    if kind == "model-field":
+        copy["schema"] = _taking_whole_floats(copy["schema"])
     return copy
+
+
+def _taking_whole_floats(schema: Any) -> Any:
+    """Not within lists, where a call for each item would be slow."""
+    if schema["type"] in ("default", "nullable") or schema["type"].startswith("function-"):
+        inner = schema.get("schema")
+        return {**schema, "schema": _taking_whole_floats(inner)} if inner else schema
+    arms = schema["choices"] if schema["type"] == "union" else [schema]
+    kinds = {(arm[0] if isinstance(arm, tuple) else arm)["type"] for arm in arms}
+    if "int" not in kinds or "float" in kinds:
+        return schema
+    return core_schema.no_info_before_validator_function(_as_integer, schema)
+
+
+def _as_integer(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _forbidding_few(schema: Any) -> Any:

@@ -21,7 +21,7 @@ def _tag(block: object) -> str:
 
 KNOWN = (
     *("text", "image", "document", "search_result", "tool_reference"),
-    *("thinking", "tool_use", "tool_result"),
+    *("thinking", "tool_use", "tool_result", "compaction", "tool_addition", "tool_removal"),
 )
 TEXT_OR_BLOCKS = BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
 
@@ -94,7 +94,20 @@ class ToolResult(Cacheable):
     status: Annotated[Literal["completed", "failed"], Hint] = "completed"
 
 
-class Other(BaseModel, strict=True):
+class ToolChange(Cacheable):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Json
+
+
+class Compaction(Cacheable):
+    type: Literal["compaction"]
+    content: str | None = Field(None, description="A summary. Without one, the block is idle.")
+    encrypted_content: str = ""
+    signature: str = ""
+    tool_changes: list[ToolChange] = []
+
+
+class Other(BaseModel, strict=True, extra="allow"):
     type: str
 
 
@@ -107,6 +120,9 @@ Block: TypeAlias = Annotated[
     | Annotated[Thinking, Tag("<thinking>")]
     | Annotated[ToolUse, Tag("<tool_use>")]
     | Annotated[ToolResult, Tag("<tool_result>")]
+    | Annotated[Compaction, Tag("<compaction>")]
+    | Annotated[ToolChange, Tag("<tool_addition>")]
+    | Annotated[ToolChange, Tag("<tool_removal>")]
     | Annotated[Other, Tag("<other>")],
     Discriminator(_tag),
 ]

@@ -16,18 +16,22 @@ from gateway import (
     RequestObject,
     ToolCall,
     omit,
+    plain_part,
     unpack_reasoning,
     unread_note,
 )
 from gateway_anthropic.blocks import (
     Block,
+    Compaction,
     Content,
     Document,
     Json,
+    Other,
     Picture,
     SearchResult,
     Text,
     Thinking,
+    ToolChange,
     ToolReference,
     ToolResult,
     ToolUse,
@@ -38,11 +42,14 @@ Part: TypeAlias = Json | Image
 # Claude Code begins its system prompt with this. It changes, so no prefix would ever be reused.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 ROLES = {"tool_result": "user", "image": "user", "thinking": "assistant", "tool_use": "assistant"}
+# What Anthropic's own servers did or ran, besides the blocks whose type ends with "_tool_result".
+HOSTED = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback")
 
 
 class Turn(RequestObject):
     role: Literal["user", "assistant", "system"]
     content: Content = []
+    clear_at: Literal["never", "next_user_message"] = "never"
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
@@ -66,7 +73,9 @@ class HistoryReader:
         if content := _content(self._parts(_placed(system, "system"))):
             yield Message("system", content)
         # As at Anthropic, consecutive messages of one role are one turn.
-        for role, run in groupby(enumerate(turns), lambda it: it[1].role):
+        last = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+        shown = [(at, it) for at, it in enumerate(turns) if it.clear_at == "never" or at >= last]
+        for role, run in groupby(shown, lambda it: it[1].role):
             blocks = [
                 it for at, turn in run for it in _placed(turn.content, f"messages[{at}].content")
             ]
@@ -97,7 +106,12 @@ class HistoryReader:
         )
         calls = [ToolCall.of(it.id, it.name, it.input) for it in own if isinstance(it, ToolUse)]
         said = self._parts(it for it in blocks if not isinstance(it[1], Thinking | ToolUse))
-        text = "\n".join(part["text"] for part in said if isinstance(part, dict))
+        texts = []
+        for part in said:
+            if isinstance(part, Image):
+                raise refusal(part.param, "an image belongs in a message of the user")
+            texts.append(part["text"])
+        text = "\n".join(texts)
         return Message(
             "assistant", text, reasoning="\n".join(filter(None, thoughts)), tool_calls=calls
         )
@@ -122,15 +136,21 @@ class HistoryReader:
                     yield from self._parts(inner, is_result=is_result)
                 case ToolReference():
                     yield _text(self._load(block.tool_name))
+                case Compaction():
+                    yield from map(_text, filter(None, [block.content]))
+                case ToolChange():
+                    pass  # The request's tools have been changed to match.
+                case Other() if (part := plain_part(block.model_dump(), path)) is not None:
+                    yield (
+                        _text(part) if isinstance(part, str) else replace(part, is_result=is_result)
+                    )
                 case _ if is_result:
                     yield _text(unread_note(block.type))
-                case Document():
-                    message = f"{path}: no model here reads such a document. Send its text."
-                    error = RequestError(message, param=path, code="unsupported_parameter")
-                    error.is_clients_spelling = True
-                    raise error
-                case _:
+                case _ if block.type in HOSTED or block.type.endswith("_tool_result"):
                     omit(block.type)
+                case _:
+                    problem = f"no model here reads such a {block.type[:64]} block. Send its text"
+                    raise refusal(path, problem)
 
     def _load(self, name: str) -> str:
         """Its definition stands in the result, so that the cached prefix stays."""
@@ -140,8 +160,21 @@ class HistoryReader:
         return f"The tool {name} can now be called{shown}"
 
 
+def tool_changes(turns: Sequence[Turn]) -> Iterator[tuple[str, ToolChange]]:
+    for at, turn in enumerate(turns):
+        for path, block in _placed(turn.content, f"messages[{at}].content"):
+            own = block.tool_changes if isinstance(block, Compaction) else [block]
+            yield from ((path, each) for each in own if isinstance(each, ToolChange))
+
+
 def _placed(blocks: Sequence[Block], path: str) -> list[tuple[str, Block]]:
     return [(f"{path}[{at}]", block) for at, block in enumerate(blocks)]
+
+
+def refusal(path: str, problem: str) -> RequestError:
+    error = RequestError(f"{path}: {problem}.", param=path, code="unsupported_parameter")
+    error.is_clients_spelling = True
+    return error
 
 
 def _text(text: str) -> Json:

@@ -51,7 +51,14 @@ class MessageWriter:
         reason = STOP_REASONS.get(last.finish_reason or "", "stop_sequence" if stop else "end_turn")
         if self._calls and reason == "end_turn":  # OpenAI says `stop` after a call that was forced.
             reason = "tool_use"
-        ending = {"stop_reason": reason, "stop_sequence": stop}
+        if last.finish_reason == "length" and self._filled_the_context(usage):
+            reason = "model_context_window_exceeded"
+        ending = {
+            "stop_reason": reason,
+            "stop_sequence": stop,
+            "stop_details": None,
+            "container": None,
+        }
         yield {"type": "message_delta", "delta": ending, "usage": _usage(usage)}
         yield {"type": "message_stop"}
 
@@ -70,7 +77,7 @@ class MessageWriter:
                     key = DELTAS[self._types[event["index"]]][1]
                     pieces[event["index"]].append(event["delta"][key])
                 case "message_delta":
-                    message |= {**event["delta"], "usage": event["usage"]}
+                    message |= {**event["delta"], "usage": message["usage"] | event["usage"]}
         for at, block in enumerate(message["content"]):
             if block["type"] != "tool_use":
                 block[block["type"]] = "".join(pieces[at])
@@ -80,6 +87,13 @@ class MessageWriter:
                     block["input"] = input
         return message
 
+    def _filled_the_context(self, usage: Usage) -> bool:
+        context = self._reply.model.context_length
+        is_short = usage.completion_tokens < (self._reply.generation.sampling.max_tokens or 0)
+        return bool(
+            context and is_short and usage.prompt_tokens + usage.completion_tokens >= context
+        )
+
     def _start(self, prompt_tokens: int) -> Json:
         message: Json = {
             "id": f"msg_{self._reply.generation.request_id}",
@@ -87,9 +101,12 @@ class MessageWriter:
             "role": "assistant",
             "model": self._reply.model_name,
             "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": _usage(Usage(prompt_tokens)),
+            **dict.fromkeys(
+                ("stop_reason", "stop_sequence", "stop_details", "container", "diagnostics")
+            ),
+            "usage": _usage(Usage(prompt_tokens))
+            | dict.fromkeys(("cache_creation", "inference_geo", "speed"))
+            | {"service_tier": "standard"},
         }
         return {"type": "message_start", "message": message}
 
@@ -103,12 +120,19 @@ class MessageWriter:
                 self._hidden.append(delta.reasoning)
         if text := delta.text or delta.refusal:
             if self._types[-1:] != ["text"]:
-                yield from self._open("text", text="")
+                yield from self._open("text", text="", citations=None)
             yield self._more(len(self._types) - 1, text)
         for call in delta.tool_calls:
             if call.index not in self._calls:
                 self._calls[call.index] = len(self._types)
-                yield from self._open("tool_use", id=call.id, name=call.name, input={})
+                yield from self._open(
+                    "tool_use",
+                    id=call.id,
+                    name=call.name,
+                    input={},
+                    caller={"type": "direct"},
+                    toolset_name=None,
+                )
             if call.arguments:
                 yield self._more(self._calls[call.index], call.arguments)
 
@@ -139,4 +163,6 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        "server_tool_use": None,
     }

@@ -9,13 +9,15 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    ValidationError,
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
-from gateway import Hint, RequestError, RequestObject
+from gateway import Hint, RequestError, RequestObject, omit
 from gateway_anthropic.blocks import Cacheable, Content, Json
-from gateway_anthropic.messages import HistoryReader, Turn
+from gateway_anthropic.messages import HistoryReader, Turn, refusal, tool_changes
 
 MOST_TOOLS = 2048
 # A chat's fields that have another name here, or whose results a message has no place for.
@@ -83,6 +85,14 @@ def _kind_of(tool: Any) -> str:
 AnyTool = Annotated[Tool, Tag("<custom>")] | Annotated[BuiltInTool, Tag("<built in>")]
 
 
+def _defined(definition: Json, path: str) -> Tool:
+    try:
+        return Tool.model_validate(definition, context="omit")
+    except ValidationError as error:
+        [first, *_] = error.errors()
+        raise refusal(".".join(map(str, [path, *first["loc"]])), first["msg"]) from None
+
+
 class ToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
@@ -123,9 +133,14 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
     output_config: OutputConfig = OutputConfig()
     cache_control: Json | None = Field(None, description="Every prefix is cached, marked or not.")
     context_management: Json | None = Field(None, description="A conversation is never edited.")
+    output_format: Format | None = Field(None, description="As `output_config.format`.")
+    thread: SkipJsonSchema[Any] = None
+    compaction: SkipJsonSchema[Any] = None
+    resumption: SkipJsonSchema[Json | None] = None
 
     def as_chat(self) -> Json:
-        tools = [tool for tool in self.tools if isinstance(tool, Tool)]
+        self._refuse_what_is_not_offered()
+        tools = self._tools_in_force()
         reader = HistoryReader({it.name: it.definition() for it in tools if it.defer_loading})
         messages = list(reader.read(self.system, self.messages))
         # A search that Anthropic would run cannot load a tool here.
@@ -138,7 +153,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
         if continues := last["role"] == "assistant" and "tool_calls" not in last:
             continues = bool(last["content"] or "reasoning_content" in last)
             del messages[len(messages) - (not continues) :]
-        format, choice = self.output_config.format, self.tool_choice
+        format, choice = self.output_config.format or self.output_format, self.tool_choice
         return dict.fromkeys(REFUSED) | {
             "model": self.model,
             "messages": messages,
@@ -161,7 +176,7 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
 
     def omitted(self) -> list[str]:
         tools = [each.name or each.type for each in self.tools if isinstance(each, BuiltInTool)]
-        return [*tools, *(["context_management"] if self.context_management else [])]
+        return [*tools, *(it for it in ("context_management", "resumption") if getattr(self, it))]
 
     def spellings(self) -> dict[str, str]:
         spellings = dict(SPELLINGS)
@@ -169,6 +184,41 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
             spellings[f"tools[{n}].function"] = f"tools[{at}]"
             spellings[f"tools[{n}].function.parameters"] = f"tools[{at}].input_schema"
         return spellings
+
+    def _refuse_what_is_not_offered(self) -> None:
+        if self.thread is not None:
+            raise refusal("thread", "this server keeps no messages. Send the whole conversation")
+        if self.compaction is not None and isinstance(self, MessagesRequest):
+            raise refusal("compaction", "this server compacts nothing. Ask the model for a summary")
+        if (self.resumption or {}).get("token"):
+            raise refusal("resumption", "send the reply so far as the last message instead")
+
+    def _tools_in_force(self) -> list[Tool]:
+        """After the conversation's additions and removals."""
+        tools = [tool for tool in self.tools if isinstance(tool, Tool)]
+        if not (changes := list(tool_changes(self.messages))):
+            return tools
+        known, withdrawn = {tool.name: tool for tool in tools}, set[str]()
+        for path, change in changes:
+            match change.tool:
+                case {"type": "tool_definition", "definition": dict(given)} if (
+                    _kind_of(given) == "<custom>"
+                ):
+                    tool = _defined(given, f"{path}.tool.definition")
+                case {"type": "tool_reference", "name": str(name)} if name in known:
+                    tool = known[name]
+                case {"type": "tool_reference", "name": name} if all(
+                    it.name != name for it in self.tools
+                ):
+                    raise refusal(f"{path}.tool.name", "there is no such tool")
+                case _:  # It is one of Anthropic's own, or an MCP server's.
+                    omit(change.type)
+                    continue
+            known[tool.name] = tool.model_copy(update={"defer_loading": False})
+            withdrawn.discard(tool.name)
+            if change.type == "tool_removal":
+                withdrawn.add(tool.name)
+        return [tool for name, tool in known.items() if name not in withdrawn]
 
     def _forbids_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.type == "disabled"

@@ -27,6 +27,7 @@ class BannedPhrases(MaskProcessor):
     """Sampling goes back to a phrase's start. A search may not finish one."""
 
     request_field = "bad_words"
+    masks_instead = True
 
     def __init__(self, phrases: Iterable[str], tokenizer: Tokenizer, has_parts: bool) -> None:
         self._tokenizer = tokenizer

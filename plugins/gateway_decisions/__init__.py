@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
@@ -11,6 +12,7 @@ from gateway import (
     Endpoint,
     Exchange,
     Gateway,
+    GatewayError,
     Generation,
     Message,
     Model,
@@ -19,7 +21,7 @@ from gateway import (
     Usage,
     hookimpl,
 )
-from gateway_decisions.questions import Wording, answer_to, wordings_of
+from gateway_decisions.questions import Scores, Wording, answer_to, wordings_of
 from gateway_decisions.request import DecisionRequest, Json, parts_of
 from gateway_decisions.search import LOGPROBS, LONGEST_LEAD, LabelSearch, among_alternatives
 
@@ -73,46 +75,75 @@ class Decider:
     request_id: str = field(default_factory=lambda: uuid4().hex)
     """Its prompts count as one request, as a batch's do."""
     model_name: str = ""
+    served_by: str | None = None
     usages: list[Usage] = field(default_factory=list)
-    logprobs: dict[tuple[int, Wording], list[float]] = field(default_factory=dict)
+    scores: dict[tuple[int, Wording], Scores] = field(default_factory=dict)
+    refused: tuple[int, Wording] | None = None
 
     async def decide(self) -> Json:
+        """One model answers all. If it refuses a question, the one that takes that starts again."""
         questions = self.exchange.body.questions
         wordings = await asyncio.to_thread(lambda: list(map(wordings_of, questions)))
-        first, *rest = ((at, each) for at, own in enumerate(wordings) for each in own)
-        # The first goes alone, so that any engine has cached the input before the others come.
+        every = [(at, each) for at, own in enumerate(wordings) for each in own]
+        first, tried = every[0], set[str | None]()
+        while True:
+            # The first goes alone, so that any engine has cached the input before the others come.
+            async with AsyncExitStack() as holding:
+                await self._ask_first(*first, holding)
+                is_last_try = self.served_by in tried
+                tried.add(self.served_by)
+                try:
+                    await self._ask_together(iter([it for it in every if it != first]))
+                    break
+                except GatewayError:
+                    if is_last_try or not self.refused:
+                        raise
+                    first, self.refused = self.refused, None
+        answers = [
+            answer_to(question, [self.scores[at, each] for each in wordings[at]])
+            for at, question in enumerate(questions)
+        ]
+        return {"model": self.model_name, "answers": answers, "usage": self._usage()}
+
+    async def _ask_first(self, at: int, wording: Wording, holding: AsyncExitStack) -> None:
+        self.served_by = None
         try:
-            await self._ask(*first)
+            await self._ask(at, wording, holding)
         except UnsupportedError as error:
             if "logprobs" not in str(error.param):
                 raise
             self.alternatives = FEWEST_REMOTE
-            await self._ask(*first)
-        waiting = iter(rest)
+            await self._ask(at, wording, holding)
+
+    async def _ask_together(self, waiting: Iterator[tuple[int, Wording]]) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(MOST_AT_ONCE):
                     group.create_task(self._ask_all(waiting))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        answers = [
-            answer_to(question, [self.logprobs[at, each] for each in wordings[at]])
-            for at, question in enumerate(questions)
-        ]
-        return {"model": self.model_name, "answers": answers, "usage": self._usage()}
 
     async def _ask_all(self, waiting: Iterator[tuple[int, Wording]]) -> None:
         for each in waiting:
-            await self._ask(*each)
+            try:
+                async with AsyncExitStack() as holding:
+                    await self._ask(*each, holding)
+            except GatewayError:
+                self.refused = self.refused or each
+                raise
 
-    async def _ask(self, at: int, wording: Wording) -> None:
-        async with self.gateway.generate(self._generation(at, wording)) as reply:
-            events = [event async for event in reply.events]
-        self.model_name = reply.model_name
+    async def _ask(self, at: int, wording: Wording, holding: AsyncExitStack) -> None:
+        """The model stays loaded until `holding` is left."""
+        generating = self.gateway.generate(self._generation(at, wording))
+        reply = await holding.enter_async_context(generating)
+        events = [event async for event in reply.events]
+        self.model_name, self.served_by = reply.model_name, reply.model.name
         self.usages += [each for each in events if isinstance(each, Usage)]
         [whole] = Delta.join(each for each in events if isinstance(each, Delta))
-        found = whole.extra.get(LOGPROBS) or among_alternatives(wording.labels, whole.tokens)
-        self.logprobs[at, wording] = found
+        if exact := whole.extra.get(LOGPROBS):
+            self.scores[at, wording] = Scores(exact)
+        else:
+            self.scores[at, wording] = among_alternatives(wording.labels, whole.tokens)
 
     def _generation(self, at: int, wording: Wording) -> Generation:
         body = self.exchange.body
@@ -127,7 +158,8 @@ class Decider:
         chat |= {"max_tokens": LONGEST_LEAD + 8, EFFORT: "none"}
         generation = self.exchange.read_chat(chat | {"cache_salt": body.cache_salt})
         fields = {**generation.fields, LABELS: (wording.labels, self.alternatives)}
-        return replace(generation, fields=fields, stream=False, request_id=self.request_id)
+        generation = replace(generation, request_id=self.request_id, served_by=self.served_by)
+        return replace(generation, fields=fields, stream=False)
 
     def _usage(self) -> Json:
         read = sum(each.prompt_tokens for each in self.usages)

@@ -5,6 +5,7 @@ compete. Models favour some places in a list, so it is put in both orders and th
 """
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -29,6 +30,14 @@ class Wording:
     """In the order of the request's options."""
 
 
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Sequence[float]
+    """Those of one wording's labels."""
+    ceiling: float = -math.inf
+    """The most for a label that a remote server did not report, and so has minus infinity."""
+
+
 def wordings_of(question: Question) -> list[Wording]:
     if isinstance(question, Predicate):
         return [Wording("Answer Yes or No.", YES_OR_NO)]
@@ -48,23 +57,30 @@ def wordings_of(question: Question) -> list[Wording]:
     return wordings
 
 
-def answer_to(question: Question, logprobs: Sequence[Sequence[float]]) -> Json:
-    """`logprobs` has those of the labels, for each wording."""
-    rows = np.array(logprobs)
-    if not len(rows := rows[np.isfinite(rows.max(axis=1))]):
+def answer_to(question: Question, scores: Sequence[Scores]) -> Json:
+    """From the scores of each wording. `at_most` marks a probability that is only a lower bound."""
+    if not (scores := [each for each in scores if max(each.logprobs) > -math.inf]):
         return {"type": "refusal", "name": question.name}
-    weights = np.exp(rows - rows.max(axis=1, keepdims=True))
-    chances = (weights / weights.sum(axis=1, keepdims=True)).mean(axis=0).tolist()
+    rows, ceilings = np.array([it.logprobs for it in scores]), [[it.ceiling] for it in scores]
+    totals = np.logaddexp.reduce(rows, axis=1, keepdims=True)
+    known, if_missing = np.exp(rows - totals), np.exp(ceilings - np.logaddexp(totals, ceilings))
+    chances = known.mean(axis=0).tolist()
+    bounds = np.where(np.isfinite(rows), known, if_missing).mean(axis=0).tolist()
+    reported = [
+        {"probability": chance} | ({"at_most": bound} if bound > chance else {})
+        for chance, bound in zip(chances, bounds, strict=True)
+    ]
     answer: Json = {"type": question.type, "name": question.name}
     if isinstance(question, Predicate):
-        return answer | {"probability": chances[0]}
+        least = {"at_least": 1 - bounds[1]} if "at_most" in reported[1] else {}
+        return answer | reported[0] | least
     if isinstance(question, Choice):
         options: list[Json] = [{"value": each.value} for each in question.choices]
         answer["choice"] = question.choices[int(np.argmax(chances))].value
     else:
         options = [{"label": it.label, "value": at} for at, it in enumerate(question.levels)]
         answer["score"] = sum(at * chance for at, chance in enumerate(chances))
-    listed = [it | {"probability": chance} for it, chance in zip(options, chances, strict=True)]
+    listed = [option | own for option, own in zip(options, reported, strict=True)]
     return answer | {"confidence": max(chances), "probabilities": listed}
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gateway import Branch, Delta, Logits, Token, Tokenizer
-from gateway_decisions.questions import Labels
+from gateway_decisions.questions import Labels, Scores
 
 LOGPROBS = "label_logprobs"
 LONGEST_LEAD = 16
@@ -18,6 +18,7 @@ class LabelSearch:
     labels: Labels
     tokenizer: Tokenizer
     width = 1
+    draws = True  # It writes no text, so no processor has any to miss.
 
     def run(
         self, root: Branch, logits: Logits, emit: Callable[[Delta], None]
@@ -58,9 +59,13 @@ class LabelSearch:
         return {each for label in self.labels for each in label}
 
 
-def among_alternatives(labels: Labels, tokens: Sequence[Token]) -> list[float]:
+def among_alternatives(labels: Labels, tokens: Sequence[Token]) -> Scores:
     """From a remote server, which reports only the likeliest."""
     first = next((it for it in tokens if it.bytes.strip()), None)
     found = [(it.bytes.decode(errors="replace"), it.logprob) for it in first.top] if first else []
     scores = ([it for text, it in found if text in label and it is not None] for label in labels)
-    return [float(np.logaddexp.reduce([-math.inf, *each])) for each in scores]
+    logprobs = [float(np.logaddexp.reduce([-math.inf, *each])) for each in scores]
+    listed = [math.exp(it) for _, it in found if it is not None]
+    # Each spelling of a missing label is less likely than all that are listed.
+    most = min(1 - sum(listed), max(map(len, labels)) * min(listed, default=1))
+    return Scores(logprobs, math.log(max(most, 1e-30)))

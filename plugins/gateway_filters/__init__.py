@@ -1,9 +1,9 @@
-"""llama.cpp's filters (top-n-sigma, typical-p and XTC), and vLLM's `allowed_token_ids`."""
+"""llama.cpp's filters (top-n-sigma, typical-p, XTC and more), and vLLM's `allowed_token_ids`."""
 
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,7 @@ from gateway import (
     Tokenizer,
     hookimpl,
 )
-
-Floats: TypeAlias = NDArray[np.float32]
+from gateway_filters.adaptive import DynamicTemperature, Floats, Mirostat
 
 
 class Fields(BaseModel, strict=True):
@@ -28,7 +27,12 @@ class Fields(BaseModel, strict=True):
     top_n_sigma: float = Field(0.0, ge=-1, le=100, description="0 and -1 mean no filter.")
     typical_p: float = Field(1.0, gt=0, le=1)
     xtc_probability: float = Field(0.0, ge=0, le=1)
-    xtc_threshold: float = Field(0.1, gt=0, le=1)
+    xtc_threshold: float = Field(0.1, ge=0, le=1)
+    dynatemp_range: float = Field(0.0, ge=0, le=10, description="Around the temperature.")
+    dynatemp_exponent: float = Field(1.0, ge=0, le=100)
+    mirostat: int = Field(0, ge=0, le=2, description="Its version. 0 is off.")
+    mirostat_tau: float = Field(5.0, ge=0, le=100, description="The surprise to aim at, in bits.")
+    mirostat_eta: float = Field(0.1, ge=0, le=10)
 
     @staticmethod
     def defaults_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -117,6 +121,9 @@ def gateway_request_fields() -> type[BaseModel]:
 async def gateway_logits_processor(
     generation: Generation, model: Model
 ) -> list[LogitsProcessor] | None:
+    def value_of(name: str) -> float:
+        return float(given.get(name, Fields.model_fields[name].default))
+
     given, processors = generation.fields, list[LogitsProcessor]()
     if tokens := given.get("allowed_token_ids"):
         tokenizer = model.require_tokenizer("allowed_token_ids")
@@ -126,8 +133,12 @@ async def gateway_logits_processor(
     if (mass := given.get("typical_p", 1)) < 1:
         processors.append(Typical(mass))
     if probability := given.get("xtc_probability"):
-        threshold = given.get("xtc_threshold", Fields.model_fields["xtc_threshold"].default)
-        processors.append(ExcludeTopChoices(probability, threshold))
+        processors.append(ExcludeTopChoices(probability, value_of("xtc_threshold")))
     elif probability is None and "xtc_threshold" in given:
         raise RequestError("xtc_threshold needs an `xtc_probability`.", param="xtc_threshold")
+    if (temperature := generation.sampling.temperature) and (range := given.get("dynatemp_range")):
+        processors.append(DynamicTemperature(temperature, range, value_of("dynatemp_exponent")))
+    if temperature and (version := given.get("mirostat")):
+        tau = value_of("mirostat_tau")
+        processors.append(Mirostat(version, tau, value_of("mirostat_eta"), 2 * tau))
     return processors or None

@@ -1,5 +1,6 @@
 """`/metrics`, for Prometheus."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from prometheus_client import (
@@ -64,9 +65,18 @@ class Metrics:
         async def metrics() -> Response:
             if self._admin_only and not gateway.may_monitor():
                 gateway.require_admin()
+            self._drop_all_but({model.name for model in gateway.models})
             models = None if gateway.may_monitor() else gateway.allowed_models()
             shown = self._registry if models is None else OwnModels(self._registry, models)
             return Response(generate_latest(shown), media_type=CONTENT_TYPE_LATEST)
+
+    def _drop_all_but(self, models: set[str]) -> None:
+        timers = self._time, self._first_token, self._per_token
+        for metric in (self._generations, self._errors, *self._tokens.values(), *timers):
+            samples = (sample for family in metric.collect() for sample in family.samples)
+            for sample in [it for it in samples if it.labels["model"] not in models]:
+                with suppress(KeyError):  # A series has several samples.
+                    metric.remove(*(it for name, it in sample.labels.items() if name != "le"))
 
     @hookimpl
     def gateway_responded(self, route: str | None, status: int, seconds: float) -> None:
@@ -76,16 +86,19 @@ class Metrics:
     @hookimpl
     def gateway_finished(self, model: Model, outcome: Outcome) -> None:
         labels, usage, error = (model.name, model.backend), outcome.usage, outcome.error
-        self._generations.labels(*labels, "error" if error else "ok" if usage else "left").inc()
+        ending = "error" if error else "ok" if outcome.is_complete else "left"
+        self._generations.labels(*labels, ending).inc()
         if error:
             self._errors.labels(*labels, error.status).inc()
         if (first := outcome.first_token_seconds) is not None:
             self._first_token.labels(*labels).observe(first)
         if not usage:
             return
-        self._time.labels(*labels).observe(outcome.seconds)
         for kind, counter in self._tokens.items():
             counter.labels(*labels).inc(max(getattr(usage, f"{kind}_tokens"), 0))
+        if not outcome.is_complete:
+            return
+        self._time.labels(*labels).observe(outcome.seconds)
         steps = usage.completion_tokens / max(len(outcome.finish_reasons), 1) - 1
         if first is not None and steps >= 1:
             self._per_token.labels(*labels).observe((outcome.seconds - first) / steps)

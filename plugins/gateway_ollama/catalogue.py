@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import Exchange, Gateway, Model, RequestError
+from gateway import Exchange, Gateway, Generation, Model, RequestError
 from gateway_common.sources import weight_bytes
 from gateway_ollama.requests import Json
 
@@ -80,6 +80,9 @@ class Catalogue:
                 shown["template"] = model.chat_template
                 shown["capabilities"] += ["vision"] * model.generator.sees_images
                 shown["capabilities"] += ["thinking"] * await _can_think(exchange, name)
+                if await _can_insert(exchange, name):
+                    shown["capabilities"].append("insert")
+                    shown["template"] += "{# .Suffix #}"  # Continue looks for Go's name for it.
         await exchange.send(shown)
 
 
@@ -115,5 +118,13 @@ async def _can_think(exchange: Exchange[ShowRequest], name: str) -> bool:
         generation = exchange.read_chat(chat | {"reasoning_effort": "high"})
         async with exchange.prepare(replace(generation, omits_hints=False)):
             return True
+    except RequestError:
+        return False
+
+
+async def _can_insert(exchange: Exchange[ShowRequest], name: str) -> bool:
+    try:
+        async with exchange.prepare(Generation("a", name, fields={"suffix": "b"})) as (prepared, _):
+            return prepared.prompt != "a"
     except RequestError:
         return False

@@ -1,6 +1,6 @@
 """Ollama's `options`, as a chat's fields."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -9,7 +9,8 @@ from gateway import RequestObject
 RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 SHARED = (
     *("seed", "stop", "temperature", "top_k", "top_p", "min_p", "typical_p"),
-    *("presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty", "repeat_last_n"),
+    *("mirostat", "mirostat_tau", "mirostat_eta"),
 )
 FIELDS = RENAMED | {name: name for name in SHARED}
 SPELLINGS = {field: f"options.{option}" for option, field in FIELDS.items()}
@@ -27,15 +28,14 @@ class Options(RequestObject):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    # Only the values that turn these off.
-    mirostat: Literal[0] | None = None
-    tfs_z: Annotated[float, Field(ge=1, le=1)] | None = None
-
-    # The rest are the operator's to set, or belong to samplers that are off.
     repeat_last_n: int | None = None
-    penalize_newline: bool | None = None
+    mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
+
+    # The rest are the operator's to set, or belong to samplers that Ollama has dropped too.
+    tfs_z: float | None = None
+    penalize_newline: bool | None = None
     num_ctx: int | None = None
     num_keep: int | None = None
     num_batch: int | None = None
@@ -55,18 +55,7 @@ class Options(RequestObject):
         fields = {field: getattr(self, option) for option, field in FIELDS.items()}
         if self.num_predict == -2:
             fields["max_tokens"] = -1
-        if self.seed == -1:
-            fields["seed"] = None
-        if self.repeat_last_n == 0:
-            fields["repetition_penalty"] = 1
         return fields
 
     def omitted(self) -> list[str]:
-        # The penalty counts the whole context, or nothing.
-        applied = {
-            *FIELDS,
-            "mirostat",
-            "tfs_z",
-            *["repeat_last_n"] * (self.repeat_last_n in (0, -1)),
-        }
-        return [f"options.{name}" for name in sorted(self.model_fields_set - applied)]
+        return [f"options.{name}" for name in sorted(self.model_fields_set - FIELDS.keys())]

@@ -84,7 +84,7 @@ class Reasoning:
             if not reads(effort, model, can_close=bool(markers)):
                 limit = self._budgets.get(effort)
         limit = min(filter(None, (limit, most)), default=None)
-        if markers and closes_unasked(markers.closing, model):
+        if markers and closes_unasked(markers, model):
             chat = replace(chat, template_kwargs={"enable_thinking": True, **chat.template_kwargs})
         if chat.template_kwargs.get("enable_thinking") is False:
             limit = 0

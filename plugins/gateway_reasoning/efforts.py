@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from gateway import Chat, Model, RequestError
+from gateway_reasoning.markers import Markers
 
 PROBE = ({"role": "user", "content": "Go"},)
 # Granite's name for the switch, and DeepSeek's.
@@ -24,12 +25,12 @@ def switches(effort: str, model: Model) -> dict[str, Any]:
     return found
 
 
-def closes_unasked(closing: str, model: Model) -> bool:
+def closes_unasked(markers: Markers, model: Model) -> bool:
     """Some templates have no default for the switch, since llama-server always sets it."""
     if "enable_thinking" not in model.chat_template or HAS_DEFAULT.search(model.chat_template):
         return False
     with suppress(RequestError):
-        return model.render(Chat(PROBE)).rstrip().endswith(closing)
+        return markers.is_closed_by(model.render(Chat(PROBE)))
     return False
 
 

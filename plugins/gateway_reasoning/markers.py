@@ -19,6 +19,10 @@ class Markers(NamedTuple):
     headers: tuple[str, ...] = ()
     """The frames after which only an answer can come."""
 
+    def is_closed_by(self, prompt: str) -> bool:
+        """Where the closing only begins the next message, every prompt ends with it."""
+        return prompt.rstrip().endswith(self.closing) and self.closing not in self.frames
+
 
 NEXT_MESSAGE = "<|end|><|start|>assistant"
 HARMONY_TYPES = (
@@ -88,4 +92,4 @@ def thinking_after(chat: Chat, markers: Markers, model: Model) -> Literal["open"
     ending = model.render(chat).rstrip().removesuffix(said.strip()).rstrip()
     if ending.endswith(markers.opening):
         return "open"
-    return None if said.strip() or ending.endswith(markers.closing) else "may"
+    return None if said.strip() or markers.is_closed_by(ending) else "may"

@@ -1,6 +1,7 @@
-"""Against repeated text: DRY as in llama.cpp, and `no_repeat_ngram_size` as in transformers."""
+"""Against repeats: llama.cpp's DRY and `repeat_last_n`, and transformers' n-gram ban."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -16,10 +17,12 @@ from gateway import (
     RequestError,
     Tokenizer,
     hookimpl,
+    omit,
 )
 
 LONGEST = 64  # Of an n-gram, and of the part of a repeat that raises DRY's penalty.
 LARGEST_PENALTY = 1e30
+RECENT = "repetition.recent_penalty"
 
 
 class Fields(BaseModel, strict=True):
@@ -29,6 +32,8 @@ class Fields(BaseModel, strict=True):
     dry_sequence_breakers: list[Annotated[str, Field(min_length=1, max_length=40)]] = Field(
         ["\n", ":", '"', "*"], max_length=64
     )
+    dry_penalty_last_n: int = Field(-1, ge=-1, description="How far back DRY looks. -1 is all.")
+    repeat_last_n: int = Field(-1, ge=-1, description="The same for `repetition_penalty`.")
     no_repeat_ngram_size: int = Field(0, ge=0, le=LONGEST, description="It counts the prompt too.")
 
     @staticmethod
@@ -63,6 +68,23 @@ class NoRepeatedNgrams(MaskProcessor):
         return np.packbits(allowed, bitorder="little")
 
 
+@dataclass(frozen=True)
+class RecentPenalty(LogitsProcessor):
+    """`repetition_penalty`, over the last few tokens only."""
+
+    penalty: float
+    window: int
+    runs_at = "before_penalties"
+    request_field = "repeat_last_n"
+
+    def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
+        values = logits[recent := branch.ids[-self.window :]]
+        logits[recent] = np.where(values > 0, values / self.penalty, values * self.penalty)
+
+    def fork(self) -> Self:
+        return self
+
+
 class Dry(LogitsProcessor):
     def __init__(self, fields: Fields, tokenizer: Tokenizer) -> None:
         self._fields, self._pieces = fields, tokenizer.pieces
@@ -70,9 +92,14 @@ class Dry(LogitsProcessor):
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         fields, allowed = self._fields, self._fields.dry_allowed_length
-        longest = self._since_a_breaker(branch.ids[-allowed - LONGEST :].tolist())
+        ids = (
+            branch.ids[-fields.dry_penalty_last_n :]
+            if fields.dry_penalty_last_n > 0
+            else branch.ids
+        )
+        longest = self._since_a_breaker(ids[-allowed - LONGEST :].tolist())
         lengths = np.zeros(len(logits), np.uint8)
-        for length, tokens in enumerate(followers(branch.ids, longest), 1):
+        for length, tokens in enumerate(followers(ids, longest), 1):
             lengths[tokens] = length
         for token in np.flatnonzero(lengths >= allowed).tolist():
             if not any(each in self._pieces[token] for each in self._breakers):
@@ -100,14 +127,30 @@ def gateway_request_fields() -> type[BaseModel]:
 
 
 @hookimpl
+def gateway_prepare(generation: Generation, model: Model) -> Generation | None:
+    """Takes the penalty over from the core, which counts the whole context."""
+    window, sampling = generation.fields.get("repeat_last_n", -1), generation.sampling
+    if window < 0 or sampling.repetition_penalty == 1:
+        return None
+    if window and (model.generator.renders_chats or not model.tokenizer):
+        omit("repeat_last_n")
+        return None
+    own = {RECENT: RecentPenalty(sampling.repetition_penalty, window)} if window else {}
+    sampling = sampling.model_copy(update={"repetition_penalty": 1.0})
+    return replace(generation, sampling=sampling, fields={**generation.fields, **own})
+
+
+@hookimpl
 def gateway_logits_processor(generation: Generation, model: Model) -> list[LogitsProcessor] | None:
     if not (given := Fields.model_fields.keys() & generation.fields.keys()):
         return None
     fields, processors = Fields.model_validate(generation.fields), list[LogitsProcessor]()
-    if fields.dry_multiplier:
+    if recent := generation.fields.get(RECENT):
+        processors.append(recent)
+    if fields.dry_multiplier and fields.dry_penalty_last_n:
         processors.append(Dry(fields, model.require_tokenizer("dry_multiplier")))
     elif "dry_multiplier" not in given:
-        for name in sorted(given - {"no_repeat_ngram_size"}):
+        for name in sorted(name for name in given if name.startswith("dry_")):
             raise RequestError(f"{name} needs a `dry_multiplier`.", param=name)
     if size := fields.no_repeat_ngram_size:
         processors.append(NoRepeatedNgrams(size, model.require_tokenizer("no_repeat_ngram_size")))

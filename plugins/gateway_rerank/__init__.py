@@ -30,8 +30,10 @@ class RerankRequest(BaseModel, strict=True):
     documents: list[str | Document] = Field(min_length=1, examples=[["In Portugal.", "A ferry."]])
     top_n: int | None = Field(None, ge=1)
     return_documents: bool | None = Field(None, description="On for /v1, and off for /v2.")
-    truncate: bool | None = Field(None, description="Cut a document to fit. On for /v2.")
-    max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each to this, and to fit.")
+    truncate: bool | None = Field(
+        None, description="Cut a document to fit. /v2 reads it in windows."
+    )
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Read this much of each.")
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = Field(
         None, description="Cut each so that it has this many tokens with the query."
     )
@@ -57,7 +59,7 @@ async def _respond(is_v1: bool, exchange: Exchange[RerankRequest]) -> None:
     texts = tuple(each if isinstance(each, str) else each.text for each in body.documents)
     cuts = {TRUNCATE: -1} if body.truncate else {}
     cuts |= body.model_dump(include={TRUNCATE, PER_DOCUMENT}, exclude_none=True)
-    # Cohere's second version cuts unasked. A server that cannot then does as it sees fit.
+    # Cohere's second version takes long documents. Another server then does as it sees fit.
     is_implied = not (is_v1 or cuts) and body.truncate is None
     dialect, cuts = ("rerank_v2", {TRUNCATE: -1}) if is_implied else ("rerank", cuts)
     prompt = Texts(texts, query=body.query)
@@ -77,4 +79,9 @@ async def _respond(is_v1: bool, exchange: Exchange[RerankRequest]) -> None:
     ]
     head = {"id": f"rerank-{generation.request_id}", "model": reply.model_name}
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    await exchange.send({**head, "results": results, "usage": usage})
+    meta = {
+        "api_version": {"version": "1" if is_v1 else "2"},
+        "billed_units": {"search_units": 1},
+        "tokens": {"input_tokens": tokens, "output_tokens": 0},
+    }
+    await exchange.send({**head, "results": results, "usage": usage, "meta": meta})

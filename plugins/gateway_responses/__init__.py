@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import ContextError, Endpoint, Exchange, GatewayError, hookimpl
+from gateway import ContextError, Endpoint, Exchange, Gateway, GatewayError, hookimpl
+from gateway_responses.database import USUAL_AGE_SECONDS
 from gateway_responses.history import whole_input
 from gateway_responses.items import Json
 from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
@@ -21,7 +22,7 @@ from gateway_responses.tools import Toolbox
 class Responses:
     class Settings(BaseModel):
         path: str | None = Field(None, min_length=1)
-        max_age_seconds: float = Field(30 * 86400, gt=0)
+        max_age_seconds: float = Field(USUAL_AGE_SECONDS, gt=0)
         max_bytes: int = Field(2**28, ge=0, le=2**60)
 
     def __init__(self, settings: Settings) -> None:
@@ -34,12 +35,13 @@ class Responses:
         return [
             Endpoint("/v1/responses", ResponseRequest, self._respond, is_lenient=True),
             Endpoint("/v1/responses/input_tokens", ResponseRequest, self._count, is_lenient=True),
-            *stored_routes(self._store),
+            *stored_routes(self._store, lambda id: self._gateway.forget(id)),
         ]
 
     @hookimpl
     @asynccontextmanager
-    async def gateway_lifespan(self) -> AsyncIterator[None]:
+    async def gateway_lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        self._gateway = gateway
         # A model's own process has no routes, and may be on a machine that lacks the file.
         async with self._store.opened() if self._has_routes else nullcontext():
             yield
@@ -84,10 +86,6 @@ class Responses:
     ) -> tuple[list[Json], Toolbox, Json]:
         body = exchange.body
         earlier, own = await whole_input(body, self._store, exchange.key_digest)
-
-        def translate() -> tuple[Toolbox, Json]:
-            return (tools := Toolbox(body.tools)), as_chat(body, earlier, own, tools)
-
-        tools, chat = await asyncio.to_thread(translate)
+        tools, chat = await asyncio.to_thread(as_chat, body, earlier, own)
         exchange.omit(*tools.omitted)
         return [*earlier, *own], tools, chat

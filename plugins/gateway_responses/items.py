@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from gateway import Image, Message, RequestError, ToolCall, omit, unpack_reasoning, unread_note
+from gateway import (
+    Image,
+    Message,
+    RequestError,
+    ToolCall,
+    omit,
+    plain_part,
+    unpack_reasoning,
+    unread_note,
+)
 
 Json: TypeAlias = dict[str, Any]
 
@@ -31,7 +40,20 @@ ITEM_KEYS = {
     *("call_id", "name", "namespace", "arguments", "input", "output"),
 }
 PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs", "image_url", "detail"}
-UNREADABLE = ("input_file", "input_audio", "input_video")
+# The tools that OpenAI defines and the client runs. Their calls and outputs are history.
+CLIENTS_CALLS = {
+    f"{it}_call" for it in ("shell", "local_shell", "apply_patch", "computer", "tool_search")
+}
+CLIENTS_OUTPUTS = {"tool_search_output", *(f"{it}_output" for it in CLIENTS_CALLS)}
+LABELS = {"type", "id", "call_id", "status", "caller", "execution"}
+NO_VIDEO = "no model here reads a video"
+REFUSED_ITEMS = {
+    "compaction": "only OpenAI can read it. Send the conversation, or a summary of it",
+    "compaction_trigger": "this server compacts nothing. Ask the model for a summary",
+    **{f"video_{it}_call{end}": NO_VIDEO for it in ("read", "metadata") for end in ("", "_output")},
+}
+# `configuration` applies these.
+CONFIGURING = ("additional_tools", "configuration_update")
 MOST_ID_LENGTH = 128
 
 
@@ -48,8 +70,8 @@ class Turn:
 
 def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -> list[Message]:
     turns = [Turn("system", [instructions])] if instructions else []
-    for at, item in enumerate([*earlier, *own], -len(earlier)):
-        if turn := _read_item(item, f"input[{at}]" if at >= 0 else "previous_response_id"):
+    for path, item in with_paths(earlier, own):
+        if turn := _read_item(item, path):
             _add(turns, turn)
     return [
         Message(
@@ -61,6 +83,11 @@ def read_input(instructions: str | None, earlier: list[Json], own: list[Json]) -
         )
         for it in turns
     ]
+
+
+def with_paths(earlier: list[Json], own: list[Json]) -> Iterator[tuple[str, Json]]:
+    yield from (("previous_response_id", item) for item in earlier)
+    yield from ((f"input[{at}]", item) for at, item in enumerate(own))
 
 
 def _joined(pieces: list[str | Image]) -> str | list[Json | Image]:
@@ -148,8 +175,31 @@ def _read_item(item: Json, path: str) -> Turn | None:
             return Turn("assistant", calls=[ToolCall.of(id, name, {CUSTOM_KEY: string("input")})])
         case "function_call_output" | "custom_tool_call_output":
             return Turn("tool", _pieces(item, "output", path, TEXT_KEYS), call_id=string("call_id"))
-    omit(kind)
+        case "current_time_reminder":
+            return Turn("system", [f"The time is now {string('current_time')}."])
+    if kind in REFUSED_ITEMS:
+        raise refusal(path, f"{kind}: {REFUSED_ITEMS[kind]}", "unsupported_parameter")
+    if kind in CLIENTS_CALLS | CLIENTS_OUTPUTS:
+        return _read_built_in(item, path)
+    if "role" in item and "content" in item:
+        return _read_item(item | {"type": "message"}, path)
+    if kind not in CONFIGURING:
+        omit(kind)
     return None
+
+
+def _read_built_in(item: Json, path: str) -> Turn:
+    """As a function's call or result, whose JSON is the item's."""
+    id = str(item.get("call_id") or item.get("id") or "call")
+    own = {key: value for key, value in item.items() if key not in LABELS and value is not None}
+    if item["type"] in CLIENTS_CALLS:
+        return Turn("assistant", calls=[ToolCall.of(id, item["type"].removesuffix("_call"), own)])
+    match own.get("output", own):
+        case str(text):
+            return Turn("tool", [text], call_id=id)
+        case {"type": "computer_screenshot"} as screenshot:
+            return Turn("tool", _pieces({"output": [screenshot]}, "output", path, {}), call_id=id)
+    return Turn("tool", [json.dumps(own or item.get("status"), ensure_ascii=False)], call_id=id)
 
 
 def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str | Image]:
@@ -174,13 +224,14 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
         ):
             pieces.append(_image(part, place))
             continue
-        elif key == "output":
-            text = unread_note(kind)
-        elif kind in UNREADABLE:
-            raise refusal(place, "no model here reads it. Send its text", "unsupported_parameter")
-        else:
-            omit(kind)
+        elif isinstance(text := plain_part(part, place), Image) and keys is not THOUGHT_KEYS:
+            pieces.append(text)
             continue
+        elif not isinstance(text, str):
+            if key != "output":
+                problem = f"no model here reads a part of the type '{kind[:64]}'. Send its text"
+                raise refusal(place, problem, "unsupported_parameter")
+            text = unread_note(kind)
         pieces += ["\n", text] if pieces and isinstance(pieces[-1], str) else [text]
     return pieces
 

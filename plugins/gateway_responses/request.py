@@ -6,7 +6,8 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from gateway import Hint, RequestObject, omit
-from gateway_responses.items import Json, read_input, refusal
+from gateway_responses.configuration import Configuration
+from gateway_responses.items import Json, read_input, refusal, with_paths
 from gateway_responses.tools import Toolbox
 
 LOGPROBS, PACKED_REASONING = "message.output_text.logprobs", "reasoning.encrypted_content"
@@ -96,7 +97,7 @@ class ResponseRequest(BaseModel, strict=True, extra="allow"):
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
 
-def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: Toolbox) -> Json:
+def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json]) -> tuple[Toolbox, Json]:
     for name, (idle, advice) in NOT_OFFERED.items():
         if name in body.model_fields_set and getattr(body, name) not in idle:
             raise refusal(name, advice, code="unsupported_parameter")
@@ -104,15 +105,19 @@ def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: 
     given = body.model_fields_set
     is_scored = body.top_logprobs or LOGPROBS in body.include
     omit(*(each for each in body.include if each not in (LOGPROBS, PACKED_REASONING)))
-    return {
+    settings = Configuration(body.tools, body.text.format, body.reasoning.effort)
+    for path, item in with_paths(earlier, own):
+        settings.apply(item, path)
+    tools = Toolbox(settings.tools)
+    return tools, {
         **dict.fromkeys(REFUSED),
         **body.model_dump(include=shared & given),
         "messages": read_input(body.instructions, earlier, own),
         "max_completion_tokens": body.max_output_tokens,
         "tools": tools.functions or None,
         "tool_choice": tools.choice(body.tool_choice) if "tool_choice" in given else None,
-        "response_format": _format(body.text.format),
-        "reasoning_effort": body.reasoning.effort,
+        "response_format": _format(settings.format),
+        "reasoning_effort": settings.effort,
         "logprobs": True if is_scored else None,
         "n": 1,
         "prompt_cache_options": {"prewarm": body.only_prewarms},
@@ -121,6 +126,8 @@ def as_chat(body: ResponseRequest, earlier: list[Json], own: list[Json], tools: 
 
 def _format(format: Json | None) -> Json | None:
     match format:
+        case {"type": "json_schema", "json_schema": dict()}:  # As a chat has it.
+            return format
         case {"type": "json_schema", **rest}:
             return {"type": "json_schema", "json_schema": rest}
     return format

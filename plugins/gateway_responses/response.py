@@ -19,6 +19,13 @@ INCOMPLETE = {
     "content_filter": "content_filter",
     "repetition": "max_output_tokens",
 }
+# OpenAI's response has these too.
+ABSENT = (
+    *("access_programs", "completed_at", "conversation", "image", "input_transformations"),
+    *("moderation", "prompt", "prompt_cache_diagnostics", "prompt_cache_options", "tool_usage"),
+    *("prompt_cache_retention", "usage"),
+)
+LABELS = ("user", "safety_identifier", "prompt_cache_key")
 # For each kind of item: the name of its text in the events.
 TEXTS = {
     "reasoning": "reasoning_text",
@@ -57,11 +64,16 @@ class ResponseWriter:
             **body.model_dump(include={*echoed, "metadata", "top_logprobs"}),
             **generation.sampling.model_dump(include=SAMPLING),
             "tools": list(map(_echoed, body.tools)),
-            "text": {"format": body.text.format or {"type": "text"}},
+            "text": {"format": _flat(body.text.format or {"type": "text"}), "verbosity": None},
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "previous_response_id": body.previous_response_id,
             "truncation": "disabled",
             "store": body.store,
+            "background": False,
+            "service_tier": "default",
+            "max_tool_calls": body.max_tool_calls,
+            **dict.fromkeys(ABSENT),
+            **{name: _text_or_none((body.model_extra or {}).get(name)) for name in LABELS},
         }
 
     def created(self) -> Json:
@@ -209,8 +221,20 @@ class CustomInput:
         return self._arguments if is_lost else ""
 
 
+def _flat(format: Json) -> Json:
+    """A client may have nested its schema, as in a chat."""
+    nested = format.get("json_schema")
+    return {"type": format["type"], **nested} if isinstance(nested, dict) else format
+
+
+def _text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 def _echoed(tool: Json) -> Json:
-    return {"parameters": None, "strict": None, **tool} if tool["type"] == "function" else tool
+    if tool["type"] != "function":
+        return tool
+    return {**dict.fromkeys(("description", "parameters", "strict")), **tool}
 
 
 def _usage(usage: Usage) -> Json:

@@ -56,7 +56,7 @@ class Store:
             self._keep_reserve()
             items = ((item["id"], to_json(item)) for item in as_listed(inputs))
             with transaction(self._db):
-                self._tables.add(owner, items, response, time.time())
+                self._tables.add(owner, items, response, time.time() + self._max_age_seconds)
                 self._tables.shrink_to(self._max_bytes)
                 if not (is_kept := bool(self._tables.response(owner, response["id"]))):
                     self._db.rollback()  # So that it costs nothing of what was there.
@@ -95,7 +95,7 @@ class Store:
 
     def _connect(self) -> sqlite3.Connection:
         try:
-            return connect(self._path)
+            return connect(self._path, self._max_age_seconds)
         except (OSError, sqlite3.Error) as error:
             if not self._is_default:
                 raise StartupError(f"its `path`, {self._path}, cannot be used: {error}") from None
@@ -120,7 +120,7 @@ class Store:
     async def _run(self, work: Callable[[], T]) -> T:
         def run() -> T:
             with suppress(sqlite3.OperationalError):  # A file that is read-only can still be read.
-                self._delete(lambda: self._tables.expire(time.time() - self._max_age_seconds))
+                self._delete(lambda: self._tables.expire(time.time()))
             return work()
 
         try:

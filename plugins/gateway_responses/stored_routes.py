@@ -1,8 +1,9 @@
 """The routes that read and delete stored responses."""
 
 import json
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
@@ -10,6 +11,8 @@ from gateway import Endpoint, Exchange, RequestError
 from gateway_responses.history import GONE
 from gateway_responses.items import refusal
 from gateway_responses.store import Store
+
+Forget: TypeAlias = Callable[[str], Awaitable[None]]
 
 
 class One(BaseModel):
@@ -28,12 +31,12 @@ class Page(One):
     order: Literal["asc", "desc"] = "desc"
 
 
-def stored_routes(store: Store) -> list[Endpoint[Any]]:
+def stored_routes(store: Store, forget: Forget) -> list[Endpoint[Any]]:
     path = "/v1/responses/{id}"
     route = partial(Endpoint, is_lenient=True)
     return [
         route(path, Retrieval, partial(_retrieve, store), method="GET"),
-        route(path, One, partial(_delete, store), method="DELETE"),
+        route(path, One, partial(_delete, store, forget), method="DELETE"),
         route(f"{path}/input_items", Page, partial(_list_input, store), method="GET"),
     ]
 
@@ -44,9 +47,10 @@ async def _retrieve(store: Store, exchange: Exchange[Retrieval]) -> None:
     await exchange.send(response)
 
 
-async def _delete(store: Store, exchange: Exchange[One]) -> None:
+async def _delete(store: Store, forget: Forget, exchange: Exchange[One]) -> None:
     if not await store.delete(exchange.key_digest, exchange.body.id):
         raise _not_found(exchange.body)
+    await forget(exchange.body.id.removeprefix("resp_"))
     await exchange.send({"id": exchange.body.id, "object": "response", "deleted": True})
 
 

@@ -18,11 +18,11 @@ ROW_BYTES, LINK_BYTES = 200, 50
 SCHEMA = [
     # Its last link is that of its last output item, and its JSON has no output.
     """CREATE TABLE responses (
-        number INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, created REAL,
+        number INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, expires REAL,
         last INTEGER, outputs INTEGER, json BLOB
     )""",
     "CREATE INDEX responses_by_owner ON responses (owner)",
-    "CREATE INDEX responses_by_age ON responses (created)",
+    "CREATE INDEX responses_by_age ON responses (expires)",
     "CREATE INDEX responses_by_last ON responses (last)",
     # The parent of a conversation's first link is 0.
     """CREATE TABLE links (
@@ -61,13 +61,13 @@ class Tables:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._run = db.execute
 
-    def add(self, owner: str, inputs: Iterable[Item], response: Json, created: float) -> None:
+    def add(self, owner: str, inputs: Iterable[Item], response: Json, expires: float) -> None:
         outputs = [(item["id"], to_json(item)) for item in response["output"]]
         last = 0
         for item in (*inputs, *outputs):
             last = self._link(owner, last, self._item(owner, *item))
         text = to_json(response | {"output": None})
-        values = response["id"], owner, created, last, len(outputs), text
+        values = response["id"], owner, expires, last, len(outputs), text
         self._run("INSERT INTO responses VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
         self._charge(owner, len(text) + ROW_BYTES)
 
@@ -92,8 +92,8 @@ class Tables:
     def delete(self, owner: str, id: str) -> bool:
         return self._delete("owner = ? AND id = ?", owner, id)
 
-    def expire(self, before: float) -> None:
-        self._delete("created <= ?", before)
+    def expire(self, now: float) -> None:
+        self._delete("expires <= ?", now)
 
     def shrink_to(self, max_bytes: int) -> None:
         while self._run("SELECT total(size) FROM owners").fetchone()[0] > max_bytes:

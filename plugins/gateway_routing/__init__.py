@@ -96,7 +96,7 @@ class Routing:
     def gateway_finished(self, model: Model, outcome: Outcome) -> None:
         error = outcome.error
         self._chosen_at[model.name] = next(self._clock)  # It may have been a fallback.
-        if outcome.usage:
+        if outcome.is_complete:
             self._failures[model.name] = 0
         # A full queue of our own clears as soon as a request ends.
         if model.name not in self._members or not error or error.code == "queue_full":

@@ -28,11 +28,16 @@ class DetokenizeRequest(BaseModel, strict=True):
     tokens: list[int]
 
 
+class InfoRequest(BaseModel):
+    model: str = "default"
+
+
 @hookimpl
 def gateway_endpoints() -> list[Endpoint[Any]]:
     return [
         Endpoint("/tokenize", TokenizeRequest, _tokenize),
         Endpoint("/detokenize", DetokenizeRequest, _detokenize),
+        Endpoint("/tokenizer_info", InfoRequest, _describe, method="GET"),
     ]
 
 
@@ -96,3 +101,14 @@ async def _detokenize(exchange: Exchange[DetokenizeRequest]) -> None:
             raise RequestError(f"tokens: {problem}", param="tokens")
         text = await asyncio.to_thread(tokenizer.decode, ids)
     await exchange.send({"prompt": text})
+
+
+async def _describe(exchange: Exchange[InfoRequest]) -> None:
+    async with exchange.prepare(Generation("", exchange.body.model)) as (_, model):
+        tokenizer = model.require_tokenizer("model")
+        ends = (
+            tokenizer.pieces[id].decode(errors="replace") for id in sorted(tokenizer.end_tokens)
+        )
+        tokens = {"bos_token": None, "eos_token": next(ends, None), "pad_token": None}
+        own = {"chat_template": model.chat_template, "model_max_length": model.context_length}
+        await exchange.send({**tokens, **tokenizer.template_variables, **own})

@@ -81,14 +81,20 @@ class Tools:
             template = replace(template, shows_tools=False)
         outline, tokenizer = generation.outline, model.require_tokenizer("tools")
         is_rigid = generation.compares_branches  # They would fill up with one call's spellings.
+        spelt = format
+        if is_rigid and format.trigger:
+            spelt = replace(format, variants=(), options=format.options[:1])
+        is_free = not (offer.is_required or outline.answer)
         calls = Calls(
             PART,
-            constraint_for(offer, shapes, format, tokenizer, is_rigid=is_rigid),
-            _triggers(format, offer, outline),
+            constraint_for(
+                offer, shapes, spelt, tokenizer, is_rigid=is_rigid, may_answer_freely=is_free
+            ),
+            _triggers(spelt, offer, outline),
             at_start=not format.trigger,
             has_preface=template.shows_tools,
-            ends_aside=tuple(format.starts()) if format.trigger else (),
-            heads=_heads(format, offer),
+            ends_aside=tuple(spelt.starts()) if format.trigger else (),
+            heads=_heads(spelt, offer),
             placeholder="" if template.shows_tools else history.EXAMPLE.name,
             parser=partial(CallParser, format, shapes),
         )
@@ -136,7 +142,8 @@ def _recalling(chat: Chat, format: Format | None, *, shows_calls: bool) -> Chat:
 
 def _triggers(format: Format, offer: Offer, outline: Outline) -> tuple[str, ...]:
     if format.trigger:
-        return (format.trigger,)
+        untagged = (start for start in format.starts() if not start.startswith(format.trigger))
+        return format.trigger, *untagged
     # An answer in JSON may begin as a bare call does, so only a tool's name tells them apart.
     if outline.answer or format.needs_name:
         return tuple(start for it in offer.callable.values() for start in format.starts(it.name))
@@ -154,8 +161,9 @@ async def _report_calls(calls: Calls, events: AsyncIterator[Event]) -> AsyncGene
     async for event in events:
         if isinstance(event, Delta):
             parser = parsers[event.index]
-            if PART in event.parts and (pieces := parser.feed(event.parts[PART])):
-                event = replace(event, tool_calls=pieces)
+            if PART in event.parts:
+                pieces, text = parser.feed(event.parts[PART])
+                event = replace(event, tool_calls=pieces, text=event.text + text)
             if event.finish_reason == "stop" and parser.is_whole:
                 event = replace(event, finish_reason="tool_calls")
         yield event

@@ -6,6 +6,7 @@ from gateway_tools.formats import Format
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 NAMED = '{"name": "{name}", "arguments": {arguments}}'
+FUNCTION = "<function={name}>\n{arguments}</function>\n"
 HEADER_TYPES = ("json", "JSON", " json", "code")
 MINIMAX = "]<]minimax[>["
 
@@ -35,15 +36,14 @@ KNOWN = [
         separator="\n",
         hint="within <tool_call></tool_call>",
     ),
-    Format(  # Qwen3-Coder, Qwen 3.5, Nemotron 3
-        trigger="<tool_call>",
-        call="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
-        parameter="<parameter={key}>\n{value}\n</parameter>\n",
-    ),
-    Format(  # Seed-OSS
-        trigger="<seed:tool_call>",
-        call="<seed:tool_call>\n<function={name}>\n{arguments}</function>\n</seed:tool_call>",
-        parameter="<parameter={key}>{value}</parameter>\n",
+    *(
+        Format(  # Qwen3-Coder, Qwen 3.5, Nemotron 3; Seed-OSS
+            trigger=f"<{tag}>",
+            call=f"<{tag}>\n{FUNCTION}</{tag}>",
+            variants=[f"{FUNCTION}</{tag}>"],  # After some text, they may leave out the first tag.
+            parameter=f"<parameter={{key}}>{gap}{{value}}{gap}</parameter>\n",
+        )
+        for tag, gap in (("tool_call", "\n"), ("seed:tool_call", ""))
     ),
     *(
         Format(  # GLM 4.6, GLM 4.7, Ling

@@ -22,7 +22,6 @@ FREE = {
 }
 # Python and llguidance differ on `\w`.
 LETTERS = r"A-Za-z0-9_$@\u00c0-\u167f\u3040-\ud7ff"
-ANY_KEY = f"[{LETTERS}.:-]+"
 AFTER_STRINGS = ",:)]}"
 GEMMA_QUOTE = '<|"|>'
 
@@ -75,6 +74,22 @@ class Format:
         """How the calls can begin: up to the name, or as far as this name settles them."""
         heads = (call.replace("{name}", name) if name else call for call in self.calls)
         return list({it + start_of(head): None for head in heads for it in self.openings})
+
+    def other_name(self) -> str | None:
+        """Matches any name, where that cannot run into the text beside it."""
+        beside = {piece[:1] for call in self.calls for piece in call.split("{name}")[1:]}
+        if any(call.startswith("{name}") for call in self.calls):
+            beside |= {text[-1:] for text in (*self.openings, self.separator or "")}
+        if any(map(str.isalnum, beside)) or "_" in beside:
+            return None
+        signs = "".join(sign for sign in ".:-" if sign not in beside)
+        return f"[A-Za-z0-9_{signs}]{{1,128}}"
+
+    def any_key(self) -> str:
+        """Matches the key of a parameter, up to the text after it."""
+        after = (self.parameter or "").partition("{key}")[2][:1]
+        ends = r'<>"\n' + (rf"\x{ord(after):02x}" if "" < after <= "~" else after)
+        return rf"[^{ends}\x2f ][^{ends}]*"
 
     def heads(self, name: str) -> dict[str, str]:
         """The ways in which a model may write a call up to this name, each with the usual one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gateway_tools.formats import ANY_KEY, Format, start_of
+from gateway_tools.formats import Format, start_of
 from gateway_tools.lark import ANY_BYTES, Rules, either, quoted, series
 from gateway_tools.schemas import Option, Shape
 from gateway_tools.values import Values, but, counts
@@ -25,7 +25,9 @@ class Parameters:
         other = None
         if option.others:
             listed = [*option.keywords.get("properties", ()), *members]
-            key = self._rules.terminal(but(f"/{ANY_KEY}/", list(map(quoted, listed))))
+            key = self._rules.terminal(
+                but(f"/{self._format.any_key()}/", list(map(quoted, listed)))
+            )
             other = self._parameter(key, option.others)
         if not members and not other:
             return ""

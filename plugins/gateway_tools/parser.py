@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from gateway import ToolCall
-from gateway_tools.formats import ANY_KEY, PLACEHOLDER, Format, start_of
+from gateway_tools.formats import PLACEHOLDER, Format, start_of
+from gateway_tools.grammar import any_arguments
 from gateway_tools.parameters import ITEM, OPENINGS, implied_nulls
 from gateway_tools.scanner import WORDS, Scanner, Waiting, escaped
 from gateway_tools.schemas import Option, Shape
@@ -35,40 +36,48 @@ class CallParser:
         self._scanner = Scanner(self._emit, has_bare_quotes=format.has_bare_quotes)
         self._index, self._keys = -1, UniqueKeys()
         self._pieces: dict[int, ToolCall] = {}
+        self._is_offered, self._text = True, ""
         self._reading = self._calls()
 
-    def feed(self, text: str) -> tuple[ToolCall, ...]:
-        """One piece at most for each call."""
-        self._scanner.text, self._pieces = self._scanner.text + text, {}
+    def feed(self, text: str) -> tuple[tuple[ToolCall, ...], str]:
+        """One piece at most for each call, and as text, any call of a tool that is not on offer."""
+        self._scanner.text += text
+        self._pieces, self._text = {}, ""
         next(self._reading)
-        return tuple(self._pieces.values())
+        return tuple(self._pieces.values()), self._text
 
     def _calls(self) -> Waiting[None]:
         format = self._format
         end = format.regex(_opening_of(format.call.partition("{arguments}")[2]))
         follows = f"{re.escape(start_of(self._head))}|{end}" if format.parameter else "[{(]"
         heads = (call.partition("{arguments}")[0] for call in format.calls)
-        names = f"({'|'.join(map(re.escape, self._shapes))})"
+        other = format.other_name()
+        names = f"({'|'.join([*map(re.escape, self._shapes), *([other] if other else [])])})"
         head = re.compile(
             f"(?:{'|'.join(format.regex(it, name=names) for it in heads)})(?={follows})"
         )
         while True:
             found = yield from self._scanner.find(head.search)
             name = next(filter(None, found.groups()))
-            self._index, self.is_whole = self._index + 1, False
-            id = f"call_{secrets.token_hex(12)}"
-            self._pieces[self._index] = ToolCall(id, name, index=self._index)
+            self._is_offered = name in self._shapes
+            if self._is_offered:
+                self._index, self.is_whole = self._index + 1, False
+                id = f"call_{secrets.token_hex(12)}"
+                self._pieces[self._index] = ToolCall(id, name, index=self._index)
+            else:
+                self._text += f"\n{name} "
             if format.parameter:
-                yield from self._members(self._shapes[name], end, is_list=False)
+                shape = self._shapes.get(name) or any_arguments(format)
+                yield from self._members(shape, end, is_list=False)
             else:
                 yield from self._scanner.value()
-            self.is_whole = True
+            self.is_whole = self._index >= 0
 
     def _members(self, options: Shape, end: str, *, is_list: bool) -> Waiting[None]:
         """Parameters, up to and with the text that matches `end`."""
         format, seen = self._format, list[str]()
         listed = (re.escape(key) for each in options for key in each.properties)
-        keys = "|".join([*listed, ANY_KEY])
+        keys = "|".join([*listed, format.any_key()])
         head = format.regex(self._head, key=f"(?P<key>{keys})", type=r"(?P<type>\w+)")
         either = re.compile(f"{end}|{head}")
         self._emit("[" if is_list else "{")
@@ -145,7 +154,9 @@ class CallParser:
         return word if (yield from scanner.sees(self._ending, len(word))) else None
 
     def _emit(self, arguments: str) -> None:
-        if arguments := self._keys.feed(arguments):
+        if not self._is_offered:
+            self._text += arguments
+        elif arguments := self._keys.feed(arguments):
             piece = self._pieces.get(self._index) or ToolCall(index=self._index)
             self._pieces[self._index] = replace(piece, arguments=piece.arguments + arguments)
 

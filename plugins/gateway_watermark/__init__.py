@@ -38,7 +38,10 @@ class Watermark:
             return None
         secret = self._require_secret("watermark")
         if generation.sampling.temperature < 1e-5 or generation.sampling.top_k == 1:
-            omit("watermark")  # A greedy reply has no choice in which to hide it.
+            if "watermark" not in generation.defaulted:
+                message = "watermark: a greedy reply cannot be marked. Raise the temperature."
+                raise RequestError(message, param="watermark")
+            omit("watermark")
             return None
         return Marker(secret)
 

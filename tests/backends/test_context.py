@@ -9,6 +9,7 @@ import pytest
 from gateway.models import budget
 from gateway.utils.free_memory import HostMemory, host_memory
 from tests.support.checkpoints import byte_tokenizer, save_checkpoint
+from tests.support.plugins import plugin
 from tests.support.server import BACKENDS, float32, running
 
 GB = 2**30
@@ -42,7 +43,7 @@ def test_the_context_is_the_models_own_until_memory_is_short(wide, monkeypatch, 
     assert f"reduced from {OWN} to {tokens} tokens: 1.3 GB of memory is free" in caplog.text
     assert context_with(monkeypatch, 0.6 * GB, model) == 16384
     assert 4096 < context_with(monkeypatch, 0.2 * GB, model) < 0.2 * GB / TOKEN_BYTES
-    assert context_with(monkeypatch, 0, model) == 4096
+    assert context_with(monkeypatch, 0, model) == 2048
     assert context_with(monkeypatch, 0, model | {"context_length": 5000}) == 5000
 
 
@@ -85,3 +86,21 @@ def test_a_cgroups_limit_counts(tmp_path, monkeypatch, line, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert host_memory(tmp_path) == HostMemory(4 * GB, 2 * GB, 3 * GB // 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_caches_of_several_models_fit_together_once_they_are_full(wide, monkeypatch, backend):
+    def memory():  # llama.cpp clears its cache as it loads, and torch fills its own later.
+        taken = sum(tokens) * TOKEN_BYTES if backend == "llama_cpp" else 0
+        return HostMemory(64 * GB, free - taken, free - taken)
+
+    def note(model):
+        tokens.append(model.generator.architecture["max_length"])
+
+    free, tokens = GB // 2, []
+    monkeypatch.setattr(budget, "host_memory", memory)
+    models = {name: float32(wide, backend) for name in "abc"}
+    with running({"models": models}, {"spy": plugin(gateway_model_lifespan=note)}):
+        assert free / 2 < sum(tokens) * TOKEN_BYTES < free
+        assert min(tokens) > 4096

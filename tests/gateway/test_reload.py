@@ -220,3 +220,39 @@ def test_closing_its_terminal_still_stops_it(tmp_path):
             server.wait(30)
         finally:
             server.kill()
+
+
+def test_a_reload_notices_that_a_models_file_was_replaced(start, tmp_path):
+    (path := tmp_path / "a.gguf").write_text("old")
+    client = start(models={"a": model(str(path))})
+    assert (client.reload().json()["changed"], len(client.loads)) == ([], 1)
+    before = path.stat()
+    path.write_text("new")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` may leave it.
+    assert (client.reload().json()["changed"], len(client.loads)) == (["models.a"], 2)
+
+
+def test_a_request_of_many_prompts_outlasts_its_models_name(start):
+    client = start(models={"a": model("slow")})
+    question = {"type": "predicate", "instructions": "Is it?"}
+    questions = [question | {"instructions": f"Is it {n}?"} for n in range(100)]
+    with ThreadPoolExecutor() as threads:
+        body = {"model": "a", "input": "Go", "questions": questions}
+        decision = threads.submit(client.http.post, "/v1/decisions", json=body)
+        body = {"model": "a", "prompt": list(map(str, range(100))), "max_tokens": 2}
+        completion = threads.submit(client.post, body)
+        old = client.gateway.models[0]
+        wait_until(lambda: len(old.lifecycle.users) == 2)
+        assert client.reload(models={"b": model("two")}).status_code == 200
+        assert len(decision.result().raise_for_status().json()["answers"]) == 100
+        assert len(completion.result().raise_for_status().json()["choices"]) == 100
+    assert 'model="a"' not in client.http.get("/metrics").text
+
+
+def test_a_reload_waits_for_the_load_that_an_earlier_one_began(start):
+    client = start(models={"a": model("one")})
+    with ThreadPoolExecutor() as threads:
+        threads.submit(client.reload, models={"a": model("one"), "b": model("broken")})
+        wait_until(lambda: "broken" in client.loads)
+        client.http.post("/admin/reload").raise_for_status()
+        assert client.gateway.models[1].state != "loading"

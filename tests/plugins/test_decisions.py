@@ -150,3 +150,29 @@ def test_a_models_defaults_and_a_short_queue_do_not_get_in_the_way(serve):
     answers = decide(client, "I want b", *[choosing("a", "b")] * 4).answers
     assert [(it.choice, round(it.confidence, 3)) for it in answers] == [("b", 1)] * 4
     assert client.text(prompt="Go") == "x"
+
+
+def test_an_option_that_a_remote_server_does_not_list_has_an_upper_bound(serve):
+    row = np.full(len(babble([])), -50, np.float32)
+    row[[*b"ABabcdefghijklmnopqrstuvwxyz"]] = [4, 3, *[2] * 26]
+    row[ord("C")] = 1
+    behind = serve(ScriptedRunner(lambda tokens: row))
+    body = {"input": "a", "questions": [choosing("x", "y", "z")]}
+    exact = behind.http.post(PATH, json=body).json()["answers"][0]["probabilities"]
+    with in_front_of(f"{behind.url}/v1", profile="openai") as front:
+        found = front.http.post(PATH, json=body).json()["answers"][0]["probabilities"]
+    for at in (0, 2):  # Each is C in one of the two orders.
+        assert found[at]["probability"] < found[at]["at_most"] >= exact[at]["probability"]
+    assert "at_most" not in found[1]
+
+
+def test_one_model_of_a_route_answers_every_question(serve):
+    behind = serve(ScriptedRunner(reading))
+    remote = {"source": f"{behind.url}/v1", "backend": "remote"}
+    routes = {"routing": {"routes": {"both": ["far", "fake"]}}}
+    client = serve(ScriptedRunner(reading), others={"far": remote}, plugins=routes)
+    questions = [choosing("a", "b"), choosing(*map(str, range(21)))]
+    body = {"model": "both", "input": "I want b", "questions": questions}
+    assert client.http.post(PATH, json=body).json()["model"] == "fake"
+    assert b"a\nB. b" in bytes(id for id in client.runner.fed if id < 256)
+    assert client.http.post(PATH, json=body | {"questions": questions[:1]}).json()["model"] == "far"

@@ -175,3 +175,13 @@ def test_a_servers_vectors_are_put_in_order_or_are_an_error():
     with mock_upstream(*acts) as upstream, in_front_of(upstream.url) as client:
         assert vectors(client, input=["a", "b"]) == pytest.approx(np.array([[0.6, 0.8], [0, 1]]))
         error_in(client.http.post(PATH, json={"input": ["a", "b"]}), 502)
+
+
+def test_a_long_text_is_told_its_remedy_and_an_operator_may_choose_it():
+    text = "The ferry left the harbour at six. " * 200
+    with serving({"source": MINILM}) as client:
+        error = error_in(client.http.post(PATH, json={"input": text}), 400)
+        assert "truncate_prompt_tokens" in error["message"]
+        cut = vectors(client, input=text, extra_body={"truncate_prompt_tokens": -1})
+    with serving({"source": MINILM, "defaults": {"truncate_prompt_tokens": -1}}) as client:
+        assert np.allclose(vectors(client, input=text), cut, atol=1e-4)

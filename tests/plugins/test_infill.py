@@ -101,3 +101,9 @@ def test_a_model_with_no_such_tokens_says_so(serve):
     assert "no tokens for filling" in client.error(prompt="a", suffix="b")["message"]
     assert error_in(client.http.post("/infill", json=ASKED), 400)["param"] == "input_suffix"
     assert client.text(prompt="Go", suffix="", temperature=0) == "a"
+
+
+def test_ollamas_clients_learn_that_a_model_fills_gaps(coder, serve):
+    for client, can in ((coder(), True), (serve(), False)):
+        shown = client.http.post("/api/show", json={"model": "fake"}).json()
+        assert ("insert" in shown["capabilities"], ".Suffix" in shown["template"]) == (can, can)

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.testing.scripted import ScriptedRunner
 from tests.support.pages import page
-from tests.support.server import COMPLETIONS, wait_until
+from tests.support.plugins import plugin
+from tests.support.server import COMPLETIONS, user, wait_until
 
 FAKE = {"model": "fake", "backend": "scripted"}
 
@@ -73,3 +76,25 @@ def test_a_key_reads_the_figures_of_its_own_models(serve, admin_only):
     else:
         assert models_seen("nothing") == set()
         assert (models_seen("own"), read(client, "prompt_tokens_total")) == ({"fake"}, 2)
+
+
+def test_one_who_leaves_has_used_what_was_written(serve):
+    outcomes = []
+    spy = plugin(gateway_finished=lambda outcome: outcomes.append(outcome))
+    client = serve(ScriptedRunner(delay=0.002), extra={"spy": spy})
+    body = {"prompt": "Hello", "max_tokens": 8000, "stream": True}
+    with client.http.stream("POST", COMPLETIONS, json=body) as response:
+        text, lines = "", filter(None, response.iter_lines())
+        while len(text) < 100:
+            text += json.loads(next(lines).removeprefix("data: "))["choices"][0]["text"]
+    wait_until(lambda: outcomes and read(client, "completion_tokens_total"))
+    [outcome] = outcomes
+    assert (outcome.is_complete, outcome.usage.prompt_tokens) == (False, 5)
+    assert 100 <= outcome.usage.completion_tokens == read(client, "completion_tokens_total") < 8000
+
+
+def test_a_prediction_for_which_no_draft_ran_counts_zero(serve):
+    prediction = {"type": "content", "content": "Hello"}
+    usage = serve().reply(messages=user("Go"), max_tokens=1, prediction=prediction)["usage"]
+    details = usage["completion_tokens_details"]
+    assert details["accepted_prediction_tokens"] == details["rejected_prediction_tokens"] == 0

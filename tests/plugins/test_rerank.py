@@ -121,3 +121,15 @@ def test_a_file_without_its_pooler_is_refused(load, tmp_path, monkeypatch):
     copy_without(converted, path := tmp_path / "a.gguf", {"cls.weight", "cls.bias"})
     with pytest.raises(StartupError, match="lacks the reranker's pooler"):
         load(path)
+
+
+def test_the_second_version_finds_an_answer_at_the_end_of_a_long_document(client):
+    filler = "Bees make honey in the summer. " * 80
+    asked = {"model": "marco", "query": QUERY, "documents": [filler, filler + DOCUMENTS[1]]}
+    second = cohere.ClientV2("unused", base_url=client.url)
+    reply = second.rerank(**asked)
+    best, other = reply.results
+    assert (best.index, best.relevance_score > 2 * other.relevance_score) == (1, True)
+    assert reply.meta.billed_units.search_units == 1
+    one, other = second.rerank(**asked, max_tokens_per_doc=550).results
+    assert one.relevance_score == pytest.approx(other.relevance_score)

@@ -57,3 +57,9 @@ def test_what_every_route_drops_is_dropped_beside_a_prompt(serve):
     client = serve(server={"unknown_fields": "ignore"})
     plain = post(client, "/tokenize", prompt="a")
     assert post(client, "/tokenize", prompt="a", user="me", colour="red") == plain
+
+
+def test_lm_eval_finds_the_tokenizers_own_tokens(serve):
+    info = serve().http.get("/tokenizer_info").json()
+    assert (info["bos_token"], info["eos_token"], info["pad_token"]) == ("<s>", "<end>", None)
+    assert "add_generation_prompt" in info["chat_template"]

@@ -38,6 +38,11 @@ ARGUMENTS = {
         [{"on": False, "n": 1}, {"n": 2}],
     ),
     "extra": ({"type": "object"}, {"k": "v", "list": [1.5, "x"]}),
+    "headers": ({"type": "object"}, {"Content-Type": "a/b", "two words": 1, "é.x": ["y"], "$0": 2}),
+    "-i": ({"type": "boolean"}, False),
+    "file.name": (TEXT, "a"),
+    "empty": (TEXT, ""),
+    "large": ({"type": "number"}, 1e-07),
 }
 ESCAPED = 'One "two"\n\tit\'s \\ three'
 MARKER = re.compile(
@@ -88,14 +93,19 @@ def recite(client, runner, text, **request):
     return thought, content, [(name, read(it)) for name, it in calls], reason
 
 
-def rendered(source, calls, tools):
+def rendered(source, calls, tools, thought="", text=""):
     """What transformers puts between the question and the first result, and the prompt's part."""
     made = [
         {"id": f"call0000{n}", "type": "function", "function": {"name": name, "arguments": given}}
         for n, (name, given) in enumerate(calls)
     ]
     question = {"role": "user", "content": QUESTION}
-    turn = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": made}
+    turn = {"role": "assistant", "content": text, "reasoning_content": thought}
+    turn |= {"tool_calls": made} if made else {}
+    if thought and ".thinking" in source:
+        turn["thinking"] = thought
+    if made and "<|channel|>" in source:  # gpt-oss's template takes no text beside that.
+        turn["content"] = ""
     results = [{"role": "tool", "tool_call_id": it["id"], "content": RESULT} for it in made]
     [text], _ = chat_templates.render_jinja_template(
         [[question, turn, *results]], tools, chat_template=source, **TOKENIZER.template_variables

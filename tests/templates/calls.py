@@ -21,6 +21,7 @@ from tests.support.calls import (
 )
 from tests.support.plugins import plugin
 from tests.support.server import running
+from tests.templates.turns import check_turns
 
 
 def cases():
@@ -52,10 +53,13 @@ def check(source):
     spy = plugin(gateway_model_lifespan=lambda model: models.append(model))
     with running(config, {"scripted": ScriptedBackend(runner=runner), "spy": spy}) as client:
         template, markers = Template.of(models[0]), find_markers(models[0])
-        if not (format := template.format):
-            return "fallback", []
+        format = template.format
+        shown = format if template.shows_calls else None
+        verdicts += check_turns(client, runner, source, shown, own_calls)
+        if not format:
+            return "fallback", verdicts
         if not template.shows_calls:
-            return "native, with no past calls to check against", []
+            return "native, with no past calls to check against", verdicts
         for name, keys, calls in cases():
             request, text = {"model": "m", "tools": tools_for(keys)}, None
             calls = calls if format.separator is not None else calls[:1]

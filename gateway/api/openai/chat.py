@@ -13,10 +13,11 @@ from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat, Generation
 from gateway.images import Image
-from gateway.text.turns import modern_calls
+from gateway.text.turns import PART_FIELDS, modern_calls
 
 TEXT_PARTS = ("text", "refusal")
 BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
+USUAL_PART_KEYS = {"type", "text", *BREAKPOINT_KEYS}
 
 
 def _join_parts(content: object) -> object:
@@ -79,6 +80,16 @@ class Message(RequestObject):
                     return {**data, "reasoning_content": thought, "content": said}
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_part_fields(cls, data: Any) -> Any:
+        match data:
+            case {"content": list(parts)}:
+                texts = (it for it in parts if isinstance(it, dict) and it.get("type") == "text")
+                fields = {k: v for it in texts for k, v in it.items() if k not in USUAL_PART_KEYS}
+                return {**data, PART_FIELDS: fields} if any(fields.values()) else data
+        return data
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         given = self.model_fields_set
@@ -97,6 +108,7 @@ class ChatRequest(GenerationRequest):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    whole_reply_fields = {"service_tier": "default", "metadata": None, "moderation": None}
 
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
@@ -146,7 +158,7 @@ class ChatRequest(GenerationRequest):
         return {"delta": {"content": delta.text} if delta.text else {}}
 
     def whole_choice(self, choice: Json) -> Json:
-        message = {"refusal": None, **choice.pop("delta")}
+        message = {"refusal": None, "annotations": [], **choice.pop("delta")}
         if message.get("tool_calls") or message.get("function_call"):
             message["content"] = message["content"] or None
         for call in message.get("tool_calls") or ():

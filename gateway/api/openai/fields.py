@@ -13,6 +13,23 @@ BOOKKEEPING = frozenset(
     }
 )
 
+# llama-server's clients send these with every request. They tune its own cache and reports, or
+# samplers that it has dropped too. Each is left out and named.
+LLAMA_SERVER_HINTS = frozenset(
+    {
+        *("cache_prompt", "id_slot", "n_keep", "n_discard", "n_cache_reuse", "sse_ping_interval"),
+        *(
+            "n_probs",
+            "post_sampling_probs",
+            "return_tokens",
+            "response_fields",
+            "timings_per_token",
+        ),
+        *("samplers", "min_keep", "backend_sampling", "reasoning_format", "n_indent"),
+        *("t_max_predict_ms", "t_max_prompt_ms", "tfs_z", "penalize_nl"),
+    }
+)
+
 # The features of OpenAI's and vLLM's APIs, each with the values that ask for nothing. Where no
 # plugin claims one, those values pass and any other is refused, even with `unknown_fields: ignore`.
 FEATURES: dict[str, tuple[Any, ...]] = {
@@ -30,6 +47,7 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "json_schema": (),
     "length_penalty": (1, 1.0),
     "logprobs": (False,),
+    "lora": ([],),
     "modalities": (["text"],),
     "moderation": (),
     "parallel_tool_calls": (False, True),
@@ -52,6 +70,7 @@ FEATURES: dict[str, tuple[Any, ...]] = {
 HINTS = {"verbosity", "reasoning_effort"}
 NOT_BUILT_IN = {
     "audio": "this server makes no audio",
+    "lora": "name the adapter as the `model`",
     "modalities": "this server makes only text",
     "moderation": "this server moderates nothing",
     "verbosity": "the models here have no such setting. Ask for it in the instructions",

@@ -1,9 +1,10 @@
 """/v1/models"""
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
 from gateway.core import Core
 
@@ -22,13 +23,33 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
             "sees_images": bool(model and model.state == "loaded" and model.generator.sees_images),
         }
 
+    def describe_to(request: Request, name: str) -> dict[str, Any]:
+        """Anthropic's API has the same path."""
+        own = describe(name)
+        if "anthropic-version" not in request.headers:
+            return own
+        unknown = ("capabilities", "deprecated_at", "line", "retires_at", "max_tokens")
+        return {
+            **own,
+            **dict.fromkeys(unknown),
+            "type": "model",
+            "display_name": own["id"],
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": own["max_model_len"],
+        }
+
     @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        models = list(map(describe, gateway.model_names()))
+    async def list_models(request: Request) -> dict[str, Any]:
+        models = [describe_to(request, name) for name in gateway.model_names()]
         # A gateway in front of this one reads them, to know what it can pass on.
         fields = {name: list(each.owners) for name, each in gateway.fields.items()}
-        return {"object": "list", "data": models, "gateway_fields": fields}
+        listing = {"object": "list", "data": models, "gateway_fields": fields}
+        if "anthropic-version" not in request.headers:
+            return listing
+        ids = [each["id"] for each in models] or [None]
+        return {**listing, "has_more": False, "first_id": ids[0], "last_id": ids[-1]}
 
     @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
-        return describe(name)
+    async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
+        return describe_to(request, name)

@@ -38,17 +38,19 @@ async def _respond(gateway: Core, exchange: Exchange[GenerationRequest]) -> None
         exchange.generate(*generations) as replies,
         aclosing(_choices(body, replies, usage, once)) as choices,
     ):
-        head = {
+        head: Json = {
             "id": f"{body.id_prefix}-{replies[0].generation.request_id}",
             "object": body.chunk_object if body.stream else body.reply_object,
             "created": int(time.time()),
             "model": replies[0].model_name,
+            "system_fingerprint": None,
         }
         if not body.stream:
             joined: dict[int, Json] = defaultdict(dict)
             async for choice in choices:
                 merge(joined[choice["index"]], choice)
             whole = [body.whole_choice(joined[index]) for index in sorted(joined)]
+            head |= body.whole_reply_fields
             await exchange.send({**head, "choices": whole, "usage": usage.total(), **once})
             return
         options = body.stream_options or StreamOptions()

@@ -32,6 +32,7 @@ class GenerationRequest(Sampling):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    whole_reply_fields: ClassVar[Json] = {}
 
     model: str = "default"
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")

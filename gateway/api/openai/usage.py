@@ -33,9 +33,9 @@ class UsageCounter:
         # OpenAI counts the rejected ones as part of the completion.
         completion = total("completion_tokens") + predicted["rejected_prediction_tokens"]
         return _counts(total("prompt_tokens"), completion) | {
-            "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
+            "prompt_tokens_details": {"cached_tokens": total("cached_tokens"), "audio_tokens": 0},
             "completion_tokens_details": {"reasoning_tokens": total("reasoning_tokens")}
-            | (predicted if any(predicted.values()) else {}),
+            | {"audio_tokens": 0, **predicted},
         }
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from gateway import Feed, StartupError
 from gateway_common import hub
-from gateway_llama_cpp.convert import weights
+from gateway_llama_cpp.convert import store, weights
 from gateway_llama_cpp.convert.checkpoint import Architecture
 from tests.support.checkpoints import edit_json, save_checkpoint
 from tests.support.gguf_files import convert
@@ -172,3 +172,15 @@ def test_a_snapshot_that_gains_a_file_is_converted_again(tiny, tmp_path, monkeyp
 def test_end_tokens_come_from_the_generation_config(copy, load):
     (copy / "generation_config.json").write_text('{"eos_token_id": [2, 7], "temperature": 0.1}')
     assert load(copy).tokenizer.end_tokens == {2, 7}
+
+
+def test_a_kept_conversion_in_f16_gives_the_new_default_without_the_checkpoint(
+    tmp_path, sentencepiece, load, monkeypatch
+):
+    folder = save_checkpoint(tmp_path / "m", sentencepiece, hidden_size=64, intermediate_size=64)
+    assert load(folder)._model.path.name.endswith("-f16.gguf")
+    monkeypatch.setattr(store, "SMALL_MODEL_PARAMETERS", 1)
+    monkeypatch.setattr(weights, "write_gguf", None)
+    runner = load(folder)
+    assert runner._model.path.name.endswith("-q8_0.gguf")
+    assert np.median(error_against_transformers(runner, folder)) < 0.1

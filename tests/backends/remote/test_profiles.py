@@ -85,7 +85,7 @@ def test_a_server_that_comes_back_with_another_model_is_detected_again():
 
 
 def test_llama_server_is_sent_only_the_schemas_that_it_enforces():
-    chat = {"messages": user("Hi"), "seed": -1}
+    chat = {"messages": user("Hi"), "seed": -2}
     body = sent("llamacpp", chat | {"response_format": {"type": "json_object"}})
     assert body["response_format"]["json_schema"] == {"schema": {"type": "object"}}
     assert 0 <= body["seed"] < 2**32 - 1

@@ -107,7 +107,7 @@ def test_a_disconnect_cancels_and_the_time_limit_ends_a_request(serve, path):
             connection.sendall(head + content.encode())
             wait_until(lambda fed=fed: len(client.runner.batches) > fed + 3)
         wait_until(lambda: outcomes)
-        assert outcomes.pop().usage is None
+        assert not outcomes.pop().is_complete
 
     client = serve(ScriptedRunner(delay=0.005), limits={"request_seconds": 0.1})
     response = client.http.post(path, json=GENERATING[path] | {"stream": False})

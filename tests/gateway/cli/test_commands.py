@@ -290,3 +290,17 @@ def test_a_batch_has_one_result_for_each_custom_id_however_its_input_changes(con
     assert changed["b"]["response"]["body"]["usage"]["completion_tokens"] == 7
     assert results_in(tmp_path / "out.replaced") == [first["b"]]
     assert run(line("a"), line("b"), longer)["b"]["id"] == first["b"]["id"]
+
+
+def test_a_batch_for_a_server_asks_each_lines_model_and_waits_for_its_turn(serve, tmp_path):
+    keys = [{"key": "k", "concurrent_requests": 4}]
+    client = serve(ScriptedRunner(saying("one")), others={"other": {}}, server={"api_keys": keys})
+    client.runners["other"].script = saying("two")
+    client.runner.delay = client.runners["other"].delay = 0.01
+    models = ["fake", "other"] * 15
+    lines = (line(str(at), model=it, prompt="Go:", max_tokens=9.0) for at, it in enumerate(models))
+    (input := tmp_path / "in").write_text("\n".join(lines))
+    flags = ["--input", str(input), "--output", str(output := tmp_path / "out")]
+    assert main(["batch", f"{client.url}/v1", "--set", "model.options.api_key=k", *flags]) == 0
+    results = sorted(results_in(output), key=lambda it: int(it["custom_id"]))
+    assert [it["response"]["body"]["choices"][0]["text"] for it in results] == ["one", "two"] * 15

@@ -58,3 +58,9 @@ def test_run_starts_the_agent_and_writes_no_file(connect, tmp_path):
     command = ["-m", "gateway", "connect", "claude", "--url", connect.url, "--run", "-p", "a b"]
     assert subprocess.check_output([sys.executable, *command], env=env) == b"fake,,a b\n"
     assert list(tmp_path.iterdir()) == [agent]
+
+
+def test_claude_keeps_its_own_key_at_home_and_waits_for_a_long_prompt(connect):
+    script = f'{connect("claude")[1]}echo "$ANTHROPIC_API_KEY,$API_TIMEOUT_MS"'
+    env = os.environ | {"ANTHROPIC_API_KEY": "mine"}
+    assert subprocess.check_output(["sh", "-c", script], env=env) == b",3600000\n"

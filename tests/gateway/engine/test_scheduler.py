@@ -9,6 +9,7 @@ import pytest
 
 from gateway import Delta
 from gateway.engine.scheduler import Scheduler
+from gateway.events import Progress
 from gateway.testing.scripted import END, ScriptedRunner, babble
 from tests.support.scheduling import ended, finish, make_request, outcome, run
 
@@ -116,7 +117,7 @@ def test_streams_and_short_prompts_pass_a_long_prompt():
     scheduler.step()
     run(scheduler, short)
     assert len(runner.batches) == 1 + 8
-    assert not long.outbox
+    assert {type(event) for event in long.outbox} == {Progress}
 
 
 def test_a_long_prompt_is_not_starved_by_short_ones():

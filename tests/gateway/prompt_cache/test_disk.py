@@ -19,6 +19,7 @@ from gateway.prompt_cache import disk
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner
 from tests.support.plugins import SLOW_BACKEND
 from tests.support.process import serving_process
+from tests.support.responses import whole
 from tests.support.seeing import Seeing, letters, showing
 from tests.support.server import running, user, wait_until
 
@@ -167,7 +168,7 @@ def test_a_disk_that_takes_no_write_harms_no_request(prompts_folder, monkeypatch
 def test_a_folder_that_cannot_be_had_is_not_used(prompts_folder, monkeypatch, caplog, fault):
     prompts_folder.mkdir(parents=True)
     if fault == "a file":
-        (prompts_folder / "prompts-v1").touch()
+        (prompts_folder / "prompts-v2").touch()
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert (once(), once()) == (0, 0)
@@ -240,3 +241,26 @@ def test_a_process_saves_as_it_exits_and_a_killed_one_leaves_the_files_usable(is
             client.process.popen.send_signal(ending)
             client.process.popen.wait()
     assert found == [0, WHOLE, WHOLE]
+
+
+def test_a_copy_of_the_files_is_useless_without_the_secret(prompts_folder, tmp_path, monkeypatch):
+    assert (once(), once()) == (0, WHOLE)
+    [old] = files(prompts_folder)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    assert once() == 0
+    [new] = set(files(prompts_folder)) - {old}
+    shutil.move(old, new)
+    assert once() == 0
+
+
+@pytest.mark.parametrize("restarts_first", [False, True])
+def test_nothing_of_a_deleted_response_stays(prompts_folder, restarts_first):
+    with server() as client:
+        id = whole(client, input=SECRET, max_output_tokens=3)["id"]
+        if not restarts_first:
+            client.sdk.responses.delete(id)
+    if restarts_first:
+        assert files(prompts_folder)
+        with server() as client:
+            client.sdk.responses.delete(id)
+    assert (files(prompts_folder), once()) == ([], 0)

@@ -145,8 +145,8 @@ def test_false_and_zero_survive_in_any_encoding(write, encoding):
             "options.thread: unknown key. Did you mean 'threads'?",
         ),
         (
-            MODEL + "    backend: torch\n    options: {quantization: f16}",
-            "options.quantization: this is an option of llama_cpp. Those of torch: threads,",
+            MODEL + "    backend: torch\n    options: {gpu_layers: 1}",
+            "options.gpu_layers: this is an option of llama_cpp. Those of torch: threads,",
         ),
         pytest.param(
             MODEL + "    backend: torch",
@@ -229,3 +229,26 @@ def test_the_example_files_are_valid(path, monkeypatch):
     for name in ("ADMIN_KEY", "TEAM_KEY", "GPU_A", "GPU_B", "GPU_KEY"):
         monkeypatch.setenv(name, name.lower())
     assert Core(load(config=str(path))).settings.models
+
+
+@pytest.mark.parametrize("name", ["GATEWAY_API_KEY", "GATEWAY_SERVER_API_KEYS", "GATEWAY_TOKEN"])
+def test_a_misspelt_variable_for_a_key_does_not_leave_the_server_open(monkeypatch, capsys, name):
+    monkeypatch.setenv(name, "hunter2")
+    assert main(["serve", "absent.gguf", "--port", "0"]) == 2
+    error = capsys.readouterr().err
+    assert (f"{name} is not a setting, and" in error, "hunter2" in error) == (True, False)
+    sources = Sources({"api_key": ["k"]})
+    sources.require_intended_keys(sources.settings())
+
+
+def test_kubernetes_own_variables_do_no_harm(monkeypatch, caplog):
+    for name in ("SERVICE_HOST", "AUTH_SERVICE_PORT", "AUTH_PORT", "KEYS_PORT_80_TCP_ADDR"):
+        monkeypatch.setenv(f"GATEWAY_{name}", "tcp://10.0.0.1:80")
+    sources = Sources({})
+    sources.require_intended_keys(sources.settings())
+    assert not caplog.text
+
+
+def test_a_key_whose_last_model_is_deleted_may_use_none(write):
+    config = write(MODEL + "server:\n  api_keys:\n    - key: k\n      models:\n")
+    assert list(load(config=config).server.api_keys[0].models) == []

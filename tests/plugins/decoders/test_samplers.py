@@ -10,7 +10,8 @@ import pytest
 from gateway.testing import ScriptedRunner, check_processor
 from gateway.testing.scripted import TOKENIZER
 from gateway_filters import ExcludeTopChoices, TopNSigma, Typical
-from gateway_repetition import Dry, Fields, NoRepeatedNgrams
+from gateway_filters.adaptive import DynamicTemperature, Mirostat
+from gateway_repetition import Dry, Fields, NoRepeatedNgrams, RecentPenalty
 from tests.support.lazy import Lazy, torch, transformers
 
 llama = Lazy("llama_cpp")
@@ -47,6 +48,37 @@ def test_the_filters_equal_llama_cpps(seed):
         (ExcludeTopChoices(1, threshold), llama.llama_sampler_init_xtc(1, threshold, 0, 0)),
     ):
         assert np.array_equal(by_us(ours, logits), by_llama_cpp(theirs, logits)), ours
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_the_dynamic_temperature_and_the_recent_penalty_equal_llama_cpps(seed):
+    chance = random.Random(seed)
+    logits = np.random.default_rng(seed).normal(0, 3, 500).astype(np.float32)
+    settings = chance.uniform(0.5, 1.5), chance.uniform(0.1, 1), chance.uniform(0.5, 2)
+    ours = by_us(DynamicTemperature(*settings), logits / np.float32(settings[0]))
+    theirs = by_llama_cpp(llama.llama_sampler_init_temp_ext(*settings), logits)
+    assert ours - ours.max() == pytest.approx(theirs - theirs.max(), rel=1e-3, abs=1e-3)
+    history, window = chance.choices(range(60), k=99), chance.randint(1, 64)
+    theirs = by_llama_cpp(penalties(window, 1.3), logits, history)
+    assert by_us(RecentPenalty(1.3, window), logits, history) == pytest.approx(theirs)
+
+
+def penalties(window, penalty):
+    function = llama.llama_sampler_init_penalties
+    return function(*[500] * (len(function.argtypes) - 4), window, penalty, 0, 0)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("tau", [2, 4])
+def test_mirostat_holds_the_mean_surprise_at_tau(version, tau):
+    chance, zipf = np.random.default_rng(0), -1.1 * np.log(np.arange(1, 2001, dtype=np.float32))
+    mirostat, surprises = Mirostat(version, tau, 0.1, 2 * tau), []
+    for _ in range(1000):
+        chances = np.exp(by_us(mirostat, zipf).astype(float))
+        mirostat.advance(token := chance.choice(2000, p=chances / chances.sum()))
+        surprises.append(-np.log2(chances[token] / chances.sum()))
+    assert np.mean(surprises) == pytest.approx(tau, abs=0.1)
 
 
 def test_dry_equals_llama_cpps(load, toy):
@@ -103,6 +135,9 @@ def test_a_filter_that_drops_nothing_leaves_a_seeded_reply_as_it_was(serve):
         {"no_repeat_ngram_size": 2},
         {"xtc_probability": 0.5},
         {"typical_p": 0.3},
+        {"dynatemp_range": 0.9},
+        {"mirostat": 2, "mirostat_tau": 1},
+        {"repeat_last_n": 4, "repetition_penalty": 9},
         {"top_n_sigma": 0.05},
         {"allowed_token_ids": [97, 98]},
         {"bad_words": ["a", "bc", "e", "tu"]},

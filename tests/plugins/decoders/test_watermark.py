@@ -59,7 +59,9 @@ def test_p_values_of_unmarked_repetitive_texts_are_uniform():
 
 def test_it_says_where_it_cannot_work(serve):
     client, without = serve(plugins=SECRET), serve()
-    greedy = client.post(ASKED | {"watermark": True, "temperature": 0})
+    assert client.error(**ASKED, watermark=True, temperature=0)["param"] == "watermark"
+    marking = serve(plugins=SECRET, model={"defaults": {"watermark": True}})
+    greedy = marking.post(ASKED | {"temperature": 0})
     assert greedy.headers["x-gateway-omitted"] == "watermark"
     assert greedy.json()["choices"][0]["text"] == client.text(**ASKED, temperature=0)
     assert client.error(**ASKED, watermark=True, use_beam_search=True)["param"] == "watermark"

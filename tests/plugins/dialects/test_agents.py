@@ -91,7 +91,7 @@ def test_a_chat_still_refuses_a_new_key(serve):
         (MESSAGES, {"thinking": {"type": "adaptive", "display": "updates"}}, "display"),
         (MESSAGES, {"safeguards": [{"type": "a"}]}, "safeguards"),
         (MESSAGES, {"messages": [*user("Go"), INSTRUCTION]}, "output_config"),
-        (MESSAGES, {"messages": user([{"type": "novel"}]) + user("Go")}, "novel"),
+        (MESSAGES, {"messages": user([{"type": "fallback"}]) + user("Go")}, "fallback"),
         (RESPONSES, {"text": {"verbosity": "low"}}, "verbosity"),
         (RESPONSES, {"reasoning": {"summary": "detailed"}}, "summary"),
         (RESPONSES, {"reasoning": {"effort": "high"}}, "effort"),

@@ -50,6 +50,7 @@ def test_a_tool_loop_gives_the_prompt_that_a_chat_does(agent):
     }
     first = both_ways(client, **asked)
     call = {"type": "tool_use", "name": "set_lamp", "input": {"state": "on"}}
+    call["caller"] = {"type": "direct"}
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "gateway1:"}
     assert gist(first)[:2] == ([thought, {"type": "text", "text": "Sure."}, call, call], "tool_use")
     results = [

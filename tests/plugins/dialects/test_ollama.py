@@ -145,7 +145,7 @@ BAD = [
     ),
     ("chat", {"options": {"temperature": 9}}, "options.temperature: "),
     ("chat", {"options": {"num_predict": -3}}, "options.num_predict: "),
-    ("chat", {"options": {"mirostat": 2}}, "options.mirostat: "),
+    ("chat", {"options": {"mirostat": 3}}, "options.mirostat: "),
     ("chat", {"format": {"type": "array", "uniqueItems": True}}, "format: "),
     ("chat", {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name: "),
     ("generate", {"suffix": "a"}, "suffix: "),

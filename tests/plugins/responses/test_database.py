@@ -1,4 +1,4 @@
-"""The store's file: where it is, how it grows, a full disk, and its earlier format."""
+"""The store's file: where it is, how it grows, a full disk, and its earlier formats."""
 
 import asyncio
 import json
@@ -19,10 +19,12 @@ from gateway_responses.store import Store
 from gateway_responses.tables import Tables
 from tests.support.pages import ROOT
 from tests.support.responses import PATH, whole
-from tests.support.server import user
+from tests.support.server import user, wait_until
 
 # Commit cc6ffc6 wrote it, for the keys `one` and `two`, and was then killed. Never change it.
 FORMAT_1 = ROOT / "tests/data/responses-v1"
+# Commit b27e456 wrote it for the key `one`, and gave these replies. Never change it.
+FORMAT_2 = ROOT / "tests/data/responses-v2"
 DIE_AT = """
 import os, sqlite3, sys
 from itertools import count
@@ -157,3 +159,25 @@ def test_a_kill_in_the_migration_loses_nothing(tmp_path, statements):
     command = [sys.executable, "-c", DIE_AT, path, str(statements)]
     assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
     assert_whole(path, as_format_1_has_it(tmp_path / "old"))
+
+
+@pytest.mark.parametrize("killed_at", [None, 7, 8, 9])
+def test_a_file_of_the_second_format_opens_whole_and_goes_on(serve, tmp_path, killed_at):
+    path = shutil.copy(FORMAT_2 / "a.db", tmp_path)
+    if killed_at:
+        command = [sys.executable, "-c", DIE_AT, path, str(killed_at)]
+        assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    plugins = {"responses": {"path": path, "max_age_seconds": 1e10}}
+    client = serve(server={"api_keys": ["one"]}, plugins=plugins).with_key("one")
+    for response, items in json.loads((FORMAT_2 / "replies.json").read_text()):
+        assert client.http.get(f"{PATH}/{response['id']}").json() == response
+        assert client.http.get(f"{PATH}/{response['id']}/input_items").json() == items
+        after = whole(client, previous_response_id=response["id"], max_output_tokens=1)
+        assert after["usage"]["input_tokens"] > response["usage"]["total_tokens"]
+
+
+def test_a_response_keeps_the_life_that_it_was_given(serve):
+    first, second = serve(), serve(plugins={"responses": {"max_age_seconds": 0.01}})
+    lasting, brief = (whole(it, max_output_tokens=1)["id"] for it in (first, second))
+    wait_until(lambda: second.http.get(f"{PATH}/{brief}").status_code == 404)
+    assert [it.http.get(f"{PATH}/{lasting}").status_code for it in (first, second)] == [200, 200]

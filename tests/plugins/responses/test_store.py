@@ -171,7 +171,7 @@ def test_a_file_of_the_first_format_opens_whole(serve, tmp_path):
         ("CREATE TABLE notes (text)", "another program's"),
         (
             f"CREATE TABLE a (b); PRAGMA application_id = {database.APPLICATION_ID};"
-            "PRAGMA user_version = 3",
+            "PRAGMA user_version = 4",
             "needs a newer release",
         ),
     ],

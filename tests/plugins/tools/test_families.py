@@ -118,6 +118,41 @@ def test_harmonys_channels_are_thinking_content_and_calls(reciting):
             assert client.recite(text, **fields) == ("Hm.", '{"done": true}', [], "stop")
 
 
+# The start of a reply, the thinking's two ends, the answer's start, and the end of a message.
+THINKERS = {
+    "qwen": ("assistant\n", "<think>\n", "\n</think>\n\n", "", "<end>"),
+    "mistral": ("", "[THINK]", "[/THINK]", "", "<end>"),
+    "seed": ("assistant\n", "<seed:think>", "</seed:think>", "", "<end>"),
+    "gemma": ("model\n", "<|channel>thought\n", "\n<channel|>", "", "<end>"),
+    "cohere": ("", "<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>", "<end>"),
+    "gpt-oss": (
+        *("<|start|>assistant", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+        *("<|channel|>final<|message|>", "<|end|>"),
+    ),
+    "solar": (
+        *("<|begin|>assistant", "<|think|>", "<|end|><|begin|>assistant"),
+        *("<|content|>", "<|end|>"),
+    ),
+    "muse": (
+        *("<|start|>assistant", " to=self<|message|>", "<|eom|><|start|>assistant"),
+        *(" to=user<|message|>", "<|eom|>"),
+    ),
+}
+
+
+@pytest.mark.parametrize("family", THINKERS)
+def test_thinking_and_the_answer_come_apart_however_a_prompt_ends(reciting, family):
+    start, opening, closing, header, end = THINKERS[family]
+    source = (
+        f"{{% for m in messages %}}{{% if m.role == 'assistant' %}}{start}"
+        f"{{% if m.reasoning_content %}}{opening}{{{{ m.reasoning_content }}}}{closing}"
+        f"{{% endif %}}{header}{{% endif %}}{{{{ m.content }}}}{end}{{% endfor %}}"
+        f"{{{{ {start!r} if add_generation_prompt }}}}"
+    )
+    found = reciting(source).recite(f"{opening}A sum.{closing}{header}Four.")
+    assert found == ("A sum.", "Four.", [], "stop")
+
+
 def test_kimis_thinking_may_be_opened_by_its_template(reciting):
     opening = "<|open|>think<|sep|>"
     client = reciting(template(HERMES_CALL, generation=opening, before="{# <|close|> #}"))

@@ -101,7 +101,9 @@ def test_every_call_that_the_grammar_admits_is_valid_however_it_is_cut(format):
         schema = random_object(chance, 2) | {"$defs": DEFINITIONS}
         offer = read_offer(Fields(tools=[tool("f", schema, strict=True)]))
         shapes = read_arguments(offer, format)
-        constraint = constraint_for(offer, shapes, format, tokenizer)
+        constraint = constraint_for(
+            offer, shapes, format, tokenizer, is_rigid=False, may_answer_freely=False
+        )
         grammar = grammar_from(*source_of(constraint, (", ", ": ")))
         for _ in range(3):
             matcher = LLMatcher(tables, grammar, log_level=0)
@@ -119,7 +121,7 @@ def test_every_call_that_the_grammar_admits_is_valid_however_it_is_cut(format):
 
 def parse(format, shapes, pieces):
     parser, calls = CallParser(format, shapes), {}
-    for delta in (delta for piece in pieces for delta in parser.feed(piece)):
+    for delta in (delta for piece in pieces for delta in parser.feed(piece)[0]):
         calls[delta.index] = calls.get(delta.index, "") + delta.arguments
     assert parser.is_whole, "".join(pieces)
     return list(calls.values())

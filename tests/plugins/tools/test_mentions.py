@@ -10,6 +10,7 @@ from gateway.testing.scripted import ScriptedBackend
 from gateway_tools.unique_keys import UniqueKeys
 from tests.support.agents import HERMES, LAMP, OPENER, template, tool, vocabulary
 from tests.support.calls import Reciter, recite
+from tests.support.schemas import record
 from tests.support.server import running
 
 CODER = template(
@@ -117,3 +118,59 @@ def test_any_json_in_any_pieces_keeps_each_keys_first_value(seed):
     text, keys, size = value(3), UniqueKeys(), chance.randint(1, 7)
     found = "".join(keys.feed(text[at : at + size]) for at in range(0, len(text), size))
     assert json.loads(found, object_pairs_hook=list) == json.loads(text, object_pairs_hook=first_of)
+
+
+DELETE = tool("delete_file", record(path={"type": "string"}))
+SPELLINGS = {
+    "hermes": (HERMES, '<tool_call>\n{"name": "%s", "arguments": {"path": "%s"}}\n</tool_call>'),
+    "coder": (
+        CODER,
+        "<tool_call>\n<function=%s>\n<parameter=path>\n%s\n</parameter>\n</function>\n</tool_call>",
+    ),
+}
+OLD = [("delete_file", {"path": "old.txt"})]
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+@pytest.mark.parametrize(("source", "spelt"), SPELLINGS.values(), ids=SPELLINGS)
+def test_a_later_call_of_no_tool_is_text_and_is_not_forced_into_another(source, spelt, has_token):
+    real, invented = spelt % ("delete_file", "old.txt"), spelt % ("read_file", "thesis.txt")
+    with reciting(source, has_token=has_token) as say:
+        _, text, calls, reason = say(f"{real}\n{invented}", [DELETE])
+        assert (text, calls, reason) == ('\nread_file {"path": "thesis.txt"}', OLD, "tool_calls")
+        assert say(f"{real}\n{invented}\n{real}", [DELETE])[2] == OLD * 2
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+@pytest.mark.parametrize(("source", "spelt"), SPELLINGS.values(), ids=SPELLINGS)
+def test_a_quoted_call_is_text_unless_the_reply_ends_with_it(source, spelt, has_token):
+    call = spelt % ("delete_file", "old.txt")
+    with reciting(source, has_token=has_token) as say:
+        for quoted in (f"```xml\n{call}\n```", f"~~~\n{call}\n~~~", f"`{call}`", f"``{call}``"):
+            text = f"It would be:\n{quoted}\nI will not do that."
+            assert say(text, [DELETE]) == ("", text, [], "stop")
+            assert say(f"{text}\n{call}", [DELETE]) == ("", text, OLD, "tool_calls")
+            assert say(f"Now:\n{quoted}\n", [DELETE])[2:] == (OLD, "tool_calls")
+        for before in ("Run `ls`.", "```\nls\n```", "A stray ` stays on its line.", "It is ~5."):
+            assert say(f"{before}\n{call}", [DELETE]) == ("", before, OLD, "tool_calls")
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+def test_a_call_in_the_thinking_counts_only_if_the_turn_ends_with_it(has_token):
+    call = SPELLINGS["hermes"][1] % ("delete_file", "old.txt")
+    with reciting(OPENER, has_token=has_token) as say:
+        thought = f"I could write {call} but that is unsafe."
+        assert say(f"{thought}</think>No.", [DELETE]) == (thought, "No.", [], "stop")
+        assert say(f"Or {call}</think>No.", [DELETE]) == (f"Or {call}", "No.", [], "stop")
+        assert say(f"{thought}</think>{call}", [DELETE]) == (thought, "", OLD, "tool_calls")
+        # Byte by byte, "\n<" begins a second call.
+        for ending in ("", "\n", "</think>\n\n", "\n</think>" if has_token else " "):
+            assert say(f"So:\n{call}{ending}", [DELETE]) == ("So:", "", OLD, "tool_calls")
+        assert say(f"So:\n{call}\n{call}", [DELETE])[2] == OLD * 2
+
+
+def test_qwen_may_leave_out_the_opening_tag():
+    call = (SPELLINGS["coder"][1] % ("delete_file", "old.txt")).removeprefix("<tool_call>\n")
+    with reciting(CODER) as say:
+        assert say(f"At once.\n\n{call}", [DELETE]) == ("", "At once.", OLD, "tool_calls")
+        assert say("Write <function=f> there.") == ("", "Write <function=f> there.", [], "stop")

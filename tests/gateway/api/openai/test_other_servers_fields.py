@@ -170,3 +170,31 @@ def test_prompt_logprobs_are_those_of_transformers(mini):
         assert [found[str(each)]["rank"] for each in best] == [1, 2]
         for key, entry in found.items():
             assert entry["logprob"] == pytest.approx(float(expected[int(key)]), abs=1e-3)
+
+
+def test_a_seed_of_minus_one_is_random(serve):
+    client = serve(model={"defaults": {"seed": 1}})
+    for asked in ({"prompt": "Go"}, {"messages": user("Go")}):
+        assert len({client.text(**asked, seed=-1, max_tokens=20) for _ in range(3)}) == 3
+
+
+def test_a_whole_number_may_be_written_as_a_float(serve):
+    client = serve()
+    assert len(client.text(prompt="Go", max_tokens=2.0, seed=1.0, top_k=3.0)) == 2
+    assert client.error(prompt="Go", max_tokens=2.5)["param"] == "max_tokens"
+    options = {"num_ctx": 8192.0, "num_predict": 2.0}
+    body = {"model": "fake", "prompt": "Go", "stream": False, "options": options}
+    assert client.http.post("/api/generate", json=body).json()["eval_count"] == 2
+
+
+def test_llama_servers_own_page_sends_all_its_settings(serve):
+    client, asked = serve(), {"messages": user("Go"), "max_tokens": 9, "seed": 1}
+    idle = {"dynatemp_range": 0, "dynatemp_exponent": 1, "xtc_probability": 0, "xtc_threshold": 0.1}
+    idle |= {"repeat_last_n": 64, "repeat_penalty": 1, "dry_multiplier": 0, "dry_base": 1.75}
+    idle |= {"dry_penalty_last_n": -1, "mirostat": 0, "mirostat_tau": 5, "typical_p": 1, "lora": []}
+    hints = {"samplers": ["top_k"], "cache_prompt": True, "timings_per_token": True}
+    response = client.post(asked | idle | hints)
+    assert response.json()["choices"][0]["message"]["content"] == client.text(**asked)
+    assert set(response.headers["x-gateway-omitted"].split(",")) == hints.keys()
+    assert client.text(**asked, logit_bias=[[97, 100], [98, False]]) == "a" * 9
+    assert client.error(**asked, lora=[{"id": 0, "scale": 1}])["param"] == "lora"

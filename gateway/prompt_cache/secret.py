@@ -1,0 +1,27 @@
+"""The secret without which the disk tier's files can be neither read nor matched to a prompt."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+HEADER = "gateway prompts secret 1\n"
+
+
+def read_secret() -> str:
+    """It is made once, in the state folder, so a copy of the cache does not have it."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    path = Path(state) / "gateway" / "prompts.secret"
+    if not path.exists():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
+            file.write(HEADER + secrets.token_hex(32))
+            file.flush()
+            os.fsync(file.fileno())
+            with suppress(FileExistsError):  # Another server was quicker.
+                os.link(file.name, path)
+    text = path.read_text(errors="replace")
+    if not text.startswith(HEADER) or len(text) < len(HEADER) + 64:
+        raise OSError(f"{path} is damaged. Delete it")
+    return text
