@@ -68,6 +68,7 @@ models:
       cpu_kernels: true           # false leaves every operation to llama.cpp
       gpu_layers: auto            # as many as fit, where the build has Metal or CUDA; -1 is all
       tensor_split: []            # each GPU's share, such as [3, 1]
+      expert_cache_bytes: 0       # on the GPU, for experts that stay on the host
       kv_cache_type: f16
       mmproj:                     # the encoder for images; by default it is found
       mtp: true                   # loads the multi-token-prediction head, if the GGUF has one

@@ -42,6 +42,7 @@ MODEL_PATHS = [
     "backends/test_conformance.py",
     "backends/test_conversations.py",
     "backends/test_damage.py",
+    "backends/test_differential.py",
     "backends/test_drafts.py",
     "backends/test_folders.py",
     "backends/test_images.py",

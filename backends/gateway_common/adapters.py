@@ -1,10 +1,9 @@
 """Reads a LoRA adapter as PEFT saves it, and refuses one that is more than that."""
 
-import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,10 @@ from numpy.typing import NDArray
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.control_vectors import SCALED
-from gateway_common.sources import local_path
+from gateway_common.sources import local_path, read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.(lora_[AB]|base_layer)(?:\.default)?\.weight")
 BEYOND_LORA = (
     *("use_dora", "use_qalora", "lora_bias", "modules_to_save", "trainable_token_indices"),
     *("layer_replication", "alora_invocation_tokens", "target_parameters", "arrow_config"),
@@ -35,6 +34,20 @@ class Lora:
 
     down: NDArray[np.float32]
     up: NDArray[np.float32]
+    base: NDArray[np.float32] | None = None
+    """PEFT saves a copy of the output layer that an adapter targets."""
+
+    def require_base(self, rows: Callable[[Sequence[int]], Any], tolerance: float) -> None:
+        """`rows` gives some of those that the model itself has in that layer."""
+        if self.base is None:
+            return
+        some = np.linspace(0, len(self.base) - 1, 512).astype(int).tolist()
+        if np.linalg.norm(rows(some) - self.base[some]) > tolerance * np.linalg.norm(
+            self.base[some]
+        ):
+            raise StartupError(
+                "its copy of the output layer is not this model's. Merge it instead."
+            )
 
 
 @contextmanager
@@ -61,10 +74,8 @@ def peft_folder(source: str) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / CONFIG).read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise StartupError(f"{folder / CONFIG} does not hold a JSON object: {error}") from error
+    config: dict[str, Any] = read_json(folder / CONFIG)
+    return config
 
 
 def read_peft(folder: Path, base: ModelSettings) -> dict[str, Lora]:
@@ -81,7 +92,7 @@ def read_peft(folder: Path, base: ModelSettings) -> dict[str, Lora]:
             if not (found := TENSOR.fullmatch(key)) or tensor.ndim != 2:
                 raise StartupError(f"it has the tensor '{key}', which is no linear layer's LoRA.")
             halves.setdefault(found[1], {})[found[2]] = tensor.astype(np.float32)
-        layers = {name: _scaled(name, it["A"], it["B"], config) for name, it in halves.items()}
+        layers = {name: _scaled(name, it, config) for name, it in halves.items()}
     except (KeyError, TypeError, ValueError, re.error, SafetensorError) as error:
         raise StartupError(f"{folder} is damaged: {error!r}") from error
     if not layers:
@@ -89,15 +100,17 @@ def read_peft(folder: Path, base: ModelSettings) -> dict[str, Lora]:
     return layers
 
 
-def _scaled(name: str, down: Any, up: Any, config: Mapping[str, Any]) -> Lora:
+def _scaled(name: str, tensors: Mapping[str, Any], config: Mapping[str, Any]) -> Lora:
+    down, up, base = tensors["lora_A"], tensors["lora_B"], tensors.get("base_layer")
+    if base is not None and base.shape != (len(up), down.shape[1]):
+        raise ValueError(f"the copy of {name} has another shape")
     patterns = (config.get("alpha_pattern") or {}).items()
     own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
     alpha, rank = next(own, config["lora_alpha"]), len(down)
     if up.shape[1] != rank or not (np.isfinite(down).all() and np.isfinite(up).all()):
         raise ValueError(f"the tensors of {name} do not fit together, or are not numbers")
-    return Lora(
-        down, up * np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-    )
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return Lora(down, up * np.float32(scale), base)
 
 
 def _require_plain_lora(config: Mapping[str, Any]) -> None:

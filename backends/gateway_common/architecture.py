@@ -21,3 +21,11 @@ def read_architecture(config: Any) -> dict[str, float]:
 def rope_of(config: Any) -> dict[str, Any]:
     """transformers 4 has the second name."""
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def stretched_context(rope: dict[str, Any], trained: int) -> int:
+    """The most that a model may be asked to read. Its config often keeps the unscaled length."""
+    if rope.get("rope_type", rope.get("type")) not in ("yarn", "linear"):
+        return trained
+    original = rope.get("original_max_position_embeddings") or trained
+    return max(int(original * (rope.get("factor") or 1)), trained)

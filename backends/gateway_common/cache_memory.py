@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gateway import Capacity, ModelSettings, memory_budget
-from gateway_common.sources import weight_bytes
+from gateway_common.sources import unpacking, weight_bytes
 
 # Up to this many tokens, the caches may share all that is free. Beyond, they leave room for more.
 USUAL_TOKENS = 16384
@@ -65,10 +65,10 @@ def _room(cost: CacheCost, free: int, share: float, kind: str) -> Room:
 def _loaded_bytes(model: ModelSettings) -> int:
     """0 where that is not known yet. On a CPU, torch widens the weights."""
     size = weight_bytes(model) or 0
-    return 2 * size if size and model.backend == "torch" else size
+    return size and size * (unpacking(model) or (2 if model.backend == "torch" else 1))
 
 
 def _need_of(model: ModelSettings) -> float:
     """Its weights may be widened as they load, and it needs a cache of its own."""
     size = weight_bytes(model)
-    return math.inf if size is None else size and 2 * size + MARGIN_BYTES
+    return math.inf if size is None else size and (unpacking(model) or 2) * size + MARGIN_BYTES

@@ -1,6 +1,7 @@
 """How many cores this process can keep busy. An engine's threads spin, so more is far slower."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -21,8 +22,16 @@ def usable_cores() -> int:
 def linux_cores(cpus: set[int], root: Path) -> int:
     """The physical cores behind `cpus`, within the container's quota."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    # Intel's efficiency cores would hold each step back.
+    cpus = cpus & _listed(_read(root / "sys/devices/cpu_core/cpus")) or cpus
     cores = {_read(root / topology.format(cpu)) or cpu for cpu in cpus}
     return max(min([len(cores), *_quotas(root)]), 1)
+
+
+def _listed(text: str) -> set[int]:
+    """Such as `0-3,8`."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -24,6 +24,7 @@ from gateway import (
     Vectors,
 )
 from gateway_common.own_ids import require_own_ids
+from gateway_common.projection import load_step
 from gateway_common.recipe import Recipe
 from gateway_common.reranker import (
     CHARACTERS_FOR_A_TOKEN,
@@ -59,7 +60,7 @@ class Embedder(Generator):
         self._batch_tokens = sizes.batch_tokens or BATCH_TOKENS
         self._batch_texts = sizes.max_sequences
         self.embeds, self.reranks = not recipe.reranks, recipe.reranks
-        self._lowercases = recipe.lowercases
+        self._recipe, self._steps = recipe, list(map(load_step, recipe.modules))
         self.architecture = {"max_length": self._context_length}
         self._thread = ModelThread(settings)
 
@@ -69,7 +70,7 @@ class Embedder(Generator):
 
     def check_weights(self) -> None:
         try:
-            require_numbers(self._thread.submit(self.embed, [Pair([0])]).result())
+            require_numbers(self._thread.submit(self._vectors, [Pair([0])]).result())
         except BaseException:
             self._thread.shutdown()
             raise
@@ -96,13 +97,23 @@ class Embedder(Generator):
     def close(self) -> None:
         self._thread.shutdown()
 
+    def _vectors(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        rows = self.embed(batch)
+        for step in self._steps:
+            rows = step(rows)
+        return rows[:, : self._recipe.dimensions]
+
+    def _read(self, text: str) -> list[int]:
+        text = self._recipe.prompt + text
+        return self.tokenizer.read(text.lower() if self._recipe.lowercases else text)
+
     async def _events(
         self, inputs: list[Sequence[int]], starts: list[int]
     ) -> AsyncGenerator[Event, None]:
         """`starts` has the first window of each document, which gets the score of its best."""
         run, found = asyncio.get_running_loop().run_in_executor, dict[int, NDArray[np.float32]]()
         for places in self._batches(inputs):
-            rows = await run(self._thread, self.embed, [inputs[at] for at in places])
+            rows = await run(self._thread, self._vectors, [inputs[at] for at in places])
             if not np.isfinite(rows).all():
                 raise GatewayError("The model's vectors are not numbers. Try a wider precision.")
             found.update(zip(places, rows, strict=True))
@@ -131,9 +142,12 @@ class Embedder(Generator):
             if isinstance(given, str):
                 if self.tokenizer.exceeds(given, self._context_length):
                     raise self._wrong_length(param, f"{len(given)} characters")
-                inputs.append(self.tokenizer.read(given.lower() if self._lowercases else given))
+                inputs.append(self._read(given))
             else:
                 inputs.append(given)
+            # A tokenizer may have added tokens for which the model has no embedding.
+            if problem := self.tokenizer.unknown_id(inputs[-1]):
+                raise RequestError(f"{param}: {problem}", param=param)
             if not 0 < len(inputs[-1]) <= self._context_length:
                 raise self._wrong_length(param, f"{len(inputs[-1])} tokens")
         return inputs
@@ -144,8 +158,7 @@ class Embedder(Generator):
         if most <= len(self.tokenizer.prompt_prefix + suffix):
             raise RequestError(f"{TRUNCATE}: it leaves no room for text.", param=TRUNCATE)
         if isinstance(given, str):
-            start = given[: CHARACTERS_FOR_A_TOKEN * self._context_length]
-            ids = self.tokenizer.read(start.lower() if self._lowercases else start)
+            ids = self._read(given[: CHARACTERS_FOR_A_TOKEN * self._context_length])
         else:
             ids = list(given)
         return (*ids[: most - len(suffix)], *suffix) if len(ids) > most else given

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import (
     errors,
+    get_safetensors_metadata,
     hf_hub_download,
     model_info,
     snapshot_download,
@@ -15,7 +16,7 @@ from huggingface_hub import (
 from tqdm.auto import tqdm
 
 from gateway import SettingError, StartupError
-from gateway_common.sources import files_in
+from gateway_common.sources import HIDDEN, files_in
 
 
 class BytesBar(tqdm):  # type: ignore[type-arg]
@@ -63,7 +64,14 @@ def cached_snapshot(repository: str, revision: str | None) -> Path | None:
 
 def list_files(repository: str, revision: str | None) -> list[str]:
     with _explaining(repository, "its list of files"):
-        return [each.rfilename for each in model_info(repository, revision=revision).siblings or ()]
+        files = model_info(repository, revision=revision).siblings or ()
+    return [each.rfilename for each in files if not HIDDEN.search(each.rfilename)]
+
+
+def tensor_names(repository: str, commit: str) -> list[str]:
+    """From the weights' headers alone."""
+    with _explaining(repository, "its list of tensors"):
+        return list(get_safetensors_metadata(repository, revision=commit).weight_map)
 
 
 def fetch_files(repository: str, patterns: Sequence[str], commit: str) -> None:

@@ -1,10 +1,12 @@
 """The kinds of `source`, and where a checkpoint's files are."""
 
 import glob
+import json
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from gateway import ModelSettings, SettingError, StartupError
 
@@ -12,7 +14,23 @@ CONFIG = "config.json"
 MODULES = "modules.json"
 TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*")
 SMALL_FILES = (*TOKENIZER_FILES, "*.json", "*.jinja", "merges.txt")
+# macOS leaves a `._` file beside each that it copies to another system.
+HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/)")
 WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin|.*\.gguf", re.IGNORECASE)
+
+
+def read_json(path: Path, kind: type = dict, *, optional: bool = False) -> Any:
+    if not path.exists():
+        if optional:
+            return kind()
+        raise StartupError(f"{path} is missing.")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} does not hold a JSON object: {error}") from error
+    if not isinstance(content, kind):
+        raise StartupError(f"{path} does not hold a JSON {'object' if kind is dict else 'list'}.")
+    return content
 
 
 def local_path(settings: ModelSettings) -> Path:
@@ -70,10 +88,23 @@ def weight_bytes(settings: ModelSettings) -> int | None:
     return sum((folder / name).stat().st_size for name in names) if folder and names else None
 
 
+def unpacking(settings: ModelSettings) -> int | None:
+    """At most how many times larger a compressed-tensors checkpoint is once it is in float32."""
+    from gateway_common import hub  # Its HTTP client is slow to import.
+
+    path = Path(os.path.expanduser(settings.source))
+    folder = path if path.exists() else hub.cached_snapshot(settings.source, settings.revision)
+    with suppress(StartupError, OSError, KeyError, TypeError, ValueError, ZeroDivisionError):
+        groups = read_json((folder or path) / CONFIG)["quantization_config"]["config_groups"]
+        return int(32 // min(group["weights"]["num_bits"] for group in groups.values()))
+    return None
+
+
 def files_in(folder: Path) -> list[str]:
     """With those of its folders, where repositories keep a split model's parts."""
     found = (file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file())
-    return sorted(file.relative_to(folder).as_posix() for file in found)
+    names = (file.relative_to(folder).as_posix() for file in found)
+    return sorted(name for name in names if not HIDDEN.search(name))
 
 
 def _weights_among(names: list[str]) -> list[str]:

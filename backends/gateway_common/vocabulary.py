@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gateway import StartupError, Tokenizer
+from gateway_common.affixes import affixes_of
 from gateway_common.encoder_pool import EncoderPool
 from gateway_common.templates import joined
 
@@ -19,19 +20,31 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 def load_tokenizer(source: str, **options: Any) -> tuple[Tokenizer, Any]:
     """A checkpoint's tokenizer and its text model's config, without its weights."""
+    loaded = auto_tokenizer(source, **options)
     try:
         config = AutoConfig.from_pretrained(source, **options).get_text_config()
-        loaded = AutoTokenizer.from_pretrained(source, **options)
     except Exception as error:  # transformers has no exception classes of its own for these.
-        first_line = str(error).strip().partition("\n")[0]
-        raise StartupError(f"the tokenizer of {source} does not load: {first_line}") from error
-    if not loaded.encode("a", add_special_tokens=False):
-        raise StartupError(f"{source} has no tokenizer.")
+        raise _failure(f"the config of {source}", error) from error
     try:
         ends = GenerationConfig.from_pretrained(source, revision=options.get("revision", "main"))
     except OSError:
         ends = config
     return read_tokenizer(loaded, config.vocab_size, ends), config
+
+
+def auto_tokenizer(source: str, **options: Any) -> Any:
+    try:
+        loaded = AutoTokenizer.from_pretrained(source, **options)
+    except Exception as error:  # transformers has no exception classes of its own for these.
+        raise _failure(f"the tokenizer of {source}", error) from error
+    if not loaded.encode("a", add_special_tokens=False):
+        raise StartupError(f"{source} has no tokenizer.")
+    return loaded
+
+
+def _failure(what: str, error: Exception) -> StartupError:
+    first_line = str(error).strip().partition("\n")[0]
+    return StartupError(f"{what} does not load: {first_line}")
 
 
 def read_tokenizer(source: Any, size: int, config: Any) -> Tokenizer:
@@ -94,8 +107,4 @@ def _speller(source: Any) -> Callable[[str, int], bytes]:
 
 def affixes(source: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The tokens that it puts before a text, and after."""
-    bare, whole = (source.encode("a", add_special_tokens=adds) for adds in (False, True))
-    if not bare or bare[0] not in whole:
-        return (), ()
-    start = whole.index(bare[0])
-    return tuple(whole[:start]), tuple(whole[start + len(bare) :])
+    return affixes_of(*(source.encode("a", add_special_tokens=adds) for adds in (False, True)))

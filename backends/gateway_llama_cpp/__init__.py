@@ -2,13 +2,15 @@
 
 from fnmatch import fnmatch
 from functools import partial
+from typing import Any
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, StartupError, hookimpl
 from gateway_common.extras import missing_extra
 from gateway_common.recipe import Recipe, find_recipe
 from gateway_common.sampling import publishers_sampling
-from gateway_common.sources import checkpoint_folder, is_gguf, is_url, local_path, weight_files
+from gateway_common.sources import checkpoint_folder, is_gguf, is_url, weight_files
 from gateway_llama_cpp.convert.checkpoint import WEIGHTS, Architecture, UnconvertibleError
+from gateway_llama_cpp.convert.inventory import check_convertible
 from gateway_llama_cpp.options import Options
 
 
@@ -24,14 +26,14 @@ def _fit(settings: ModelSettings) -> Fit:
     if is_gguf(settings):
         return Fit(3, "the source is a GGUF file")
     try:
-        Architecture.read(folder := checkpoint_folder(settings))
+        Architecture.read(checkpoint_folder(settings))
+        weights = weight_files(settings)
+        if weights and not any(fnmatch(name, WEIGHTS) for name in weights):
+            return Fit(0, f"it cannot convert a checkpoint without {WEIGHTS}")
+        pooling: Any = settings.options.get("pooling")
+        check_convertible(settings, pooling)
     except UnconvertibleError as error:
         return Fit(0, f"it cannot convert a checkpoint with {error.what}")
-    weights = weight_files(settings)
-    if weights and not any(fnmatch(name, WEIGHTS) for name in weights):
-        return Fit(0, f"it cannot convert a checkpoint without {WEIGHTS}")
-    if local_path(settings).is_dir() and not (folder / "tokenizer.json").exists():
-        return Fit(0, "it cannot convert a checkpoint without tokenizer.json")
     return Fit(2, "the checkpoint converts to GGUF, which is the fastest on a CPU or a Mac")
 
 
@@ -44,7 +46,6 @@ def _devices() -> str:
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.architecture import read_sampling
     from gateway_llama_cpp.embedder import LlamaEmbedder, is_a_reranker, is_for_embedding
-    from gateway_llama_cpp.mmproj import find_mmproj
     from gateway_llama_cpp.native import logger
     from gateway_llama_cpp.runner import LlamaRunner
     from gateway_llama_cpp.source import open_model
@@ -57,11 +58,14 @@ def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
         if is_ready and not options.pooling and is_a_reranker(model):
             recipe = Recipe(reranks=True)
         if recipe or options.pooling or is_for_embedding(model):
-            return LlamaEmbedder(model, settings, options, recipe or Recipe(options.pooling))
+            recipe = recipe or Recipe((options.pooling,) if options.pooling else ())
+            return LlamaEmbedder(model, settings, options, recipe)
         vision = None
-        if mmproj := find_mmproj(settings, model.path, options.mmproj):
+        if model.mmproj:
             try:
-                vision = MtmdVision(model, mmproj)
+                vision = MtmdVision(
+                    model, model.mmproj, options.batch_tokens_on(gpu=model.is_on_gpu)
+                )
             except StartupError as error:
                 if options.mmproj or not is_ready:
                     raise

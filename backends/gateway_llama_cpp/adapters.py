@@ -16,8 +16,12 @@ from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 from gateway_common.control_vectors import read_gguf_adapter
 from gateway_common.fingerprints import stamps
 from gateway_llama_cpp.convert.checkpoint import FAMILIES
+from gateway_llama_cpp.convert.inventory import language_key
+from gateway_llama_cpp.input_rows import read_tables
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.native import metadata, owned, take_errors
+
+QUANTIZATION_ERROR = 0.15  # Of an output layer, which is kept at five bits or more.
 
 
 class Adapters:
@@ -67,10 +71,19 @@ class Adapters:
             raise RuntimeError(f"llama.cpp cannot apply a control vector: {take_errors()}")
 
 
+def _require_same_layer(model: LoadedModel, name: str, lora: Lora) -> None:
+    if not (rows := read_tables(model.path).get(f"{name}.weight")):
+        raise StartupError("llama.cpp cannot adapt an output layer that is tied. Use torch.")
+    try:
+        lora.require_base(rows, QUANTIZATION_ERROR)
+    except (IndexError, ValueError):
+        raise StartupError(f"it is for another base: {name} has another shape here.") from None
+
+
 def _write(layers: Mapping[str, Lora], model: LoadedModel, path: Path) -> None:
     import gguf  # Serving has no other use for it.
 
-    from gateway_llama_cpp.convert.weights import language_key, with_neighbours_paired
+    from gateway_llama_cpp.convert.weights import gguf_name, with_neighbours_paired
 
     kind = str(metadata(model.handle, "general.architecture"))
     if not (family := next((it for it in FAMILIES.values() if it.name == kind), None)):
@@ -88,10 +101,12 @@ def _write(layers: Mapping[str, Lora], model: LoadedModel, path: Path) -> None:
         writer.add_string("adapter.type", "lora")
         writer.add_float32("adapter.lora.alpha", 0)  # Which means that the scale is in the weights.
         for layer, lora in layers.items():
-            name, up = names.get_name(language_key(layer)), lora.up
+            name, up = gguf_name(names, language_key(layer)), lora.up
             is_rotated = family.pairs_neighbours and layer.endswith((".q_proj", ".k_proj"))
             if not name or (is_rotated and len(up) % head_width):
                 raise StartupError(f"it is for another base: this model has no such {layer}.")
+            if lora.base is not None:
+                _require_same_layer(model, name, lora)
             writer.add_tensor(f"{name}.weight.lora_a", lora.down)
             up = with_neighbours_paired(up, head_width) if is_rotated else up
             writer.add_tensor(f"{name}.weight.lora_b", up)

@@ -40,6 +40,17 @@ def read_architecture(model: llama.llama_model_p) -> dict[str, float]:
     return {name: value for name, value in found.items() if value}
 
 
+def read_rope(model: llama.llama_model_p) -> dict[str, object]:
+    """Its scaling, as a config would have it."""
+    start = f"{metadata(model, 'general.architecture')}.rope.scaling"
+    original = metadata(model, f"{start}.original_context_length")
+    return {
+        "rope_type": metadata(model, f"{start}.type"),
+        "factor": float(metadata(model, f"{start}.factor") or 1),
+        "original_max_position_embeddings": int(original or 0),
+    }
+
+
 def read_sampling(model: llama.llama_model_p) -> dict[str, float]:
     """What the file's publisher recommends."""
     found = {name: metadata(model, f"general.sampling.{key}") for name, key in SAMPLING.items()}

@@ -7,10 +7,12 @@ from typing import Any
 import llama_cpp as llama
 
 from gateway import Capacity, StartupError
+from gateway_common.architecture import stretched_context
 from gateway_common.cache_memory import FEWEST_TOKENS, Room
 from gateway_common.fingerprints import stamps
 from gateway_common.sizing import check_context, plan_capacity
 from gateway_llama_cpp import windows
+from gateway_llama_cpp.architecture import read_rope
 from gateway_llama_cpp.layer_sizes import LARGEST_PART
 from gateway_llama_cpp.memory import CacheShape, room_for_tokens, sequences_that_fit
 from gateway_llama_cpp.model import LoadedModel
@@ -26,6 +28,8 @@ def open_context(
 ) -> tuple[Capacity, Any, Any]:
     """Returns the context and its batch too. A default that proves too large is halved."""
     trained = llama.llama_model_n_ctx_train(model.handle)
+    if wanted:
+        trained = stretched_context(read_rope(model.handle), trained)
     check_context(options, wanted, trained)
     sequences, rows = options.max_sequences, options.batch_tokens_on(gpu=model.is_on_gpu)
     if shape.sequence_bytes and "max_sequences" not in options.model_fields_set:
@@ -81,7 +85,7 @@ def _settings(
 ) -> llama.llama_context_params:
     settings = model.context_settings()
     settings.swa_full = not shape.has_ring  # Recurrent layers rule out the ways of `windows`.
-    settings.n_ctx = capacity.tokens
+    settings.n_ctx, settings.moe_cache_size = capacity.tokens, model.expert_cache_bytes
     if capacity.window and shape.has_ring:
         settings.n_ctx += capacity.sequences * capacity.window >= capacity.tokens  # Its reserve.
     settings.n_seq_max, settings.n_rs_seq = capacity.sequences, shape.undo_tokens

@@ -16,7 +16,7 @@ from gateway_llama_cpp.input_rows import as_entries, read_tables
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.native import metadata, take_errors
 from gateway_llama_cpp.options import Options
-from gateway_llama_cpp.vocabulary import read_separator, read_suffix
+from gateway_llama_cpp.vocabulary import read_affixes, read_separator
 
 POOLINGS = {
     "mean": llama.LLAMA_POOLING_TYPE_MEAN,
@@ -49,7 +49,7 @@ class LlamaEmbedder(Embedder):
         self, model: LoadedModel, settings: ModelSettings, options: Options, recipe: Recipe
     ) -> None:
         super().__init__(settings, options, recipe, llama.llama_model_n_ctx_train(model.handle))
-        self.tokenizer = replace(model.tokenizer, prompt_suffix=read_suffix(model.handle))
+        self.tokenizer = replace(model.tokenizer, prompt_suffix=read_affixes(model.handle)[1])
         self.tolerance = model.precision.tolerance
         if recipe.reranks and not (options.batch_tokens or model.is_on_gpu):
             self._batch_tokens = CPU_BATCH_TOKENS
@@ -65,8 +65,8 @@ class LlamaEmbedder(Embedder):
         size += -size % self._batch_texts  # llama.cpp asserts that they could share it evenly.
         wanted.n_ctx = wanted.n_batch = wanted.n_ubatch = size
         wanted.n_seq_max, wanted.embeddings = self._batch_texts, True
-        if recipe.pooling:
-            wanted.pooling_type = POOLINGS[recipe.pooling]
+        if recipe.poolings:
+            wanted.pooling_type = POOLINGS[recipe.poolings[0]]
         elif recipe.reranks:
             wanted.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
         self._context, self._batch = model.open_context(wanted)

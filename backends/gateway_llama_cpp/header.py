@@ -25,6 +25,8 @@ class Header:
     """It is empty for a file that is damaged. Loading that will say why."""
 
     architecture: str = ""
+    kind: str = "model"
+    """Or such as `adapter`, `mmproj` or `imatrix`."""
     numbers: dict[str, list[int]] = field(default_factory=dict)
     """The architecture's whole numbers, by their keys without its name. Most have one."""
     tensor_bytes: dict[str, int] = field(default_factory=dict)
@@ -46,6 +48,12 @@ class Header:
         return header
 
     @property
+    def is_a_model(self) -> bool:
+        """A file with only an MTP head lacks the first block."""
+        has_a_body = any(name.startswith(("blk.0.", "enc.blk.0.")) for name in self.tensor_bytes)
+        return self.kind == "model" and has_a_body and not self.architecture.endswith("assistant")
+
+    @property
     def has_mtp_head(self) -> bool:
         heads = sum(name.endswith(".nextn.eh_proj.weight") for name in self.tensor_bytes)
         return (
@@ -64,9 +72,13 @@ class Header:
         def text(what: str, index: int) -> str:
             return str(get(what, index, ctypes.c_char_p).decode(errors="replace"))
 
-        at = libggml.gguf_find_key(file, b"general.architecture")
-        if at >= 0 and get("kv_type", at) == STRING:
-            self.architecture = text("val_str", at)
+        def string(key: bytes) -> str:
+            at = libggml.gguf_find_key(file, key)
+            return text("val_str", at) if at >= 0 and get("kv_type", at) == STRING else ""
+
+        # Only the first part of a split file has these.
+        self.architecture = string(b"general.architecture") or self.architecture
+        self.kind = string(b"general.type") or self.kind
         for at in range(libggml.gguf_get_n_kv(file)):
             owner, _, key = text("key", at).partition(".")
             is_array = get("kv_type", at) == ARRAY

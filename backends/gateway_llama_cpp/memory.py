@@ -88,7 +88,8 @@ def room_for_tokens(model: LoadedModel, shape: CacheShape, sequences: int, rows:
     cost = CacheCost(cached and cached + rows * (6 + scores), sequences * shape.sequence_bytes)
     if not model.is_on_gpu:
         return room_on_host(cost)
-    on_gpu = room_on_gpu(cost.times(model.gpu_share), sum(devices.free_memory(devices.GPUS)))
+    free = max(sum(devices.free_memory(devices.GPUS)) - model.expert_cache_bytes, 0)
+    on_gpu = room_on_gpu(cost.times(model.gpu_share), free)
     host_share = 1 if _shares_memory() else 1 - model.gpu_share
     return min(on_gpu, room_on_host(cost.times(host_share))) if host_share else on_gpu
 

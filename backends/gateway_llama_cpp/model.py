@@ -11,8 +11,9 @@ from gateway import ModelSettings
 from gateway_common.cores import usable_cores
 from gateway_common.fingerprints import stamps
 from gateway_llama_cpp.accelerator.dispatch import find_accelerator
+from gateway_llama_cpp.companions import find_head, find_mmproj
 from gateway_llama_cpp.header import Header
-from gateway_llama_cpp.native import owned
+from gateway_llama_cpp.native import logger, owned, take_errors
 from gateway_llama_cpp.offloading import plan_offloading
 from gateway_llama_cpp.options import CacheType, Options
 from gateway_llama_cpp.precision import Precision
@@ -24,6 +25,8 @@ Position = llama.llama_pos * 4
 
 # ggml's numbers for them.
 CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2}
+# A guess. libmtmd's own estimate is only in its C++ interface.
+ENCODER_BUFFER_BYTES = 2**29
 
 
 class LoadedModel:
@@ -34,7 +37,11 @@ class LoadedModel:
         self.threads = options.threads or usable_cores()
         self._options = options
         header = Header.of(path)
-        self._offloading = plan_offloading(header, own.context_length, options)
+        self.mmproj = find_mmproj(own, path, options.mmproj)
+        head = find_head(path, header) if options.mtp else None
+        others = sum(it.stat().st_size for it in {self.mmproj, head} - {path} if it)
+        others += ENCODER_BUFFER_BYTES if self.mmproj else 0
+        self._offloading = plan_offloading(header, own.context_length, options, others)
         layers = self._offloading.layers
         self.is_on_gpu = layers != 0 and llama.llama_supports_gpu_offload()
         self._accelerator = None
@@ -46,11 +53,13 @@ class LoadedModel:
             settings = llama.llama_model_default_params()
             settings.use_extra_bufts = not self._accelerator or self._accelerator.repacks
             self._overrides = self._offloading.apply(settings)
-            settings.load_mtp = self.has_head = options.mtp and header.has_mtp_head
+            settings.load_mtp = head == path
             loaded = llama.llama_model_load_from_file(bytes(path), settings)
             self.handle: llama.llama_model_p = stack.enter_context(
                 owned(loaded, llama.llama_model_free, f"llama.cpp cannot read {path}")
             )
+            self.head = self.handle if head == path else head and self._load_head(head, stack)
+            """The model that has the MTP head."""
             encoder = NativeEncoder(vocab_of(self.handle))
             stack.callback(encoder.close)
             self.tokenizer = read_tokenizer(self.handle, encoder)
@@ -62,6 +71,29 @@ class LoadedModel:
         usual: CacheType = "f32" if file_type == llama.LLAMA_FTYPE_ALL_F32 else "f16"
         kernels = self._accelerator.version if self._accelerator else None
         self.precision = Precision(file_type, options.kv_cache_type or usual, kernels)
+
+    def _load_head(self, path: Path, stack: ExitStack) -> llama.llama_model_p | None:
+        settings = llama.llama_model_default_params()
+        settings.load_mtp, settings.n_gpu_layers = True, -1 if self.is_on_gpu else 0
+        settings.use_extra_bufts = not self._accelerator or self._accelerator.repacks
+        head: llama.llama_model_p | None = llama.llama_model_load_from_file(bytes(path), settings)
+        if head:
+            stack.callback(llama.llama_model_free, head)
+            sizes = {llama.llama_vocab_n_tokens(vocab_of(each)) for each in (head, self.handle)}
+            if len(sizes) == 1:
+                return head
+        logger.warning(
+            "The model drafts without %s, which does not fit it: %s", path, take_errors()
+        )
+        return None
+
+    @property
+    def has_head(self) -> bool:
+        return self.head is not None
+
+    @property
+    def expert_cache_bytes(self) -> int:
+        return self._options.expert_cache_bytes if self._offloading.host_experts else 0
 
     @property
     def footprint(self) -> dict[str, float]:
@@ -99,7 +131,9 @@ class LoadedModel:
         """A context, and a batch for it."""
         failure = f"llama.cpp cannot make a cache of {settings.n_ctx} tokens"
         self.accelerate(settings)
-        context = llama.llama_init_from_model(self.handle, settings)
+        is_for_head = settings.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
+        model = self.head if is_for_head and self.head else self.handle
+        context = llama.llama_init_from_model(model, settings)
         with owned(context, llama.llama_free, failure):
             batch = llama.llama_batch_ext_init(context)
             with owned(batch, llama.llama_batch_ext_free, "llama.cpp cannot make a batch"):

@@ -14,6 +14,7 @@ class Options(Sizes):
     quantization: Quantization | None = None
     gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | Literal["auto"] = "auto"
     tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    expert_cache_bytes: int = Field(0, ge=0, lt=2**60)
     kv_cache_type: CacheType | None = None
     flash_attention: bool | None = None
     cpu_kernels: bool = True

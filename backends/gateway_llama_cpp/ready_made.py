@@ -1,6 +1,7 @@
 """Finds the GGUF file that a source means: by its name, by a tag such as Q4_K_M, or by neither."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from gateway import ModelSettings, SettingError, StartupError
@@ -11,25 +12,31 @@ PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 USUAL_TAG = "Q4_K_M"  # As for llama.cpp and Ollama.
 MMPROJ = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
 NOT_IN_A_STEM = re.compile(
-    r"mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
+    r"^mtp-|mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
 )
+HEAD = re.compile(r"^mtp-.*\.gguf$", re.IGNORECASE)
 ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
-COMPANIONS = re.compile(r"mmproj|imatrix", re.IGNORECASE)
+COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
 
 
-def find_ready_made(settings: ModelSettings) -> Path:
+def find_ready_made(
+    settings: ModelSettings, is_a_model: Callable[[Path], bool], *, mtp: bool
+) -> Path:
     """The file, or the first part of a split one. llama.cpp finds the others beside it."""
     local = local_path(settings)
     repository, colon, wanted = settings.source.partition(":")
     if local.is_dir():
-        local /= _choose(files_in(local), None, settings.source)
+        # What a file says of itself comes before its name.
+        ggufs = {parts_of(it)[0] for it in files_in(local) if it.lower().endswith(".gguf")}
+        models = sorted(name for name in ggufs if is_a_model(local / name))
+        local /= _choose(models or _models_among([*ggufs]), None, settings.source)
     if local.exists() or (not colon and local.suffix.lower() == ".gguf"):
         parts = [local.with_name(part) for part in parts_of(local.name)]
     else:
         is_file = wanted.lower().endswith(".gguf")
         name = wanted if is_file else _choose_on_the_hub(repository, wanted, settings.revision)
         if not hub.is_cached(repository, name, settings.revision):
-            _fetch_mmproj(repository, name, settings.revision)
+            _fetch_companions(repository, name, settings.revision, [MMPROJ, *[HEAD] * mtp])
         parts = [hub.fetch_file(repository, part, settings.revision) for part in parts_of(name)]
     for part in parts:
         if not part.is_file():
@@ -44,7 +51,7 @@ def parts_of(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)]
 
 
-def choose_mmproj(model: str, names: list[str]) -> str | None:
+def choose_companion(model: str, names: list[str], kind: re.Pattern[str] = MMPROJ) -> str | None:
     """One that has the model's name, or any part of it where the files are all of one model."""
 
     def stem(name: str) -> str:
@@ -55,21 +62,24 @@ def choose_mmproj(model: str, names: list[str]) -> str | None:
     found = [
         name
         for name in names
-        if MMPROJ.search(Path(name).name) and (stem(name) in own if is_alone else stem(name) == own)
+        if kind.search(Path(name).name) and (stem(name) in own if is_alone else stem(name) == own)
     ]
-    if exact := [it for it in found if it == f"mmproj-{model}"]:
+    if exact := [it for it in found if it in (f"mmproj-{model}", f"mtp-{model}")]:
         return exact[0]
     return next(iter(_tagged(found, "F16") or sorted(found)), None)
 
 
-def _fetch_mmproj(repository: str, model: str, revision: str | None) -> None:
+def _fetch_companions(
+    repository: str, model: str, revision: str | None, kinds: list[re.Pattern[str]]
+) -> None:
     """Before the model, so that a cached model needs no further look at the hub."""
     try:
         names = hub.list_files(repository, revision)
     except StartupError:  # Fetching the model will say why.
         return
-    if model in names and (found := choose_mmproj(model, names)):
-        hub.fetch_file(repository, found, revision)
+    for kind in kinds if model in names else ():
+        if found := choose_companion(model, names, kind):
+            hub.fetch_file(repository, found, revision)
 
 
 def _choose_on_the_hub(repository: str, tag: str, revision: str | None) -> str:
@@ -81,11 +91,10 @@ def _choose_on_the_hub(repository: str, tag: str, revision: str | None) -> str:
     except StartupError:
         if not (names := _models_among(cached)):
             raise
-    return _choose(names, tag, repository)
+    return _choose(_models_among(names), tag, repository)
 
 
-def _choose(names: list[str], tag: str | None, source: str) -> str:
-    models = _models_among(names)
+def _choose(models: list[str], tag: str | None, source: str) -> str:
     found = _tagged(models, tag or USUAL_TAG) or ([] if tag else models)
     if len(found) == 1:
         return found[0]

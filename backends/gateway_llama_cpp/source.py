@@ -6,7 +6,9 @@ from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
 from gateway_common.sources import checkpoint_folder, is_gguf, local_path
 from gateway_llama_cpp.convert import store
-from gateway_llama_cpp.convert.checkpoint import SMALL_FILES, VISION_FILES, WEIGHTS, Architecture
+from gateway_llama_cpp.convert.checkpoint import ADDED_TOKENS, SMALL_FILES, VISION_FILES, WEIGHTS
+from gateway_llama_cpp.convert.inventory import check_convertible
+from gateway_llama_cpp.header import Header
 from gateway_llama_cpp.model import LoadedModel
 from gateway_llama_cpp.options import Options
 from gateway_llama_cpp.ready_made import find_ready_made
@@ -28,11 +30,10 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
     if is_gguf(settings):
         if options.quantization:
             raise SettingError(("options", "quantization"), "a GGUF file is used as it is.")
-        return find_ready_made(settings)
+        return find_ready_made(settings, lambda path: Header.of(path).is_a_model, mtp=options.mtp)
 
-    # The config comes first, so that a model that cannot be converted is not downloaded.
     folder = checkpoint_folder(settings)
-    architecture = Architecture.read(folder)
+    architecture = check_convertible(settings, options.pooling)
     quantization = options.quantization or store.default_quantization(architecture)
     small = (*SMALL_FILES, *(VISION_FILES if architecture.has_vision else ()))
     # The first release wrote cross-encoders in a form that does not load, under the plain name.
@@ -49,9 +50,14 @@ def find_gguf(settings: ModelSettings, options: Options) -> Path:
         files = sorted(file for pattern in (*small, WEIGHTS) for file in folder.glob(pattern))
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         path = store.path_for(name, (str(folder), stamps), quantization)
-    elif not (path := snapshot_path()).exists():
+    else:
+        path = snapshot_path()
+    store.discard_if_wrong(folder, architecture, path)
+    if not (local.is_dir() or path.exists()):
         # The weights come last, so that a snapshot which has them lacks nothing else.
-        for patterns in () if store.can_requantize(path, architecture) else (small, [WEIGHTS]):
+        wanted = [*small, ADDED_TOKENS], [WEIGHTS]
+        for patterns in () if store.can_requantize(path, architecture) else wanted:
             hub.fetch_files(source, patterns, commit=folder.name)
         path = snapshot_path()
+        store.discard_if_wrong(folder, architecture, path)
     return store.convert_once(folder, architecture, quantization, path)

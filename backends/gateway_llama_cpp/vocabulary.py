@@ -12,12 +12,22 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gateway import Tokenizer
+from gateway_common.affixes import affixes_of
 from gateway_common.encoder_pool import LONG_TEXT, EncoderPool
 from gateway_common.templates import joined
 from gateway_llama_cpp import keys
 from gateway_llama_cpp.native import metadata
 
 CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+# The older name of a key comes first.
+INFILL_KEYS = {
+    "prefix": ("prefix", "fim_pre"),
+    "suffix": ("suffix", "fim_suf"),
+    "middle": ("middle", "fim_mid"),
+    "repository": ("fim_rep",),
+    "file": ("fim_sep",),
+    "padding": ("fim_pad",),
+}
 
 
 class NativeEncoder:
@@ -57,6 +67,10 @@ class EmbeddedEncoder:
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 
+    def affixes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        encode = self._tokenizer.encode
+        return affixes_of(*(encode("a", add_special_tokens=adds).ids for adds in (False, True)))
+
 
 def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokenizer:
     vocab = vocab_of(model)
@@ -81,25 +95,46 @@ def read_tokenizer(model: llama.llama_model_p, native: NativeEncoder) -> Tokeniz
         variables = {name: pieces[token].decode() for name, token in named.items() if token >= 0}
     definition = metadata(model, keys.TOKENIZER_JSON)
     embedded = partial(EmbeddedEncoder, definition or "")
+    first = embedded() if definition else None
     return Tokenizer(
-        encode=EncoderPool(embedded(), embedded) if definition else native,
+        encode=EncoderPool(first, embedded) if first else native,
         pieces=pieces,
         end_tokens=frozenset(end_tokens),
         control_tokens=having(CONTROL),
         added_tokens=having(llama.LLAMA_TOKEN_ATTR_USER_DEFINED),
-        prompt_prefix=(bos,) if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else (),
+        prompt_prefix=read_affixes(model, first)[0],
         chat_template=joined(
             *(metadata(model, f"tokenizer.chat_template{end}") for end in ("", ".tool_use"))
         ),
         template_variables=variables,
+        infill_tokens=_infill_tokens(model),
     )
 
 
-def read_suffix(model: llama.llama_model_p) -> tuple[int, ...]:
+def read_affixes(
+    model: llama.llama_model_p, embedded: EmbeddedEncoder | None = None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tokens that go before a text, and after one that is embedded."""
+    if definition := metadata(model, keys.TOKENIZER_JSON):
+        return (embedded or EmbeddedEncoder(definition)).affixes()
     vocab = vocab_of(model)
+    bos = llama.llama_vocab_bos(vocab)
+    prefix = (bos,) if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else ()
     if llama.llama_vocab_get_add_sep(vocab):
-        return (llama.llama_vocab_sep(vocab),)
-    return (llama.llama_vocab_eos(vocab),) if llama.llama_vocab_get_add_eos(vocab) else ()
+        return prefix, (llama.llama_vocab_sep(vocab),)
+    return prefix, (llama.llama_vocab_eos(vocab),) if llama.llama_vocab_get_add_eos(vocab) else ()
+
+
+def _infill_tokens(model: llama.llama_model_p) -> dict[str, int]:
+    """Only those that the file names. llama.cpp would guess the others by their spelling."""
+    found = {
+        role: metadata(model, f"tokenizer.ggml.{key}_token_id")
+        for role, names in INFILL_KEYS.items()
+        for key in names
+        if metadata(model, f"tokenizer.ggml.{key}_token_id")
+    }
+    size = llama.llama_vocab_n_tokens(vocab_of(model))
+    return {role: int(id) for role, id in found.items() if id and 0 <= int(id) < size}
 
 
 def read_separator(model: llama.llama_model_p) -> tuple[int, ...]:

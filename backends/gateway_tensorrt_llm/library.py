@@ -32,7 +32,9 @@ class Library:
             own["cuda_graph_config"] = None  # In 1.2, a replayed graph applies no adapter.
         elif arguments.get("max_beam_width", 1) == 1:
             # Graphs are recorded for some batch sizes only. Padding lets the others use them.
-            own["cuda_graph_config"] = CudaGraphConfig(enable_padding=True)
+            own["cuda_graph_config"] = CudaGraphConfig(
+                enable_padding=True, max_batch_size=arguments["max_batch_size"]
+            )
         try:
             with _STARTING, _variable(SINGLE_PROCESS) if in_process else nullcontext():
                 self._llm = LLM(model=source, **{**arguments, **own})

@@ -1,6 +1,7 @@
 """LoRA adapters and control vectors, as hooks on the layers of the one model that they share."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from gateway import ModelSettings, StartupError
 from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 from gateway_common.control_vectors import SCALED, read_gguf_adapter
+
+BASE_ERROR = 0.02  # Either copy may have been rounded to 8 bits.
 
 
 class Adapters:
@@ -29,6 +32,7 @@ class Adapters:
                 self.sources.append(folder := peft_folder(source))
                 for layer, lora in read_peft(folder, settings).items():
                     _require_fit(layer, modules.get(layer), lora)
+                    lora.require_base(partial(_rows_of, modules[layer]), BASE_ERROR)
                     tensor = partial(torch.tensor, dtype=model.dtype, device=model.device)
                     by_layer[layer][name] = tensor(lora.down), tensor(lora.up)
         for layer, weights in by_layer.items():
@@ -62,6 +66,10 @@ class Adapters:
         down, up = own
         result: Tensor = output + inputs[0] @ down.T @ up.T
         return result
+
+
+def _rows_of(module: Any, some: Sequence[int]) -> Any:
+    return module.weight[list(some)].float().cpu().numpy()
 
 
 def _require_fit(layer: str, module: Any, lora: Lora) -> None:

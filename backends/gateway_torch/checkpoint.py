@@ -18,8 +18,10 @@ from gateway_common.sources import (
     checkpoint_folder,
     local_path,
 )
+from gateway_torch.hub_kernels import OWN_ATTENTION
 from gateway_torch.options import Options
 from gateway_torch.quantization import quantize
+from gateway_torch.threads import use_device
 
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
@@ -57,6 +59,12 @@ class Checkpoint:
             dtype = "auto"
         elif dtype == "auto" and self.device.type == "cpu":
             dtype = "float32"
+        if not self.options.trust_remote_code and config._attn_implementation not in OWN_ATTENTION:
+            config._attn_implementation = None
+        packing = getattr(config, "quantization_config", None) or {}
+        if self.device.type != "cpu" and packing.get("quant_method") == "compressed-tensors":
+            packing["use_optimized_inference"] = True  # FP8 then stays FP8, where the GPU can.
+        use_device(self.device)
         # Straight onto a GPU: the host may lack the room, and transformers picks kernels by it.
         place = {} if self.device.type == "cpu" else {"device_map": {"": self.device}}
         model, report = self.fetch(

@@ -15,6 +15,7 @@ from gateway_common.recipe import Recipe
 from gateway_torch.options import Options
 from gateway_torch.quantization import precision_of
 from gateway_torch.runner import TOLERANCES
+from gateway_torch.threads import prepare_thread
 
 
 class TorchEmbedder(Embedder):
@@ -32,14 +33,16 @@ class TorchEmbedder(Embedder):
         self.tolerance = TOLERANCES[precision_of(model)]
         self._model = model
         self._device = model.device
-        self._pooling = recipe.pooling
+        self._unpooled = 0
+        if not recipe.pools_prompt:
+            ids = self._read("")
+            self._unpooled = len(ids) - (ids[-1] in tokenizer.control_tokens)
         self._threads = options.threads or usable_cores()
         self.check_weights()
 
     @torch.inference_mode()
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
+        prepare_thread(self._threads, self._device)
         padding, longest = getattr(self._model.config, "pad_token_id", None) or 0, len(batch[0])
         padded = [[*ids, *[padding] * (longest - len(ids))] for ids in batch]
         lengths = torch.tensor(list(map(len, batch)), device=self._device)
@@ -48,10 +51,8 @@ class TorchEmbedder(Embedder):
         if self.reranks:
             return self._score(batch, ids, mask)
         states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
-        if self._pooling == "mean":
-            pooled = (states * mask[..., None]).sum(1) / lengths[:, None]
-        else:
-            pooled = states[range(len(batch)), 0 if self._pooling == "cls" else lengths - 1]
+        mask[:, : min(self._unpooled, longest - 1)] = False
+        pooled = torch.cat([_pool(name, states, mask) for name in self._recipe.poolings], 1)
         rows: NDArray[np.float32] = pooled.cpu().numpy()
         return rows
 
@@ -69,3 +70,16 @@ class TorchEmbedder(Embedder):
         self._model = None
         if self._device.type != "cpu":
             torch.get_device_module(self._device).empty_cache()
+
+
+def _pool(name: str, states: Tensor, mask: Tensor) -> Tensor:
+    places = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    if name in ("cls", "last"):
+        chosen = (mask * places if name == "last" else mask.int()).argmax(1)
+        return states[range(len(states)), chosen]
+    if name == "max":
+        return states.masked_fill(~mask[..., None], torch.finfo(states.dtype).min).amax(1)
+    weights = (mask * places if name == "weightedmean" else mask).float()
+    total = weights.sum(1, keepdim=True).clamp(min=1e-9)
+    divisor = total.sqrt() if name == "mean_sqrt_len_tokens" else total
+    return (states * weights[..., None]).sum(1) / divisor

@@ -57,7 +57,17 @@ def capture(steps: Sequence[Step], device: torch.device) -> Iterator[Step]:
         with torch.cuda.stream(stream), recording:  # A capture that fails keeps its stream.
             output = step()
         # Within a capture, transformers may choose a far slower way to run a mixture of experts.
-        yield min(_replayer(graph, output), step, key=_seconds)
+        replay = _replayer(graph, output)
+        yield replay if _seconds(replay) <= _seconds(step) else _keeping(replay, step)
+
+
+def _keeping(unused: Step, step: Step) -> Step:
+    """A pool whose only graph has been freed while its output lives fails the next capture."""
+
+    def run(_: Step = unused) -> Tensor:
+        return step()
+
+    return run
 
 
 def _seconds(step: Step) -> float:

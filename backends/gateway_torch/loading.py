@@ -15,11 +15,12 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
     AutoProcessor,
 )
 
 from gateway import ModelSettings, SettingError, StartupError
-from gateway_common.architecture import read_architecture, rope_of
+from gateway_common.architecture import read_architecture, rope_of, stretched_context
 from gateway_common.cache_memory import USUAL_TOKENS, reserved_bytes
 from gateway_common.cores import usable_cores
 from gateway_common.fingerprints import stamps
@@ -33,6 +34,7 @@ from gateway_kernels.jit import version
 from gateway_torch.adapters import Adapters
 from gateway_torch.checkpoint import Checkpoint, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
+from gateway_torch.hub_kernels import hub_kernels
 from gateway_torch.options import Options
 from gateway_torch.paths import Paths
 from gateway_torch.products import speed_up_products
@@ -50,9 +52,10 @@ CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions"
 def load_model(settings: ModelSettings, options: Options) -> Loaded:
     checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:
-        if recipe := find_recipe(settings, options.pooling):
-            return on_a_temporary_thread(partial(_load_embedder, checkpoint, recipe))
-        return on_a_temporary_thread(partial(_load_runner, checkpoint))
+        with hub_kernels(are_trusted=options.trust_remote_code):
+            if recipe := find_recipe(settings, options.pooling):
+                return on_a_temporary_thread(partial(_load_embedder, checkpoint, recipe))
+            return on_a_temporary_thread(partial(_load_runner, checkpoint))
     except StartupError:
         raise
     except Exception as error:  # transformers has no exception classes of its own for these.
@@ -66,16 +69,17 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
 
 def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
     config, source = checkpoint.fetch(AutoConfig), checkpoint.tokenizer()
-    model = checkpoint.model(
-        AutoModelForSequenceClassification if recipe.reranks else AutoModel, config
-    )
+    kind: Any = AutoModelForSequenceClassification if recipe.reranks else AutoModel
+    if not recipe.reranks and config.model_type in ("t5", "mt5", "umt5"):
+        kind = AutoModelForTextEncoding
+    model = checkpoint.model(kind, config)
     trained = _settle_context(config, checkpoint.settings.context_length) or USUAL_TOKENS
     # RoBERTa and its kin count positions from after the padding's id.
     if (padding := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
         trained -= padding + 1
     tokenizer = read_tokenizer(source, model.get_input_embeddings().num_embeddings, config)
     tokenizer = replace(tokenizer, prompt_suffix=affixes(source)[1])
-    role = "as a reranker" if recipe.reranks else f"with {recipe.pooling} pooling"
+    role = "as a reranker" if recipe.reranks else f"with {' and '.join(recipe.poolings)} pooling"
     logger.info("%s on %s, %s", type(model).__name__, model.device, role)
     embedder = TorchEmbedder(
         model, tokenizer, checkpoint.settings, checkpoint.options, recipe, trained
@@ -102,12 +106,13 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
         AutoModelForImageTextToText if has_vision else AutoModelForCausalLM, config
     )
     threads = options.threads or usable_cores()
-    if not on_gpu and not checkpoint.settings.deterministic:  # A timing must not change a reply.
-        speed_up_products(model, threads)
     # The logits may be padded beyond the tokens, and no key of the config gives their width surely.
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     logits = model(input_ids=ids, use_cache=False, return_dict=True)["logits"]
     require_numbers(logits.detach().float().cpu().numpy())
+    # After a pass, since compressed weights are unpacked in the first.
+    if not on_gpu and not checkpoint.settings.deterministic:  # A timing must not change a reply.
+        speed_up_products(model, threads)
     width = logits.shape[-1]
     tokenizer = read_tokenizer(source, width, getattr(model, "generation_config", model.config))
     vision, lora = None, Adapters(model, checkpoint.settings)
@@ -171,7 +176,7 @@ def _settle_context(config: Any, wanted: int | None) -> int | None:
     trained: int | None = next((limit for limit in limits if limit and limit > 0), None)
     rope = rope_of(config)
     if rope.get("rope_type", rope.get("type")) != "longrope":
-        return trained
+        return stretched_context(rope, trained) if wanted and trained else trained
     # transformers swaps its factors when a batch grows long, which would spoil all that is cached.
     key = "original_max_position_embeddings"
     short: int = rope.get(key) or getattr(config, key)

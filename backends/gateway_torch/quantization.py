@@ -66,7 +66,8 @@ def quantized_bytes(model: Any) -> int:
 
 def precision_of(model: Any) -> torch.dtype:
     """The type that rounds about as much as the model's arithmetic does."""
-    return torch.bfloat16 if quantized_bytes(model) else model.dtype
+    is_quantized = quantized_bytes(model) or getattr(model, "is_quantized", False)
+    return torch.bfloat16 if is_quantized else model.dtype
 
 
 def run_on_torchs_threads(kernel: Kernel, *tensors: Tensor | None) -> None:

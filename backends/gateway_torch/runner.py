@@ -14,6 +14,7 @@ from gateway_common.device_logits import DeviceLogits, sample_draws, split_rows
 from gateway_common.passes import in_passes
 from gateway_torch.adapters import Adapters
 from gateway_torch.quantization import precision_of
+from gateway_torch.threads import prepare_thread
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.25, torch.bfloat16: 1.5}
 
@@ -34,9 +35,7 @@ class TorchRunner(Runner):
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        # Each thread has its own count, and each model its own thread.
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
+        prepare_thread(self._threads, self._device)
         return in_passes(feeds, lambda feed: feed.adapter, self._one_pass)
 
     def _one_pass(self, feeds: Sequence[Feed]) -> list[Logits]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gateway import SplitImage, Tile, Vision
 from gateway_torch.adapters import Adapters
+from gateway_torch.threads import prepare_thread
 
 TEXT_INPUTS = {"input_ids", "attention_mask"}
 TILED_INPUTS = {"pixel_values", "pixel_attention_mask"}
@@ -62,8 +63,7 @@ class TorchVision(Vision):
     @torch.inference_mode()
     def _encode(self, inputs: dict[str, Any], adapter: str | None) -> NDArray[np.float32]:
         self._lora.active = adapter
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
+        prepare_thread(self._threads, self._model.device)
         device, dtype = self._model.device, self._model.dtype
         moved = {
             k: it.to(device, dtype if it.is_floating_point() else None) for k, it in inputs.items()

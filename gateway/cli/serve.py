@@ -35,6 +35,9 @@ def add_parser(commands: Commands) -> ArgumentParser:
 
 
 def run(flags: Namespace) -> int:
+    # Until there is a server to reload, the signal would end the process.
+    hangups: list[int] = []
+    signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
     # FastAPI is slow to import, and `--help` has no use for it.
     from gateway.api.server import Server, bind
 
@@ -49,6 +52,8 @@ def run(flags: Namespace) -> int:
         server = Server(gateway, lambda: Sources(vars(flags)))
         cluster = on_ray(gateway, settings.ray) if settings.ray else nullcontext()
         signal.signal(signal.SIGHUP, server.handle_hangup)
+        if hangups:
+            server.handle_hangup(signal.SIGHUP, None)
         with bind(settings) as socket, cluster:
             server.serve_on(socket)
     return 0

@@ -61,7 +61,7 @@ def _conversions() -> Iterator[Stored]:
     """Each with its encoder for images, and with what a killed conversion left."""
     by_name = defaultdict[str, list[Path]](list)
     for file in cache_directory().glob("gguf-v*/*"):
-        if file.suffix in (".gguf", ".partial", ".unquantized"):
+        if file.suffix in (".gguf", ".checked", ".partial", ".unquantized"):
             by_name[file.stem.removeprefix("mmproj-")].append(file)
     for name, files in by_name.items():
         size = sum(each.stat().st_size for each in files)

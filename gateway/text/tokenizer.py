@@ -45,6 +45,8 @@ class Tokenizer:
     """`bos_token`, `eos_token` and the like."""
     prompt_suffix: tuple[int, ...] = ()
     """What goes after a text that is to be embedded, such as `[SEP]`."""
+    infill_tokens: Mapping[str, int] = field(default_factory=dict)
+    """Any that its file names: `prefix`, `suffix`, `middle`, `repository`, `file`, `padding`."""
 
     @cached_property
     def markers(self) -> Mapping[str, int]:

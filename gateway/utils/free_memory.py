@@ -38,13 +38,15 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int, int]]:
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / ("memory" if controllers else "") / ancestor
-            match _lines(folder / limit_file) + _lines(folder / use_file):
-                case [limit, used] if limit.isdigit():
+            # Past `memory.high`, a process is slowed to a crawl.
+            limits = _lines(folder / limit_file) + _lines(folder / "memory.high")
+            match sorted(int(each) for each in limits if each.isdigit()), _lines(folder / use_file):
+                case [limit, *_], [used]:
                     figures = _figures(folder / "memory.stat")
                     # Shared memory counts as cache, but only swap can take it.
                     shared = figures.get("total_shmem" if controllers else "shmem", 0)
-                    available = int(limit) - int(used) + figures.get(cache_key, 0) - shared
-                    yield int(limit), available, available - figures.get(mapped_key, 0)
+                    available = limit - int(used) + figures.get(cache_key, 0) - shared
+                    yield limit, available, available - figures.get(mapped_key, 0)
 
 
 def _figures(path: Path) -> dict[str, int]:

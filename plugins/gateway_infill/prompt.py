@@ -50,17 +50,21 @@ class Markers:
         def found(spellings: Sequence[str]) -> tuple[int, ...]:
             return tuple(ids[each] for each in spellings if each in ids)
 
-        if not (hole := next((found(each) for each in HOLES if len(found(each)) == 3), None)):
+        named = tokenizer.infill_tokens
+        own = tuple(named[role] for role in ("prefix", "suffix", "middle") if role in named)
+        if not (hole := next((each for each in (own, *map(found, HOLES)) if len(each) == 3), None)):
             return None
-        repository, file = (next(iter(found(each)), None) for each in (REPOSITORIES, FILES))
-        return cls(hole, repository, file, (*hole, *found([*REPOSITORIES, *FILES, *ENDS])))
+        repository = named.get("repository", next(iter(found(REPOSITORIES)), None))
+        file = named.get("file", next(iter(found(FILES)), None))
+        ends = *hole, *named.values(), *found([*REPOSITORIES, *FILES, *ENDS])
+        return cls(hole, repository, file, tuple(dict.fromkeys(ends)))
 
 
 def build_prompt(
     infill: Infill, markers: Markers, tokenizer: Tokenizer, context: int, reply: int
 ) -> tuple[tuple[int, ...], bool]:
     """In llama.cpp's order. Also says whether some files were left out, for room for the reply."""
-    own = {*markers.ends} - tokenizer.control_tokens
+    own = {*markers.ends} & tokenizer.added_tokens
 
     def encode(text: str) -> list[int]:
         # An encoder always matches an added token, so one that the text quotes goes in by halves.

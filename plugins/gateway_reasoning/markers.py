@@ -63,7 +63,7 @@ KNOWN = [
         " to=self<|message|>",
         "<|eom|><|start|>assistant",
         ("<|eom|><|start|>assistant",),
-        (" to=user<|message|>",),
+        (" to=user<|message|>", " to=commentary<|message|>"),
     ),
     Markers(  # Inkling
         "<|content_thinking|>",

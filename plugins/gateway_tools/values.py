@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gateway import RequestError
 from gateway_tools.formats import AFTER_STRINGS, GEMMA_QUOTE, LETTERS, Format
@@ -16,6 +16,12 @@ PAIR = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 JSON_STRING = rf'/"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{CODE}|{PAIR}))*"/'
 # With `\u`, a key could spell a listed one again, and so replace its value.
 JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
+# As json.dumps writes what is not ASCII. A listed key must have no second spelling.
+ASCII_KEY = JSON_KEY.replace(
+    ')*"/',
+    r"|\\u(00[89a-f][0-9a-f]|0[1-9a-f][0-9a-f]{2}|[1-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})"
+    r'|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})*"/',
+)
 ESCAPE = rf"\\([^xuU]|x[0-9a-fA-F]{{2}}|{CODE}|U000[1-9a-fA-F][0-9a-fA-F]{{4}})"
 PYTHON_STRING = "|".join(rf"{q}([^{q}\\]|{ESCAPE})*{q}" for q in "'\"")
 LOOSE_STRING = "|".join(
@@ -97,7 +103,7 @@ class Values:
         members = {key: member(keys[key], shape) for key, shape in option.properties.items()}
         other = None
         if option.others:
-            key = f"/{BARE_KEY.pattern}/" if is_bare else self._quoted_key()
+            key = f"/{BARE_KEY.pattern}/" if is_bare else self._quoted_key(keys)
             other = member(self._rules.terminal(but(key, list(keys.values()))), option.others)
         if not members and not other:
             return f"{opening} {closing}"
@@ -109,11 +115,13 @@ class Values:
     def _key(self, key: str, *, is_bare: bool) -> str:
         if is_bare and BARE_KEY.fullmatch(key):
             return quoted(key)
-        spellings = {quoted(key)} if self._format.is_json else {quoted(key), repr(key)}
+        spellings = {quoted(key), json.dumps(key) if self._format.is_json else repr(key)}
         return either(map(quoted, sorted(spellings)))
 
-    def _quoted_key(self) -> str:
-        return JSON_KEY if self._format.is_json else r"""/"[^"\\]*"|'[^'\\]*'/"""
+    def _quoted_key(self, listed: Iterable[str]) -> str:
+        if self._format.is_json:
+            return ASCII_KEY if all(map(str.isascii, listed)) else JSON_KEY
+        return r"""/"[^"\\]*"|'[^'\\]*'/"""
 
     def _array(self, option: Option) -> str:
         least, most = counts(option)

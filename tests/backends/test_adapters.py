@@ -207,3 +207,20 @@ def test_a_control_vector_is_added_to_its_layer_with_its_scale(backend, tmp_path
         config = {"models": {"m": model | {"adapters": {"a": str(source)}}}}
         with pytest.raises(StartupError, match=rf"adapters\.a: .*{words}"), running(config):
             pass
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_adapter_for_the_output_layer_comes_with_a_copy_of_it(toy, tmp_path, backend):
+    reference = Reference(toy())
+    reference.model = train(toy(), tmp_path, target_modules=["lm_head", "q_proj"])
+    with running({"models": {"m": settings(toy, backend, {"own": str(tmp_path)})}}) as client:
+        asked = {"model": "own", "prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
+        found = client.choice(**asked)["logprobs"]["token_logprobs"][1:]
+    ids = [*PROMPT.encode()]
+    assert found == pytest.approx(reference.logprobs(ids)[range(len(found)), ids[1:]], abs=0.01)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    tensors["base_model.model.lm_head.base_layer.weight"] *= 2
+    save_file(tensors, file)
+    config = {"models": {"m": settings(toy, backend, {"own": str(tmp_path)})}}
+    with pytest.raises(StartupError, match="copy of the output layer"), running(config):
+        pass

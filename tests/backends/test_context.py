@@ -1,5 +1,6 @@
 """The default context: the model's own, reduced only to fit the memory."""
 
+import json
 import logging
 from types import SimpleNamespace
 
@@ -71,6 +72,11 @@ def test_models_that_have_yet_to_load_keep_their_share(wide, monkeypatch, tmp_pa
             | {"pod/memory.stat": f"file {2 * GB}\nfile_mapped {GB // 2}\nshmem {GB}"},
         ),
         (
+            "0::/app",
+            {"app/memory.max": 9 * GB, "app/memory.high": 4 * GB, "app/memory.current": 3 * GB}
+            | {"app/memory.stat": f"file {GB}\nfile_mapped {GB // 2}"},
+        ),
+        (
             "4:memory:/app",
             {"memory/memory.limit_in_bytes": 4 * GB, "memory/memory.usage_in_bytes": 3 * GB}
             | {"memory/memory.stat": f"total_cache {GB}\ntotal_mapped_file {GB // 2}"},
@@ -104,3 +110,15 @@ def test_the_caches_of_several_models_fit_together_once_they_are_full(wide, monk
     with running({"models": models}, {"spy": plugin(gateway_model_lifespan=note)}):
         assert free / 2 < sum(tokens) * TOKEN_BYTES < free
         assert min(tokens) > 4096
+
+
+@pytest.mark.slow
+def test_a_compressed_checkpoint_is_planned_at_its_unpacked_size(wide, monkeypatch, tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(GB // 2)
+    other = {"source": str(tmp_path), "lazy": True}
+    plain = context_with(monkeypatch, 6 * GB, float32(wide, "torch"), other=other)
+    packing = {"config_groups": {"a": {"weights": {"num_bits": 4}}}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": packing}))
+    packed = context_with(monkeypatch, 6 * GB, float32(wide, "torch"), other=other)
+    assert (plain, packed) == (OWN, 16384)

@@ -9,6 +9,8 @@ TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     ("files", "expected"),
     [
         ({}, 8),
+        ({"sys/devices/cpu_core/cpus": "0-1,5\n"}, 3),
+        ({"sys/devices/cpu_core/cpus": "8-15\n"}, 8),
         ({TOPOLOGY.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}, 4),
         ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
         ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),

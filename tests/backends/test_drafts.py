@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -138,3 +139,17 @@ def test_torch_decodes_a_hybrids_sequences_in_one_call(toy, load):
         np.testing.assert_allclose(
             row.values, model(torch.tensor([ids])).logits[0, -1].detach(), atol=1e-3
         )
+
+
+def test_a_head_in_a_file_of_its_own_is_found_and_gives_the_same_rows(toy, load, tmp_path):
+    whole = as_gguf(toy("qwen3_5_text"), HEAD / 1000)
+    names = {tensor.name for tensor in gguf.GGUFReader(whole).tensors}
+    own = {name for name in names if name.startswith("blk.2.")}
+    copy_without(whole, tmp_path / "toy-Q8_0.gguf", own)
+    copy_without(whole, tmp_path / "mtp-toy-F16.gguf", {it for it in names if "blk" in it} - own)
+    (tmp_path / "._toy-Q8_0.gguf").write_bytes(b"Finder")
+    rows = []
+    for runner in (load(whole), load(tmp_path)):
+        runner.forward([Feed(0, 0, [*range(40, 50)], 1)])
+        rows.append(runner.predict([Feed(0, 10, [50], 1)])[0].values)
+    np.testing.assert_allclose(*rows, atol=1e-3)

@@ -14,9 +14,10 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from gateway import Image, Pipeline, RequestError
+from gateway import Image, Pipeline, RequestError, SplitImage, Tile
 from gateway.testing import check
-from gateway_llama_cpp.ready_made import choose_mmproj
+from gateway_llama_cpp.ready_made import choose_companion
+from gateway_llama_cpp.vision import shrunk_to_fit
 from tests.support.checkpoints import TINY
 from tests.support.pages import examples
 from tests.support.seeing import saved, showing
@@ -171,7 +172,7 @@ def test_a_pipeline_reads_a_file_with_a_ggufs_mmproj_beside_it_or_named(tiny, tm
     ],
 )
 def test_an_mmproj_is_taken_only_if_it_can_be_for_no_other_model(others, found):
-    assert choose_mmproj("eye-2B-Q4_K_M.gguf", ["eye-2B-Q4_K_M.gguf", *others]) == found
+    assert choose_companion("eye-2B-Q4_K_M.gguf", ["eye-2B-Q4_K_M.gguf", *others]) == found
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -189,3 +190,13 @@ def test_the_docs_read_a_picture_into_a_schema(backend, tmp_path, monkeypatch, c
     with running({"models": {"m": {"source": str(folder), "backend": backend}}}) as client:
         exec(examples("docs/images.md", "python")[0], {"client": client.sdk, "__name__": "example"})
     assert capsys.readouterr().out == "colour='red' shape='circle'\n"
+
+
+def test_an_image_whose_rows_attend_both_ways_is_shrunk_until_they_fit_a_pass():
+    def split(pixels):  # As Gemma 4 does.
+        rows = min(pixels.shape[0] // 48 * (pixels.shape[1] // 48), 1120)
+        return SplitImage([[1], Tile(rows, is_bidirectional=True)], None)
+
+    for size, least in ((480, 100), (1000, 200), (4000, 200)):
+        found = shrunk_to_fit(split, np.zeros((size, size, 3), np.uint8), 256)
+        assert least <= found.parts[1].length <= 256

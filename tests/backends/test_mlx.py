@@ -1,16 +1,20 @@
 """The MLX backend on the real library, which runs on Linux too, against transformers."""
 
+import json
 import platform
+import shutil
 
 import mlx.core as mx
 import pytest
 from mlx_lm import convert
 from mlx_lm import load as load_in_mlx
 from mlx_lm.generate import generate_step
+from safetensors.torch import load_file, save_file
 
 from gateway import ModelSettings, StartupError
 from gateway.testing import check
 from gateway_mlx import gateway_backend
+from tests.support.checkpoints import byte_tokenizer, edit_json, save_checkpoint
 from tests.support.reference import Reference, assert_reads_like
 from tests.support.schemas import record
 from tests.support.server import BACKENDS, float32, running, user
@@ -63,3 +67,30 @@ def test_a_quantised_checkpoint_gives_mlx_lms_text_and_is_chosen_on_a_mac(
 def test_an_architecture_that_it_lacks_is_named(toy, load):
     with pytest.raises(StartupError, match="mlx-lm cannot load it: Model type bloom"):
         load(toy("bloom"), backend="mlx")
+
+
+def test_an_architecture_that_only_mlx_lm_knows_loads(toy, load, tmp_path):
+    folder = shutil.copytree(toy(), tmp_path / "m")
+    # With these, MiniCPM's own scales are all 1.
+    scales = {"scale_emb": 1, "dim_model_base": 64, "scale_depth": 2**0.5}
+    edit_json(folder / "config.json", model_type="minicpm", **scales)
+    assert_reads_like(load(folder, backend="mlx"), Reference(toy()), takes_rows=False)
+
+
+def test_exaone_4_without_windows_loads(load, tmp_path):
+    plain = {"sliding_window": None, "sliding_window_pattern": None, "head_dim": 16}
+    plain["layer_types"] = ["full_attention"] * 2
+    folder = save_checkpoint(tmp_path, byte_tokenizer(), "exaone4", **plain)
+    assert_reads_like(load(folder, backend="mlx"), Reference(folder), takes_rows=False)
+
+
+def test_a_nested_text_config_keeps_its_rotary_scaling(load, tmp_path):
+    rope = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0}}
+    rope["sliding_attention"] = {"rope_type": "default", "rope_theta": 70.0}
+    flat = save_checkpoint(tmp_path / "a", byte_tokenizer(), "gemma3_text", rope_parameters=rope)
+    nested = shutil.copytree(flat, tmp_path / "b")
+    config = {"model_type": "gemma3", "text_config": json.loads((flat / "config.json").read_text())}
+    (nested / "config.json").write_text(json.dumps(config))
+    weights = load_file(flat / "model.safetensors")
+    save_file({f"language_model.{k}": v for k, v in weights.items()}, nested / "model.safetensors")
+    assert_reads_like(load(nested, backend="mlx"), Reference(flat), takes_rows=False)

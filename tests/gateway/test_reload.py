@@ -18,11 +18,21 @@ from gateway.core import Core
 from gateway.settings.sources import Sources
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, saying
 from tests.support.plugins import SLOW_BACKEND
-from tests.support.process import COMMAND, gateway_process
+from tests.support.process import COMMAND, gateway_process, serving_process
 from tests.support.server import Client, error_in, text_of, wait_until
 
 ADMIN = {"key": "boss", "admin": True}
 LONG = "ab" * 60
+HANGS_UP = """
+import os, signal
+from gateway import hookimpl
+
+os.kill(os.getpid(), signal.SIGHUP)
+
+@hookimpl
+def gateway_endpoints():
+    return []
+"""
 
 
 def model(source, **settings):
@@ -256,3 +266,12 @@ def test_a_reload_waits_for_the_load_that_an_earlier_one_began(start):
         wait_until(lambda: "broken" in client.loads)
         client.http.post("/admin/reload").raise_for_status()
         assert client.gateway.models[1].state != "loading"
+
+
+@pytest.mark.slow
+def test_a_hangup_before_the_server_is_up_does_not_end_it(tmp_path):
+    (plugin := tmp_path / "early.py").write_text(HANGS_UP)
+    plugins = SLOW_BACKEND | {"early": {"path": str(plugin)}}
+    config = {"models": {"m": {"source": "m", "backend": "slow"}}, "plugins": plugins}
+    with serving_process(config) as client:
+        wait_until(lambda: "Reloaded the configuration" in client.process.log.read_text())

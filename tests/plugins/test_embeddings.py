@@ -162,10 +162,10 @@ def minilm_folder(tmp_path):
 
 def test_a_step_that_would_be_left_out_stops_start_up(minilm_folder, load):
     (minilm_folder / "1_Pooling/config.json").write_text('{"pooling_mode": "max"}')
-    with pytest.raises(StartupError, match=r"options\.pooling: the model's own, max"):
+    with pytest.raises(StartupError, match="the pooling max"):
         load(minilm_folder)
-    (minilm_folder / "modules.json").write_text(json.dumps([{"type": "a.Dense", "path": "2"}]))
-    with pytest.raises(StartupError, match="module Dense"):
+    (minilm_folder / "modules.json").write_text(json.dumps([{"type": "a.LSTM", "path": "2"}]))
+    with pytest.raises(StartupError, match="module LSTM"):
         load(minilm_folder)
 
 

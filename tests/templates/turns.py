@@ -18,7 +18,8 @@ def own_turn(client, tokenizer, request, source, calls):
     with suppress(jinja2.TemplateError, TypeError, ValueError, RecursionError):
         turn = rendered(source, calls, request.get("tools"), THOUGHT, TEXT)
         for start in (ending, ending.rstrip()):
-            if turn.startswith(start):
+            # Some open the thinking for a new turn, and leave it out of a past one.
+            if turn.startswith(start) and ("<think>" not in start or "</think>" in turn):
                 return turn.removeprefix(start)
     return None
 

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from gateway import StartupError
-from gateway_llama_cpp.convert.checkpoint import Architecture
+from gateway_common.sources import read_json
+from gateway_llama_cpp.convert.checkpoint import ADDED_TOKENS, Architecture
 from gateway_llama_cpp.native import logger
 from gateway_llama_cpp.options import Quantization
 
@@ -17,6 +19,8 @@ FORMAT_VERSION = 1
 # Below this, a model is quick in any precision, and loses the most by rounding.
 SMALL_MODEL_PARAMETERS = 300_000_000
 Q8_0_BLOCK = 32
+# Raise it when the converter is corrected: each conversion is then compared with today's, once.
+CHECK_VERSION = 1
 
 
 def default_quantization(architecture: Architecture) -> Quantization:
@@ -39,6 +43,39 @@ def can_requantize(path: Path, architecture: Architecture) -> bool:
     half = _half_of(path)
     is_kept = all(map(Path.exists, _files_of(half, architecture)))
     return is_kept and path.stem.endswith(("-q8_0", "-q4")) and not discard_if_damaged(half)
+
+
+def discard_if_wrong(folder: Path, architecture: Architecture, path: Path) -> None:
+    """Earlier releases passed over parts of some checkpoints. Its conversion in f16 counts too."""
+    for each in (path, _half_of(path)):
+        if each.exists() and not _is_checked(folder, each):
+            from gateway_llama_cpp.convert.verification import difference
+
+            logger.info("Checking %s against its checkpoint, once", each.name)
+            # In a cache that cannot be written, it is checked at each start.
+            what = difference(each, folder, architecture)
+            if what:
+                logger.warning("%s has the wrong %s, and is converted again", each, what)
+                each.unlink(missing_ok=True)
+            else:
+                with suppress(OSError):
+                    _mark_checked(folder, each)
+        if each.exists():
+            return
+
+
+def _mark(folder: Path) -> str:
+    """The tokenizer reads one more file than a conversion's name accounts for."""
+    return repr((CHECK_VERSION, read_json(folder / ADDED_TOKENS, optional=True)))
+
+
+def _is_checked(folder: Path, path: Path) -> bool:
+    mark = path.with_suffix(".checked")
+    return mark.exists() and mark.read_bytes() == _mark(folder).encode()
+
+
+def _mark_checked(folder: Path, path: Path) -> None:
+    path.with_suffix(".checked").write_bytes(_mark(folder).encode())
 
 
 def mmproj_of(path: Path) -> Path:
@@ -105,6 +142,7 @@ def _convert(
         else:
             write_gguf(folder, architecture, unquantized, half=True)
             quantize(unquantized, partial, quantization)
+        _mark_checked(folder, path)
         _publish(partial, path)
     except StartupError:
         raise

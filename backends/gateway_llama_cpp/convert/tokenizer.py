@@ -8,11 +8,11 @@ from typing import Any
 import gguf
 import tokenizers
 
-from gateway_common.sources import CONFIG
+from gateway_common.sources import CONFIG, read_json
 from gateway_llama_cpp import keys
-from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError, read_json
+from gateway_llama_cpp.convert import loaded_tokenizer
+from gateway_llama_cpp.convert.checkpoint import Architecture, UnconvertibleError
 
-NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # The gateway encodes with the embedded tokenizer. These names serve llama.cpp's own tools.
 PRE_TOKENIZERS = {
@@ -25,50 +25,22 @@ PRE_TOKENIZERS = {
 
 
 def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Architecture) -> None:
-    size = architecture.vocabulary
-    config = {
-        **read_json(folder / "special_tokens_map.json", optional=True),
-        **read_json(folder / "tokenizer_config.json"),
-    }
-    definition = read_json(folder / "tokenizer.json")
-    kind = "WordPiece" if architecture.family == "bert" else "BPE"
-    if definition["model"].get("type", kind) != kind:
-        raise UnconvertibleError(f"a tokenizer that is not {kind}")
-    changes = _transformers_changes(definition, config) if architecture.family == "llama" else {}
-    as_loaded = {**definition, "truncation": None, "padding": None, **changes}
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(as_loaded))
-    if tokenizer.get_vocab_size() > size:
-        raise UnconvertibleError(f"{tokenizer.get_vocab_size()} tokens for {size} embeddings")
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        read_json(folder / name, optional=True)  # transformers would not say which is damaged.
+    loaded = loaded_tokenizer.load(folder)
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(loaded["definition"]))
     writer.add_string(keys.TOKENIZER_JSON, tokenizer.to_str())
-    _write_vocabulary(writer, tokenizer, definition, size)
-    _write_special_tokens(writer, tokenizer, config, folder)
+    _write_vocabulary(writer, tokenizer, loaded["definition"], architecture.vocabulary)
+    _write_special_tokens(writer, tokenizer, loaded["named"], folder, architecture.vocabulary)
 
-    template = config.get("chat_template")
-    if architecture.has_vision:
-        template = read_json(folder / "chat_template.json", optional=True).get(
-            "chat_template", template
-        )
-    if (file := folder / "chat_template.jinja").exists():
-        template = file.read_text(encoding="utf-8")
+    template = loaded["chat_template"]
+    if architecture.has_vision and not (folder / "chat_template.jinja").exists():
+        processors = read_json(folder / "chat_template.json", optional=True)
+        template = processors.get("chat_template", template)
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
     if template:
         writer.add_chat_template(template)
-
-
-def _transformers_changes(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """For two classes, transformers 5 splits text by the class's rule, whatever the file says."""
-    kind, space = str(config.get("tokenizer_class")), config.get("add_prefix_space")
-    splitter: dict[str, Any] = {}
-    if kind.startswith("LlamaTokenizer") and definition["model"].get("byte_fallback"):
-        scheme = "never" if space is False else "always" if config.get("legacy") else "first"
-        splitter = {
-            "type": "Metaspace",
-            "replacement": "▁",
-            "prepend_scheme": scheme,
-            "split": False,
-        }
-    elif kind.startswith("GPT2Tokenizer"):
-        splitter = {"type": "ByteLevel", "add_prefix_space": bool(space), "trim_offsets": True}
-    return {"normalizer": None, "pre_tokenizer": splitter} if splitter else {}
 
 
 def _write_vocabulary(
@@ -112,18 +84,15 @@ def _write_vocabulary(
 
 
 def _write_special_tokens(
-    writer: gguf.GGUFWriter, tokenizer: Any, config: dict[str, Any], folder: Path
+    writer: gguf.GGUFWriter, tokenizer: Any, texts: dict[str, str], folder: Path, size: int
 ) -> None:
-    given = {name: config[name] for name in NAMED_TOKENS if config.get(name)}
-    texts = {
-        name: each if isinstance(each, str) else each["content"] for name, each in given.items()
-    }
     writer.add_string(keys.TEMPLATE_VARIABLES, json.dumps(texts))
-    bos, eos = (tokenizer.token_to_id(texts.get(name, "")) for name in ("bos_token", "eos_token"))
+    ids = (tokenizer.token_to_id(texts.get(name, "")) for name in ("bos_token", "eos_token"))
+    bos, eos = (id if id in range(size) else None for id in ids)
     if eos is not None:
         writer.add_eos_token_id(eos)
     around = tokenizer.encode("").ids
-    if isinstance(tokenizer.model, tokenizers.models.WordPiece):
+    if isinstance(tokenizer.model, tokenizers.models.WordPiece) and len(around) == 2:
         bos, separator = around
         writer.add_sep_token_id(separator)
     if bos is not None:
@@ -132,5 +101,7 @@ def _write_special_tokens(
 
     generation = read_json(folder / "generation_config.json", optional=True)
     ends = (generation or read_json(folder / CONFIG)).get("eos_token_id")
-    end_tokens = {eos, *(ends if isinstance(ends, list) else [ends])} - {None}
+    end_tokens = {
+        it for it in (eos, *(ends if isinstance(ends, list) else [ends])) if it in range(size)
+    }
     writer.add_string(keys.END_TOKENS, json.dumps(sorted(end_tokens)))

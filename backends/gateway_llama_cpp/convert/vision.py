@@ -7,14 +7,14 @@ from typing import Any
 
 import gguf
 
-from gateway_common.sources import CONFIG
+from gateway_common.sources import CONFIG, read_json
 from gateway_llama_cpp.convert.checkpoint import (
     PREPROCESSOR,
     Architecture,
     UnconvertibleError,
-    read_json,
 )
-from gateway_llama_cpp.convert.weights import VISION, Tensor, read_tensor, stored, write_tensors
+from gateway_llama_cpp.convert.inventory import VISION
+from gateway_llama_cpp.convert.weights import Tensor, read_tensor, stored, write_tensors
 
 # transformers' defaults, which a config leaves out.
 USUAL = {
@@ -61,4 +61,4 @@ def write_mmproj(folder: Path, architecture: Architecture, path: Path, *, half: 
 def _preprocessor(folder: Path) -> dict[str, Any]:
     """transformers 5 saves it within the processor's file."""
     within = read_json(folder / "processor_config.json", optional=True).get("image_processor")
-    return within or read_json(folder / PREPROCESSOR)
+    return dict(within or read_json(folder / PREPROCESSOR))

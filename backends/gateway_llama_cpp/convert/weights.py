@@ -2,9 +2,8 @@
 
 import ctypes
 import math
-import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,24 +14,32 @@ import llama_cpp as llama
 import ml_dtypes  # noqa: F401  (Teaches numpy the bfloat16 type.)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from tqdm import tqdm
 
-from gateway import SettingError, StartupError
+from gateway import StartupError
 from gateway_common.cores import usable_cores
 from gateway_common.recipe import read_recipe
-from gateway_common.sources import CONFIG
+from gateway_common.sources import CONFIG, read_json
 from gateway_llama_cpp.convert.checkpoint import (
     FAMILIES,
     Architecture,
     UnconvertibleError,
-    read_json,
+)
+from gateway_llama_cpp.convert.inventory import (
+    EMBEDDINGS,
+    HEAD,
+    POOLINGS,
+    UNUSED,
+    VISION,
+    check_tensors,
+    language_key,
+    shapes_in,
+    weight_files,
 )
 from gateway_llama_cpp.convert.tokenizer import write_tokenizer
 from gateway_llama_cpp.native import logger, take_errors
 
-UNUSED = re.compile(r"inv_freq$|position_ids$|^(bert\.)?pooler\.|^cls\.")
-VISION = re.compile(r"^model\.(vision_model|connector)\.")
 RANKING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # llama.cpp adds these to activations, which it can do only in float32.
 ADDED = ("position_embd.weight", "token_types.weight", "v.position_embd.weight")
@@ -46,15 +53,21 @@ class Tensor:
 
 
 def write_gguf(folder: Path, architecture: Architecture, path: Path, *, half: bool) -> None:
-    tensors = list(_tensors(folder, architecture))
-    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_kind(architecture)])) as writer:
-        _write_sizes(writer, architecture)
-        if architecture.family == "bert":
-            _write_encoder(writer, architecture, folder)
-        else:
-            _write_decoder(writer, architecture)
-        write_tokenizer(writer, folder, architecture)
+    tensors = list(tensors_of(folder, architecture))
+    with closing(describe(folder, architecture, path)) as writer:
         write_tensors(writer, tensors, half=half)
+
+
+def describe(folder: Path, architecture: Architecture, path: Path | None) -> gguf.GGUFWriter:
+    """A writer that has all the metadata, and has written nothing yet."""
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_kind(architecture)])
+    _write_sizes(writer, architecture)
+    if architecture.family == "bert":
+        _write_encoder(writer, architecture, folder)
+    else:
+        _write_decoder(writer, architecture)
+    write_tokenizer(writer, folder, architecture)
+    return writer
 
 
 def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor], *, half: bool) -> None:
@@ -107,9 +120,10 @@ def _write_encoder(writer: gguf.GGUFWriter, architecture: Architecture, folder: 
     writer.add_token_type_count(read_json(folder / CONFIG).get("type_vocab_size", 2))
     if architecture.reranks:
         return writer.add_pooling_type(gguf.PoolingType.RANK)
-    # For whoever is given only this file. With a pooling that we lack, they must name one.
-    with suppress(SettingError):
-        writer.add_pooling_type(gguf.PoolingType[str(read_recipe(folder).pooling).upper()])
+    # For whoever is given only this file. With a pooling that it cannot name, they must name one.
+    pooling, *others = read_recipe(folder).poolings
+    if pooling in POOLINGS and not others:
+        writer.add_pooling_type(gguf.PoolingType[pooling.upper()])
 
 
 def _write_decoder(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
@@ -124,16 +138,24 @@ def _write_decoder(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
         writer.add_rope_scaling_factor(architecture.rope["factor"])
 
 
-def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
+def tensors_of(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
     names = gguf.get_tensor_name_map(_kind(architecture), architecture.layers)
-    for file, key, shape in stored(folder):
-        layer, _, end = language_key(key).rpartition(".")
+    every = list(stored(folder))
+    check_tensors([key for _, key, _ in every], architecture, generates=False)
+    places = {language_key(key): (file, key) for file, key, _ in every}
+    # transformers ties the two only if they are equal.
+    is_tied = architecture.tied and HEAD in places
+    if is_tied:
+        is_tied = np.array_equal(read_tensor(*places[HEAD]), read_tensor(*places[EMBEDDINGS]))
+    for file, key, shape in every:
+        own = language_key(key)
+        layer, _, end = own.rpartition(".")
         if architecture.reranks and layer in RANKING_HEAD:
             name: str | None = f"{RANKING_HEAD[layer]}.{end}"
-        elif UNUSED.search(key) or VISION.search(key) or (layer == "lm_head" and architecture.tied):
+        elif UNUSED.search(own) or VISION.match(key) or (own == HEAD and is_tied):
             continue
         else:
-            name = names.get_name(language_key(key), try_suffixes=(".weight", ".bias"))
+            name = gguf_name(names, own)
         if name is None:
             raise UnconvertibleError(f"the tensor '{key}'")
         yield Tensor(name, shape, partial(_read, file, key, architecture))
@@ -142,33 +164,15 @@ def _tensors(folder: Path, architecture: Architecture) -> Iterator[Tensor]:
         yield Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
 
 
-def language_key(key: str) -> str:
-    """As a language model of today would name it, with no other model around it."""
-    key = key.removeprefix("bert.").replace(".text_model.", ".")
-    return key.replace(".gamma", ".weight").replace(".beta", ".bias")
+def gguf_name(names: gguf.TensorNameMap, key: str) -> str | None:
+    """Of a tensor or a layer, from its `language_key`."""
+    ends = ".weight", ".bias"
+    return names.get_name(f"model.{key}", ends) or names.get_name(key, ends)
 
 
 def stored(folder: Path) -> Iterator[tuple[Path, str, tuple[int, ...]]]:
     """The file, the key and the shape of each tensor."""
-    return ((file, *each) for file in _weight_files(folder) for each in _shapes(file).items())
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = read_json(folder / "model.safetensors.index.json", optional=True)
-    names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-    for name in names:
-        if not (folder / name).exists():
-            raise StartupError(f"{folder / name} is missing: the weights must be in safetensors.")
-    return [folder / name for name in names]
-
-
-def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    try:
-        with safe_open(file, "numpy") as weights:
-            keys = weights.keys()
-            return {key: tuple(weights.get_slice(key).get_shape()) for key in keys}
-    except SafetensorError as error:
-        raise StartupError(f"{file} is damaged: {error}") from error
+    return ((file, *each) for file in weight_files(folder) for each in shapes_in(file).items())
 
 
 def read_tensor(file: Path, key: str) -> NDArray[Any]:

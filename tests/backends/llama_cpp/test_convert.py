@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -14,8 +15,9 @@ from gateway import Feed, StartupError
 from gateway_common import hub
 from gateway_llama_cpp.convert import store, weights
 from gateway_llama_cpp.convert.checkpoint import Architecture
+from gateway_llama_cpp.keys import TOKENIZER_JSON
 from tests.support.checkpoints import edit_json, save_checkpoint
-from tests.support.gguf_files import convert
+from tests.support.gguf_files import convert, finish
 from tests.support.reference import Reference
 
 IDS = np.random.default_rng(0).integers(3, 300, 48).tolist()
@@ -141,8 +143,9 @@ def test_a_damaged_or_missing_file_is_named(copy, name):
     with pytest.raises(StartupError, match=name):
         convert(copy)
     (copy / name).unlink()
-    with pytest.raises(StartupError, match=f"{name} is missing"):
-        convert(copy)
+    if name != "tokenizer_config.json":  # transformers does without that.
+        with pytest.raises(StartupError, match=f"{name} is missing|no {name}"):
+            convert(copy)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +167,7 @@ def test_a_snapshot_that_gains_a_file_is_converted_again(tiny, tmp_path, monkeyp
     monkeypatch.setattr(hub, "fetch_file", lambda _, name, revision: snapshot / name)
     monkeypatch.setattr(hub, "list_files", lambda *_: ["model.safetensors"])
     monkeypatch.setattr(hub, "fetch_files", lambda *_, commit: None)
+    monkeypatch.setattr(hub, "is_cached", lambda *_: True)
     assert "tokenizer.chat_template" not in gguf.GGUFReader(convert("someone/tiny")).fields
     shutil.copy(tiny / "chat_template.jinja", snapshot)
     assert "tokenizer.chat_template" in gguf.GGUFReader(convert("someone/tiny")).fields
@@ -184,3 +188,43 @@ def test_a_kept_conversion_in_f16_gives_the_new_default_without_the_checkpoint(
     runner = load(folder)
     assert runner._model.path.name.endswith("-q8_0.gguf")
     assert np.median(error_against_transformers(runner, folder)) < 0.1
+
+
+def as_an_earlier_release_left(path, change):
+    """`change` has the reader's keys and tensors, by name."""
+    reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(path.with_suffix(".old"), "llama")
+    keys = {name: it.contents() for name, it in reader.fields.items() if "GGUF." not in name}
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    change(keys, tensors)
+    for name in keys.keys() - {"general.architecture"}:
+        writer.add_key_value(name, keys[name], *reader.fields[name].types)
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    finish(writer, path.with_suffix(".old")).replace(path)
+    path.with_suffix(".checked").unlink()
+    return path.stat().st_ino
+
+
+def without_a_marker(keys, tensors):
+    definition = json.loads(keys[TOKENIZER_JSON])
+    del definition["added_tokens"][-1]
+    keys[TOKENIZER_JSON] = json.dumps(definition)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_right"),
+    [
+        (lambda keys, _: keys.update({TOKENIZER_JSON: keys[TOKENIZER_JSON] + " "}), True),
+        (without_a_marker, False),
+        (lambda _, tensors: tensors.pop("output.weight"), False),
+        (lambda keys, _: keys.update({"llama.rope.freq_base": 5.0}), False),
+    ],
+    ids=["right", "tokenizer", "head", "rope"],
+)
+def test_an_earlier_conversion_is_made_again_only_if_it_is_wrong(copy, change, is_right):
+    right = (path := convert(copy)).read_bytes()
+    old = as_an_earlier_release_left(path, change)
+    with path.open():  # So that no new file gets its inode.
+        assert (convert(copy).stat().st_ino == old) == is_right
+    assert is_right or path.read_bytes() == right
+    assert path.with_suffix(".checked").exists()

@@ -48,7 +48,7 @@ def planner(monkeypatch, header):
     def plan(*rooms, **more):
         monkeypatch.setattr(devices, "free_memory", lambda _: [MARGIN_BYTES + it for it in rooms])
         found = plan_offloading(header, None, Options(**SIZES, **more))
-        return found.layers, found.host_experts
+        return found.layers, len(found.host_experts)
 
     return plan
 
@@ -81,3 +81,35 @@ def test_a_gpu_that_the_build_cannot_use_is_reported(monkeypatch, caplog):
     assert not caplog.text
     plan_offloading(Header(), None, Options())
     assert "CMAKE_ARGS=-DGGML_CUDA=on" in caplog.text
+
+
+def gpt_oss_120b():
+    sizes = {"token_embd.weight": 6 * 10**8, "output.weight": 6 * 10**8}
+    for block in range(36):
+        sizes |= {f"blk.{block}.attn_k.weight": 3 * 10**7, f"blk.{block}.ffn_up_exps.weight": 17e8}
+    numbers = {"attention.head_count": [64], "attention.head_count_kv": [8]}
+    return Header("gpt-oss", numbers=numbers | {"embedding_length": [4096]}, tensor_bytes=sizes)
+
+
+@pytest.mark.parametrize("cards", [[24], [24, 24], [24, 12, 8]])
+def test_each_gpu_is_filled_with_the_experts_of_its_own_layers(monkeypatch, cards):
+    def on_gpus(others=0, **options):
+        plan = plan_offloading(gpt_oss_120b(), None, Options(**options), others)
+        return (36 - len(plan.host_experts)) * 1.7
+
+    monkeypatch.setattr(devices, "free_memory", lambda _: [it * 10**9 for it in cards])
+    room = sum(cards) - len(cards) * MARGIN_BYTES / 1e9 - 1.7 - 1.2  # The rest, and its cache.
+    assert room - 1.7 * len(cards) < on_gpus() < room
+    assert on_gpus(others=4 * 10**9) <= on_gpus() - 3.4
+    assert on_gpus(expert_cache_bytes=10**10) < room - 10
+
+
+def test_gemma_4s_windows_have_their_own_width_and_its_last_layers_no_cache():
+    numbers = {"attention.head_count": [8], "attention.head_count_kv": [2]}
+    numbers |= {f"attention.{it}_length": [512] for it in ("key", "value")}
+    numbers |= {f"attention.{it}_length_swa": [256] for it in ("key", "value")}
+    numbers |= {"attention.sliding_window": [512], "attention.shared_kv_layers": [2]}
+    numbers["attention.sliding_window_pattern"] = [1, 0, 1, 0]
+    tensors = {f"blk.{block}.attn_k.weight": 1 for block in range(4)}
+    layers = layers_of(Header("gemma4", numbers=numbers, tensor_bytes=tensors), 8192, 1, 1, "f16")
+    assert [it.cache for it in layers] == [1024 * 2 * 512 * 2, 8192 * 2 * 1024 * 2, 0, 0, 0]

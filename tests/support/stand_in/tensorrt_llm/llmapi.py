@@ -21,6 +21,7 @@ class KvCacheConfig:
 @dataclass(kw_only=True, slots=True)
 class CudaGraphConfig:
     enable_padding: bool = False
+    max_batch_size: int = 0  # Which means 128.
 
 
 @dataclass(kw_only=True, slots=True)
