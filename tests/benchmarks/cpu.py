@@ -61,7 +61,7 @@ def streams(flags, url, number):
     speeds = {}
     for name, count in ("one short stream", 1), ("eight streams", 8):
         asked = list(CAPITALS.items())[:count]
-        texts = (f"Lesson {number}{count}. The capital of {it} is the city of" for it, _ in asked)
+        texts = (f"Fact {10 * number + count}: The capital city of {it} is" for it, _ in asked)
         began = time.perf_counter()
         answers = stream_all(url, [GREEDY | {"prompt": each} for each in texts])
         speeds[name] = sum(each.tokens for each in answers) / (time.perf_counter() - began)

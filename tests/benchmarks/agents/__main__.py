@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import os
 import shlex
 import statistics
 import tempfile
@@ -49,7 +50,8 @@ def serving(flags, name, gguf, tuning, ours=()):
     with ExitStack() as stack:
         if name == OURS:
             folder = f"prompt_cache.directory={flags.folder}/prompts-{flags.run}"
-            url = stack.enter_context(gateway_process(gguf, "--set", folder, *ours)).url
+            env = os.environ | {"XDG_STATE_HOME": flags.folder}  # It has the prompts' secret.
+            url = stack.enter_context(gateway_process(gguf, "--set", folder, *ours, env=env)).url
         else:
             options = ["-np", "1", *shlex.split(flags.tuning or tuning)] if name == TUNED else []
             url = start_llama_server(stack, flags.llama_server, gguf, options, tuned=False).url
