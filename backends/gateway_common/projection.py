@@ -39,8 +39,8 @@ def load_step(module: Module) -> Step:
 
 
 def _normalize(rows: Rows) -> Rows:
-    lengths: Rows = np.linalg.norm(rows, axis=1, keepdims=True)
-    return rows / np.maximum(lengths, np.float32(1e-12))
+    normalized: Rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
+    return normalized
 
 
 def _dense(folder: Path) -> Step:

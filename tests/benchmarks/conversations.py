@@ -1,6 +1,7 @@
 """Long conversations, beside llama-server: python -m tests.benchmarks.conversations"""
 
 import argparse
+import os
 import random
 import statistics
 import tempfile
@@ -44,7 +45,8 @@ class Servers:
         settings = [f"prompt_cache.directory={self._prompts}", *options]
         settings += [f"model.context_length={context}"] if context else []
         flags = (flag for setting in settings for flag in ("--set", setting))
-        with gateway_process(self._gguf, *flags) as process:
+        env = os.environ | {"XDG_STATE_HOME": str(self._prompts)}  # It has the prompts' secret.
+        with gateway_process(self._gguf, *flags, env=env) as process:
             yield Server(process.url, process.popen.pid)
 
     @contextmanager
