@@ -188,7 +188,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("kind", [PrefillAttention, DecodeAttention])
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("isa", {best_isa(), EVERY_ISA[0]}, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", dict.fromkeys([best_isa(), EVERY_ISA[0]]), ids=lambda isa: isa.name)
 def test_attention(kind, variant, isa):
     kernel = replace(kind(isa, 32, 32, 1, 0.3), **VARIANTS[variant])
     for seed, sizes in enumerate([(1, 1, 3), (2, 5, 64), (3, 1, 333), (1, 530, 601)]):
