@@ -131,9 +131,11 @@ def test_ids_and_logprobs_are_those_of_transformers(seed, tmp_path, sentencepiec
     ids = whole[: whole.index(bare[0]) + len(bare)]  # A prompt is continued, so nothing closes it.
     expected = reference.logprobs(ids)[range(len(ids) - 1), ids[1:]]
     causes = [NOT_CONVERTED[name] for name in names if name in NOT_CONVERTED]
-    extra_tensors = [cause for cause in causes if cause != "novel"]
+    # mlx-lm takes no extra tensor, and has no default for the norms.
+    for_mlx = [cause for cause in causes if cause != "novel"]
+    for_mlx += ["rms_norm_eps"] * ("the family's defaults" in names)
     for backend in ("auto", "llama_cpp", "torch", "mlx"):
-        if refusals := {"llama_cpp": causes, "mlx": extra_tensors}.get(backend):
+        if refusals := {"llama_cpp": causes, "mlx": for_mlx}.get(backend):
             require_refusal(float32(folder, backend), refusals)
             continue
         with serving(float32(folder, backend)) as client:

@@ -56,7 +56,7 @@ def send(page, prompt, **settings):
 
 def test_a_chat_by_keyboard_stays_text_and_shows_true_alternatives(serve, visit):
     # With no drafts, the runner is fed only what the page sent and the reply.
-    client = serve(ScriptedRunner(saying(MARKUP), delay=0.015), plugins={"speculation": False})
+    client = serve(ScriptedRunner(saying(MARKUP), delay=0.04), plugins={"speculation": False})
     page = visit(client)
     page.keyboard.type(AWKWARD + "\n")
     expect(page.locator(".speed")).to_contain_text("tokens/s")

@@ -9,7 +9,7 @@ NAMES = {
     "generate_async": "cache_salt inputs lora_request sampling_params streaming",
     "KvCacheConfig": """dtype enable_block_reuse free_gpu_memory_fraction host_cache_size
         max_tokens tokens_per_block""",
-    "CudaGraphConfig": "enable_padding",
+    "CudaGraphConfig": "enable_padding max_batch_size",
     "GuidedDecodingParams": "grammar json regex",
     "SamplingParams": """best_of detokenize early_stopping embedding_bias end_id frequency_penalty
         guided_decoding ignore_eos include_stop_str_in_output length_penalty logits_processor

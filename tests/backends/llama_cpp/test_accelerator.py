@@ -31,7 +31,8 @@ IDS = np.random.default_rng(0).integers(3, 250, 120).tolist()
 def wide(tmp_path_factory):
     @cache
     def make(model_type):
-        folder, own = tmp_path_factory.mktemp(model_type), {"query_pre_attn_scalar": 64}
+        folder = tmp_path_factory.mktemp(model_type)
+        own = {"query_pre_attn_scalar": 64} if model_type == "gemma2" else {}
         return save_checkpoint(folder, byte_tokenizer(), model_type, **WIDE, **own)
 
     return make

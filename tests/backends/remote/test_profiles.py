@@ -101,7 +101,8 @@ def test_reasoning_is_passed_on():
     message = {"role": "assistant", "content": "4", "reasoning_content": "2 and 2"}
     reply = {"choices": [{"message": message, "finish_reason": "stop"}]}
     with mock_upstream(answering(200, reply)) as mock, in_front_of(mock.url) as client:
-        assert client.choice(messages=user("Sum"))["message"] == message | {"refusal": None}
+        found = client.choice(messages=user("Sum"))["message"]
+    assert found == message | {"refusal": None, "annotations": []}
     assert mock.seen[0].path == "/v1/chat/completions"
 
 
