@@ -4,10 +4,10 @@ These names are the public API. Every module beneath is private.
 """
 
 from gateway.affinity import Affinity
-from gateway.api.body import Hint, RequestObject
+from gateway.api.body import Hint, RequestObject, read_object, read_tool
 from gateway.api.tensors import read_embeddings
-from gateway.backend import Backend, Capacity, Feed, Fit, Generator, Runner
-from gateway.context import omit
+from gateway.backend import Backend, Capabilities, Capacity, Feed, Fit, Generator, Runner
+from gateway.context import Caller, current_caller, omit
 from gateway.decoding.branch import Branch
 from gateway.decoding.choice import Choice
 from gateway.decoding.companions import AuxiliaryModel, Companion
@@ -19,9 +19,9 @@ from gateway.decoding.processors import LogitsProcessor, MaskProcessor
 from gateway.decoding.search import Decoding, Drafter, Search
 from gateway.decoding.top_logits import TopLogits
 from gateway.engine.companion_model import CompanionModel
-from gateway.engine.inline import InlineChoice
-from gateway.engine.model_thread import ModelThread
-from gateway.engine.stepper import Stepper
+from gateway.engine.stepping.inline import InlineChoice
+from gateway.engine.stepping.model_thread import ModelThread
+from gateway.engine.stepping.stepper import Stepper
 from gateway.errors import (
     ContextError,
     GatewayError,
@@ -31,8 +31,9 @@ from gateway.errors import (
     UnsupportedError,
 )
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
-from gateway.exchange import Endpoint, Exchange
-from gateway.generation import Chat, Embeddings, Generation, Markup, Sampling, Texts
+from gateway.exchange import Endpoint, Exchange, Upload
+from gateway.features import KnownField, ReplyFormat, Thinking, Tool, Toolset
+from gateway.generation import CacheScope, Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.history import pack_reasoning, plain_part, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
 from gateway.images import Image, SplitImage, Tile, Vision
@@ -43,14 +44,13 @@ from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
 from gateway.pipeline.pipeline import Pipeline
+from gateway.plugins.manager import PLUGIN_API_VERSION
 from gateway.schemas import follow_reference
 from gateway.server import Gateway, Outcome, Reply
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 from gateway.text.turns import PART_FIELDS
 from gateway.utils.concurrency import interleave
-
-PLUGIN_API_VERSION = 1
 
 __all__ = [
     "PART_FIELDS",
@@ -63,6 +63,9 @@ __all__ = [
     "Backend",
     "BatchDrafter",
     "Branch",
+    "CacheScope",
+    "Caller",
+    "Capabilities",
     "Capacity",
     "Chat",
     "Choice",
@@ -89,6 +92,7 @@ __all__ = [
     "Hint",
     "Image",
     "InlineChoice",
+    "KnownField",
     "Logits",
     "LogitsProcessor",
     "Markup",
@@ -105,6 +109,7 @@ __all__ = [
     "Pipeline",
     "Prompt",
     "Reply",
+    "ReplyFormat",
     "RequestError",
     "RequestObject",
     "Runner",
@@ -116,16 +121,21 @@ __all__ = [
     "StartupError",
     "Stepper",
     "Texts",
+    "Thinking",
     "Tile",
     "Token",
     "Tokenizer",
+    "Tool",
     "ToolCall",
+    "Toolset",
     "TopLogits",
     "Transform",
     "UnsupportedError",
+    "Upload",
     "Usage",
     "Vectors",
     "Vision",
+    "current_caller",
     "follow_reference",
     "hookimpl",
     "interleave",
@@ -134,6 +144,8 @@ __all__ = [
     "pack_reasoning",
     "plain_part",
     "read_embeddings",
+    "read_object",
+    "read_tool",
     "unpack_reasoning",
     "unread_note",
 ]

@@ -4,8 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -228,6 +228,22 @@ class Generator(ABC):
     @abstractmethod
     def close(self) -> None:
         """Fail open generations and free the model."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a loaded model can do, as its `Generator` declared it."""
+
+    generates: bool
+    embeds: bool
+    reranks: bool
+    sees_images: bool
+    checks_drafts: bool
+    renders_chats: bool
+
+    @classmethod
+    def of(cls, generator: Generator) -> Self:
+        return cls(*(getattr(generator, each.name) for each in fields(cls)))
 
 
 @dataclass(frozen=True)

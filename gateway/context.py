@@ -1,11 +1,11 @@
 """Who the current request is from. It follows the request into every task, a plugin's included."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from gateway.errors import GatewayError
 from gateway.events import Progress
@@ -14,19 +14,35 @@ from gateway.settings.schema import ApiKey
 MOST_OMITTED, LONGEST_NAME = 64, 128
 
 
+@dataclass(frozen=True)
+class Caller:
+    """The API key that a request came with."""
+
+    name: str | None = None
+    """None if there is no key."""
+    digest: str = ""
+    """Marks what a key stores. Unlike a name, it never passes to another key."""
+
+    @classmethod
+    def of(cls, key: ApiKey) -> Self:
+        secret = f"gateway key {key.key.get_secret_value()}"
+        return cls(key.name, hashlib.sha256(secret.encode()).hexdigest())
+
+
 @dataclass(eq=False)
 class RequestContext:
     request_id: str
     key: ApiKey | None = None
+    caller: Caller = Caller()
     is_admin: bool = False
+    is_operator: bool = False
+    """For the program that runs the gateway, which needs no key."""
     log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
     finished: list[AsyncExitStack] = field(default_factory=list)
     """What its finished generations hold. It is let go before the next write to the client."""
     error_body: Callable[[GatewayError], dict[str, Any]] | None = None
     """The shape of its route's errors, if that is not OpenAI's."""
-    spellings: dict[str, str] = field(default_factory=dict)
-    """The aliases that the client gave, as `GatewayError.respell` takes them."""
     omitted: dict[str, None] = field(default_factory=dict)
     """What the client offered and the server left out, in order."""
     names: Mapping[str, str] = field(default_factory=dict)
@@ -34,8 +50,6 @@ class RequestContext:
     ended_by: GatewayError | None = None
     cancel: Callable[[], object] | None = None
     """Stops the work on its reply."""
-    resolved: dict[tuple[str, str], tuple[str | None, Sequence[Any]]] = field(default_factory=dict)
-    """The adapter and the models that a name last meant, by a generation's `request_id` too."""
     prefills: dict[object, Progress] = field(default_factory=dict)
     """For each of its prompts that has begun."""
     on_progress: Callable[[Progress], Awaitable[None]] | None = None
@@ -76,8 +90,22 @@ CURRENT_REQUEST: ContextVar[RequestContext] = ContextVar("request")
 
 
 def current_request() -> RequestContext:
-    """Outside a request, as in a `Pipeline`, one that may use any model."""
+    """Outside a request, one that has no key."""
     return CURRENT_REQUEST.get(None) or RequestContext("")
+
+
+def current_caller() -> Caller:
+    """For a hook, a route, or a coroutine that a processor or a search has the engine await."""
+    return current_request().caller
+
+
+@contextmanager
+def within(context: RequestContext) -> Iterator[None]:
+    token = CURRENT_REQUEST.set(context)
+    try:
+        yield
+    finally:
+        CURRENT_REQUEST.reset(token)
 
 
 def omit(*names: str) -> None:

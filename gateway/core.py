@@ -14,35 +14,39 @@ from contextlib import (
     suppress,
 )
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
-from gateway.backend import Backend, Generator, Runner
-from gateway.context import current_request
-from gateway.errors import GatewayError, StartupError, shutting_down
+from gateway.backend import Backend, Runner
+from gateway.context import Caller, RequestContext, current_request, within
+from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.generation import CacheIsolation, Generation
 from gateway.model import Model
 from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.budget import loading
 from gateway.models.files import identify_files
+from gateway.models.lease import Lease
+from gateway.models.loaded import Loaded
 from gateway.models.model import HostedModel
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool, unavailable
 from gateway.models.registry import ModelRegistry
 from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
-from gateway.prompt_cache.cache import PromptCache
+from gateway.prompt_cache.cache import SnapshotCache
 from gateway.request.attempt import Attempt
+from gateway.request.executor import LocalExecutor
 from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data, without_results_images
-from gateway.request.plan import Delegate
 from gateway.server import Gateway, Reply
-from gateway.settings.schema import ModelSettings, Settings
+from gateway.settings.schema import ApiKey, ModelSettings, Settings
 
 logger = logging.getLogger("gateway")
 
 SECONDS_BETWEEN_TRIES = 30
-Loader: TypeAlias = Callable[[HostedModel], AbstractContextManager[tuple[str, Generator]] | None]
+NO_CALLER = "This needs an API key. Outside a request, a plugin must use `gateway.acting_as`."
+Loader: TypeAlias = Callable[[HostedModel], AbstractContextManager[Loaded]]
 
 
 class Core(Gateway):
@@ -62,40 +66,34 @@ class Core(Gateway):
         for plugin, backend in self.plugins.gather("gateway_backend"):
             if self.backends.setdefault(backend.name, backend) is not backend:
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
-        self._prompt_cache = PromptCache(settings.prompt_cache)
-        self.models, self.plans = [], dict[str, ModelPlan]()
+        self._prompt_cache = SnapshotCache(settings.prompt_cache)
+        self.models = []
         self.reconfigure(settings)
-        self.load_elsewhere: Loader = lambda _: None
-        """Gives None for a model that loads in this process."""
+        self.load_model: Loader = self._load_here
+        """Isolation and Ray replace it, for the models that they put in other processes."""
         self.after_reload: list[Callable[[], Awaitable[None]]] = []
         self._loading = threading.RLock()  # transformers changes global state while it loads.
         self.pool = Pool(self._open, settings.server.max_lazy_models)
 
     def reconfigure(self, settings: Settings) -> None:
         """Applies all of the settings, or raises and applies none. It loads and unloads nothing."""
-        plans = {name: self._plan(name, model) for name, model in settings.models.items()}
-        settings = settings.model_copy(
-            update={"models": {n: it.settings for n, it in plans.items()}}
-        )
         known = {model.name: model for model in self.models}
-        models = [known.get(name) or HostedModel(name, it.settings) for name, it in plans.items()]
+        plans = [self._plan(name, own, known.get(name)) for name, own in settings.models.items()]
+        models = [known.get(plan.name) or HostedModel(plan) for plan in plans]
         with self.plugins.reconfiguring(self.settings.plugins, settings.plugins):
             self.registry = ModelRegistry(models, settings, self.plugins)
-        for model in models:
-            model.settings, model.defaults = settings.models[model.name], plans[model.name].defaults
-        # Plugins hold the list, and loaded models hold the names.
-        self.settings, self.models[:] = settings, models
-        self.plans.clear()
-        self.plans.update(plans)
+        for model, plan in zip(models, plans, strict=True):
+            model.plan = plan
+        self.settings = settings
+        self.models[:] = models  # Plugins hold the list.
+        self._keys = {Caller.of(key).digest: key for key in settings.server.api_keys}
 
-    def _plan(self, name: str, settings: ModelSettings) -> ModelPlan:
-        old = self.plans.get(name)
-        if old and old.settings == settings and old.files == identify_files(settings):
-            return old
+    def _plan(self, name: str, settings: ModelSettings, model: HostedModel | None) -> ModelPlan:
+        if model and model.settings == settings and model.plan.files == identify_files(settings):
+            return model.plan
         plan = ModelPlan(name, settings, self.backends, self.fields, self._prompt_cache)
-        for model in self.models:
-            if model.name == name and model.state == "loaded" and model.can_keep_for(settings):
-                plan.adopt(model.generator)
+        if model and model.state == "loaded" and model.loaded.suits(settings):
+            plan.adopt(model.generator)
         return plan
 
     @asynccontextmanager
@@ -137,7 +135,7 @@ class Core(Gateway):
                         await self.load(model)
 
     async def load(self, model: HostedModel, *, is_urgent: bool = False) -> None:
-        async with self.pool.using(model, uuid4().hex, is_urgent=is_urgent):
+        async with self.pool.using(model, Lease(), is_urgent=is_urgent):
             pass
 
     async def unload(self, model: Model) -> None:
@@ -165,8 +163,8 @@ class Core(Gateway):
             generation = await with_image_data(generation, self.settings)
         errors: list[GatewayError] = []
         async with AsyncExitStack() as stack:
-            for model in self._in_turn(models, generation.request_id):
-                if model not in self.models and generation.request_id not in model.lifecycle.users:
+            for model in self._in_turn(models, generation):
+                if model not in self.models and not model.lifecycle.is_used:
                     errors.append(unavailable(f"The model '{model.name}' has just been removed."))
                     continue
                 attempt = self.attempt(generation, model)
@@ -186,59 +184,81 @@ class Core(Gateway):
         generation = without_results_images(generation)
         for image in generation.images.values():
             raise image.refusal("an image's tokens are counted only in a reply's usage")
-        adapter = self.registry.adapter(generation.model, current_request().key)
-        model, *_ = await self._choose(generation := replace(generation, adapter=adapter))
+        generation, [model, *_] = await self._resolve(generation)
         async with self.attempt(generation, model).prepare() as prepared:
             yield prepared, model
 
     @contextmanager
     def open_runner(self, name: str) -> Iterator[Runner | None]:
+        plan = {model.name: model.plan for model in self.models}[name]
         with ExitStack() as stack:
             with self._turn_to_load(name):
-                _, loaded = stack.enter_context(self.plans[name].open())
+                _, loaded = stack.enter_context(plan.open())
             yield loaded if isinstance(loaded, Runner) else None
 
     def model_names(self) -> list[str]:
-        return self.registry.names(current_request().key)
+        return self.registry.names(self.current_key())
 
     def find_model(self, name: str) -> Model | None:
         if name in self.registry.added and name in self.model_names():
             return None
-        return self.registry.find(name, current_request().key)
+        return self.registry.find(name, self.current_key())
+
+    def allowed_models(self) -> Sequence[str] | None:
+        key = self.current_key()
+        return key.models if key else None
+
+    def acting_as(self, digest: str) -> AbstractContextManager[None]:
+        key = self._keys.get(digest)
+        return within(RequestContext(uuid4().hex, key, Caller(key.name if key else None, digest)))
+
+    def current_key(self) -> ApiKey | None:
+        """The caller's, with the rights that it has now. None if it needs none."""
+        context = current_request()
+        if context.is_operator or not self._keys:
+            return context.key
+        if key := self._keys.get(context.caller.digest):
+            return key
+        message = "This key has been revoked." if context.caller.digest else NO_CALLER
+        raise RequestError(message, code="invalid_api_key", status=401)
 
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
+        return Attempt(generation, self._hooks(model, generation), self.pool)
+
+    def _hooks(self, model: HostedModel, generation: Generation) -> HookCaller:
         fields = self.fields.get(generation.dialect)
-        hooks = HookCaller(model, self.plugins, fields, self.settings.limits)
-        return Attempt(generation, hooks, self.pool, model.defaults)
+        return HookCaller(model, self.plugins, fields, self.settings.limits)
 
     async def _resolve(self, generation: Generation) -> tuple[Generation, Sequence[HostedModel]]:
-        """Its adapter and models. A request's later prompts keep a model that has been removed."""
-        context, asked = current_request(), (generation.request_id, generation.model)
-        adapter, models = context.resolved.get(asked, (None, ()))
-        is_current = all(model in self.models for model in models)
-        if is_current:
-            adapter = self.registry.adapter(generation.model, context.key)
-        scope = f"{generation.cache_scope}/{adapter}" if adapter else generation.cache_scope
-        generation = replace(generation, adapter=adapter, cache_scope=scope)
-        if is_current:
-            models = await self._choose(generation)
-            context.resolved[asked] = adapter, models
+        """Gives it its adapter, and lists the models to try."""
+        if self.state == "draining":
+            raise shutting_down()
+        key = self.current_key()
+        if declared := self.fields.get(generation.dialect):
+            meant = {
+                name: it for name, it, _ in declared.from_features(generation) if it is not None
+            }
+            generation = (
+                replace(generation, fields=meant | dict(generation.fields)) if meant else generation
+            )
+        # A request's later prompts keep a model that has been removed.
+        for model, lease in self.pool.held_beside(Lease(generation), apart_from=self.models):
+            if lease.generation and lease.generation.model == generation.model:
+                return _with_adapter(generation, lease.generation.adapter), [model]
+        generation = _with_adapter(generation, self.registry.adapter(generation.model, key))
+        models = await self.registry.choose(generation, key)
         if not (allowed := [it for it in models if generation.served_by in (None, it.name)]):
             raise unavailable(f"The model '{generation.served_by}' no longer serves this name.")
         return generation, allowed
 
-    async def _choose(self, generation: Generation) -> Sequence[HostedModel]:
-        if self.state == "draining":
-            raise shutting_down()
-        return await self.registry.choose(generation, current_request().key)
-
-    def _in_turn(self, models: Sequence[HostedModel], request_id: str) -> Iterator[HostedModel]:
+    def _in_turn(
+        self, models: Sequence[HostedModel], generation: Generation
+    ) -> Iterator[HostedModel]:
         """A batch's prompts keep to the lazy model that one of them has."""
-        left = list(models)
+        left, lease = list(models), Lease(generation)
         while left:
-            left.remove(
-                model := min(left, key=lambda it: self.pool.would_wait_for_itself(it, request_id))
-            )
+            model = min(left, key=lambda it: self.pool.would_wait_for_itself(it, lease))
+            left.remove(model)
             yield model
 
     def default_auxiliary(self, settings: ModelSettings) -> dict[str, str]:
@@ -258,17 +278,32 @@ class Core(Gateway):
     def _open(self, model: HostedModel) -> Iterator[None]:
         with ExitStack() as stack:
             with self._turn_to_load(model.name):
-                plan = self.plans[model.name]
-                model.loaded_with = plan.settings
-                backend, generator = stack.enter_context(self.load_elsewhere(model) or plan.load())
-            auxiliary = AuxiliaryModels(model, self.plans.keys(), self.open_runner)
-            stack.enter_context(model.running_on(backend, generator, auxiliary))
-            stack.enter_context(closing(auxiliary))
-            runs_plugins = not (isinstance(generator, Delegate) or generator.renders_chats)
-            if runs_plugins and generator.tokenizer and not model.settings.deterministic:
-                for field, name in self.default_auxiliary(model.settings).items():
-                    auxiliary.load_default(field, name)
+                loaded = stack.enter_context(self.load_model(model))
+            stack.enter_context(model.running_as(loaded))
+            if loaded.auxiliary:
+                self._load_default_auxiliary(model, loaded.auxiliary)
             for plugin, context in self.plugins.gather("gateway_model_lifespan", model=model):
                 with starting(plugin):
                     stack.enter_context(context)
             yield
+
+    @contextmanager
+    def _load_here(self, model: HostedModel) -> Iterator[Loaded]:
+        plan = model.plan
+        executor = LocalExecutor(partial(self._hooks, model))
+        auxiliary = AuxiliaryModels(model, lambda it: it in self.settings.models, self.open_runner)
+        with plan.load(model.lifecycle.watchdog) as (backend, generator), closing(auxiliary):
+            yield Loaded(backend, plan.settings, generator, executor, auxiliary)
+
+    def _load_default_auxiliary(self, model: HostedModel, auxiliary: AuxiliaryModels) -> None:
+        if model.tokenizer and not (
+            model.capabilities.renders_chats or model.settings.deterministic
+        ):
+            for field, name in self.default_auxiliary(model.settings).items():
+                auxiliary.load_default(field, name)
+
+
+def _with_adapter(generation: Generation, adapter: str | None) -> Generation:
+    """Plugins and backends that cache by `cache_scope` alone must keep adapters apart too."""
+    scope = f"{generation.cache_scope}/{adapter}" if adapter else generation.cache_scope
+    return replace(generation, adapter=adapter, cache_scope=scope)

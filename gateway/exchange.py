@@ -1,11 +1,12 @@
 """One request and its response, as a dialect sees them. The core's dialects and plugins' alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from hashlib import sha256
-from typing import Any, Generic, Literal, TypeAlias
+from typing import Any, BinaryIO, Generic, Literal, TypeAlias
+
+from pydantic_core import core_schema
 
 from gateway.context import current_request, omit
 from gateway.errors import GatewayError
@@ -16,6 +17,24 @@ from gateway.utils.validation import ModelT
 
 Framing: TypeAlias = Literal["sse", "data", "typed", "ndjson", "nul"]
 Send: TypeAlias = Callable[[object], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Upload:
+    """The type of a form's field that is a file. It is closed when the response ends."""
+
+    name: str
+    file: BinaryIO
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        message = "should be a file"
+        own = core_schema.is_instance_schema(cls)
+        return core_schema.custom_error_schema(own, "file", custom_error_message=message)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: object) -> dict[str, str]:
+        return {"type": "string", "format": "binary"}
 
 
 @dataclass(frozen=True)
@@ -31,9 +50,7 @@ class Exchange(ABC, Generic[ModelT]):
     @property
     def key_digest(self) -> str:
         """Marks what a key stores. Unlike a name, it never passes to another key."""
-        if not (key := current_request().key):
-            return ""
-        return sha256(f"gateway key {key.key.get_secret_value()}".encode()).hexdigest()
+        return current_request().caller.digest
 
     @contextmanager
     def naming(self, spellings: Mapping[str, str]) -> Iterator[None]:
@@ -60,6 +77,16 @@ class Exchange(ABC, Generic[ModelT]):
         """How many tokens a chat's prompt would have. That may be more than the context."""
 
     @abstractmethod
+    def with_fields(
+        self, generation: Generation, own: Mapping[str, Any] = {}, refused: Collection[str] = ()
+    ) -> Generation:
+        """Adds what the body's undeclared fields, and `own`, mean in a chat or a completion.
+
+        It refuses those in `refused`, those that the generation has given in its own way, and those
+        whose results only OpenAI's layout has a place for.
+        """
+
+    @abstractmethod
     def read_chat(self, body: dict[str, Any]) -> Generation:
         """What a body for /v1/chat/completions asks for. A dialect can translate into one."""
 
@@ -77,8 +104,8 @@ class Exchange(ABC, Generic[ModelT]):
         current_request().log_fields["error"] = error.code or error.status
 
     @abstractmethod
-    async def send(self, data: object) -> None:
-        """The whole response, as JSON."""
+    async def send(self, data: object, media_type: str | None = None) -> None:
+        """The whole response: JSON, or with a `media_type`, a text or bytes as they are."""
 
     @abstractmethod
     def stream(
@@ -107,3 +134,7 @@ class Endpoint(Generic[ModelT]):
     """The JSON for any error on this route. By default it is OpenAI's."""
     is_lenient: bool = False
     """For an API that only programs speak. What is unknown is then left out and named."""
+    content: Literal["json", "tensors", "form"] | None = None
+    """The kind of body. "tensors" is JSON with `prompt_embeds`, and is the default for that."""
+    max_bytes: int | None = None
+    """By default, the server's limit for that kind."""

@@ -1,16 +1,20 @@
 """A request, normalised: plain data that is the same for every dialect and every backend."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gateway.features import ReplyFormat, Thinking, Toolset
 from gateway.images import Image
+from gateway.messages import flatten
 from gateway.outline import Outline
+
+T = TypeVar("T")
 
 
 class Markup(str):
@@ -119,6 +123,18 @@ AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Texts
 CacheIsolation: TypeAlias = Literal["salt", "key"] | None
 
 
+class CacheScope(NamedTuple):
+    """Cached prefixes are shared only within one."""
+
+    salt: str = ""
+    """Tells API keys, and their requests' salts, apart."""
+    adapter: str | None = None
+
+    @classmethod
+    def of(cls, generation: "Generation") -> Self:
+        return cls(generation.cache_scope, generation.adapter)
+
+
 @dataclass(frozen=True)
 class Generation:
     """One prompt, and all that is asked about it. Change it with `dataclasses.replace`."""
@@ -167,3 +183,30 @@ class Generation:
     """The only one of a route's models that may answer."""
     cache_isolation: CacheIsolation = None
     """Why its `cache_scope` matters: the request has a salt, or there are other API keys."""
+    tools: Toolset | None = None
+    """A dialect sets these three. The plugin for tools sets this one for OpenAI's routes too."""
+    format: ReplyFormat | None = None
+    thinking: Thinking | None = None
+    params: Mapping[str, str] = field(default_factory=dict)
+    """The client's names for the prompt and for fields, as `GatewayError.respell` takes them."""
+    takes_default_fields: bool = True
+    """False leaves out the plugins' fields in the model's `defaults`, such as a schema."""
+    prompt_made_by: str | None = None
+    """The field for which a plugin has replaced the client's prompt. It cannot be echoed."""
+    _attached: Mapping[type, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_chat(
+        cls, messages: Iterable[Mapping[str, Any]], *, continues: bool = False, **rest: Any
+    ) -> Self:
+        """From messages whose content may be a list of text parts and `Image`s."""
+        flat, images, marked = flatten(messages)
+        chat = Chat(flat, not continues, continues, cache_breakpoints=marked)
+        return cls(chat, dialect="chat", images=images, **rest)
+
+    def attach(self, value: object) -> Self:
+        """A copy that carries a plugin's private value. Only its class can find it again."""
+        return replace(self, _attached={**self._attached, type(value): value})
+
+    def attached(self, kind: type[T]) -> T | None:
+        return self._attached.get(kind)

@@ -6,7 +6,7 @@ that take a `generation` run on the event loop, and may be `async`.
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from gateway.decoding.processors import LogitsProcessor
 from gateway.decoding.search import Drafter, Search
 from gateway.events import Transform
 from gateway.exchange import Endpoint
+from gateway.features import KnownField
 from gateway.generation import Generation
 from gateway.model import Model
 from gateway.outline import Constraint
@@ -39,6 +40,16 @@ def gateway_backend() -> Backend | None:
 @hookspec
 def gateway_request_fields(dialect: str) -> type[BaseModel] | None:
     """Declare fields for "chat" or "completions". They arrive in `generation.fields`."""
+
+
+@hookspec
+def gateway_known_fields() -> Mapping[str, KnownField] | None:
+    """Say what becomes of a vendor's fields on a route where no plugin declares them."""
+
+
+@hookspec
+def gateway_pipeline_methods() -> Mapping[str, Callable[..., Any]] | None:
+    """Add methods to `Pipeline`. Each takes the pipeline first, and may `post` to any route."""
 
 
 @hookspec
@@ -80,8 +91,11 @@ def gateway_choose_model(generation: Generation, models: Sequence[Model]) -> Seq
 
 
 @hookspec
-def gateway_prepare(generation: Generation, model: Model) -> Generation | None:
-    """Return a changed generation, which later plugins then see, or raise `RequestError`."""
+def gateway_prepare(generation: Generation, model: Model, renders_here: bool) -> Generation | None:
+    """Return a changed generation, which later plugins then see, or raise `RequestError`.
+
+    One that takes `renders_here` waits until it is settled who applies the chat template.
+    """
 
 
 @hookspec

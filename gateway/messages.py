@@ -1,11 +1,14 @@
 """A chat's messages and tool calls, whichever API they came from."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from gateway.images import Image
+
+BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +54,36 @@ class Message(dict[str, Any]):
             "name": name,
         }
         self.update({key: value for key, value in optional.items() if value is not None})
+
+
+class Flattened(NamedTuple):
+    messages: tuple[dict[str, Any], ...]
+    images: dict[str, Image]
+    marked_texts: tuple[str, ...]
+    """Those of the parts after which the client wants a checkpoint."""
+
+
+def flatten(messages: Iterable[Mapping[str, Any]]) -> Flattened:
+    """Makes one text of each message's parts, with a mark in the place of each image."""
+    flat, images, marked = [], {}, []
+    for at, message in enumerate(messages):
+        if isinstance(message["content"], str):
+            flat.append(dict(message))
+            continue
+        texts, gap = list[str](), ""
+        for index, part in enumerate(message["content"]):
+            if isinstance(part, Image):
+                # Digits come through any template unchanged, and nobody can guess these.
+                mark = f"{secrets.randbits(128):040}"
+                param = part.param or f"messages[{at}].content[{index}]"
+                is_result = part.is_result or message["role"] in ("tool", "function")
+                images[mark] = replace(part, param=param, is_result=is_result)
+                texts.append(mark)
+                gap = ""
+                continue
+            texts += gap, part[part["type"]]
+            gap = "\n"
+            if part.get("text") and any(map(part.get, BREAKPOINT_KEYS)):
+                marked.append(part["text"])
+        flat.append({**message, "content": "".join(texts)})
+    return Flattened(tuple(flat), images, tuple(marked))

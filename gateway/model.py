@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Annotated, Literal, TypeAlias
 
-from gateway.backend import Generator
+from gateway.backend import Capabilities, Generator
 from gateway.decoding.companions import AuxiliaryModel
 from gateway.errors import UnsupportedError
 from gateway.generation import Chat
@@ -21,9 +21,12 @@ class Model(ABC):
     """It is loaded in the hooks that shape a generation. Elsewhere, check its `state`."""
 
     name: str
-    settings: ModelSettings
     backend: str
     """It may be "auto" until the model has been loaded."""
+
+    @property
+    @abstractmethod
+    def settings(self) -> ModelSettings: ...
 
     @property
     @abstractmethod
@@ -37,6 +40,10 @@ class Model(ABC):
     @property
     @abstractmethod
     def generator(self) -> Generator: ...
+
+    @property
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
 
     @property
     @abstractmethod

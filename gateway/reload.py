@@ -68,13 +68,14 @@ class Reloader:
             raise StartupError(f"The server {state}.")
         sources = await asyncio.to_thread(self._read)
         old, earlier = gateway.settings, list(gateway.models)
-        files = {name: plan.files for name, plan in gateway.plans.items()}
+        files = {model.name: model.plan.files for model in earlier}
         with sources.locating_errors():
             wanted = sources.settings()
             self._check(old, new := self._without_restart(old, wanted))
             gateway.reconfigure(new)
         report = Report(_differences(old, new), _differences(new, wanted))
-        replaced = {n for n, it in gateway.plans.items() if files.get(n, it.files) != it.files}
+        plans = (model.plan for model in gateway.models)
+        replaced = {it.name for it in plans if files.get(it.name, it.files) != it.files}
         if not old.server.ray:
             report.changed += sorted({f"models.{it}" for it in replaced}.difference(report.changed))
         names = {name for name in old.models | new.models if f"models.{name}" in report.changed}
@@ -109,14 +110,10 @@ class Reloader:
             return True
         if model.state != "loaded":
             return model.name in changed
-        # An isolated model's copies of other models are in its own process.
-        usual = (
-            self._gateway.default_auxiliary(model.settings).values()
-            if model.settings.isolate
-            else ()
-        )
-        copies = model.loaded.auxiliary.tried.union(usual)
-        return not model.can_keep_for(model.settings) or bool(copies & changed)
+        # Of the copies of other models in another process, only the usual ones are known here.
+        usual = self._gateway.default_auxiliary(model.settings).values()
+        copies = model.loaded.auxiliary.tried if model.loaded.auxiliary else set(usual)
+        return not model.loaded.suits(model.settings) or bool(copies & changed)
 
     def _without_restart(self, old: Settings, new: Settings) -> Settings:
         live = {name: getattr(new.server, name) for name in LIVE_SERVER_SETTINGS}
@@ -142,12 +139,12 @@ class Reloader:
                 await asyncio.gather(*unloads)  # It may need their memory.
                 if model not in gateway.models or (model.settings.lazy and not was_loaded):
                     return
-                tried = model.settings
+                tried = model.plan
                 try:
                     await gateway.load(model, is_urgent=True)
                 except LoadError as error:
                     report.failed[model.name] = str(error.cause)
-                    is_latest = gateway.settings.models.get(model.name) is tried
+                    is_latest = model in gateway.models and model.plan is tried
                     if was_loaded and is_latest and model.name in old.models:
                         report.changed = [
                             it for it in report.changed if it != f"models.{model.name}"

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+from uuid import uuid4
 
 from gateway.backend import Runner
-from gateway.context import current_request
+from gateway.context import RequestContext, current_request, within
 from gateway.errors import GatewayError, RequestError
 from gateway.events import Event, Usage
 from gateway.generation import Generation
@@ -79,10 +80,17 @@ class Gateway(ABC):
     async def forget(self, request_id: str) -> None:
         """Deletes a generation's saved prompts from the disk, and keeps them from being written."""
 
+    @abstractmethod
     def allowed_models(self) -> Sequence[str] | None:
         """The `models` of the current request's API key. None if it may use all."""
-        key = current_request().key
-        return key.models if key else None
+
+    @abstractmethod
+    def acting_as(self, digest: str) -> AbstractContextManager[None]:
+        """For work outside a request: it has the rights and the cache scope of this caller."""
+
+    def acting_as_operator(self) -> AbstractContextManager[None]:
+        """For a plugin's own work, such as a warm-up: it may use any model."""
+        return within(RequestContext(uuid4().hex, is_admin=True, is_operator=True))
 
     def may_monitor(self) -> bool:
         """Whether the current request's API key has `metrics: true`."""

@@ -203,7 +203,7 @@ def load():
             gateway = make_gateway(
                 {"models": {"m": model | {"context_length": context_length}}}, {}
             )
-            return stack.enter_context(gateway.plans["m"].open())[1]
+            return stack.enter_context(gateway.models[0].plan.open())[1]
 
         yield load
 

@@ -28,19 +28,19 @@ class CacheCost:
 
 
 @dataclass(frozen=True, order=True)
-class Room:
+class TokenBudget:
     tokens: int
     reason: str
     """Why there are no more, for the log."""
 
 
-def room_on_host(cost: CacheCost) -> Room:
+def budget_on_host(cost: CacheCost) -> TokenBudget:
     """A long context leaves half of the memory for saved prompts and for other programs."""
     budget = memory_budget()
     return _room(cost, budget.spare, 1 / 2, "memory")
 
 
-def room_on_gpu(cost: CacheCost, free: int, share: float = 1) -> Room:
+def budget_on_gpu(cost: CacheCost, free: int, share: float = 1) -> TokenBudget:
     return _room(cost, free, share, "GPU memory")
 
 
@@ -49,7 +49,7 @@ def reserved_bytes(capacity: Capacity) -> int:
     return capacity.bytes_for(capacity.tokens, capacity.sequences)
 
 
-def _room(cost: CacheCost, free: int, share: float, kind: str) -> Room:
+def _room(cost: CacheCost, free: int, share: float, kind: str) -> TokenBudget:
     models = memory_budget().other_models
     needs = [need for each in models if (need := _need_of(each))]
     certain = [size for each in models if not each.lazy and (size := _loaded_bytes(each))]
@@ -59,7 +59,7 @@ def _room(cost: CacheCost, free: int, share: float, kind: str) -> Room:
     tokens = max(min(usual, USUAL_TOKENS), longest, FEWEST_TOKENS) // STEP * STEP
     others = f", with {len(needs)} more to load" if needs else ""
     each = f"a token takes {cost.per_token / 1e3:.0f} kB"
-    return Room(tokens, f"{free / 1e9:.1f} GB of {kind} is free{others}, and {each}")
+    return TokenBudget(tokens, f"{free / 1e9:.1f} GB of {kind} is free{others}, and {each}")
 
 
 def _loaded_bytes(model: ModelSettings) -> int:

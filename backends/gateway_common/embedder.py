@@ -24,8 +24,8 @@ from gateway import (
     Vectors,
 )
 from gateway_common.own_ids import require_own_ids
+from gateway_common.pooling import PoolingConfig
 from gateway_common.projection import load_step
-from gateway_common.recipe import Recipe
 from gateway_common.reranker import (
     CHARACTERS_FOR_A_TOKEN,
     PER_DOCUMENT,
@@ -35,7 +35,7 @@ from gateway_common.reranker import (
     PairEncoder,
 )
 from gateway_common.sanity import require_numbers
-from gateway_common.sizing import Sizes
+from gateway_common.sizing import EngineOptions
 
 BATCH_TOKENS = 2048
 # Attention's memory grows with the square of this, so more is left for the asking.
@@ -50,7 +50,9 @@ class Embedder(Generator):
     separator: tuple[int, ...] = ()
     """What goes between a reranker's query and a document."""
 
-    def __init__(self, settings: ModelSettings, sizes: Sizes, recipe: Recipe, trained: int) -> None:
+    def __init__(
+        self, settings: ModelSettings, sizes: EngineOptions, recipe: PoolingConfig, trained: int
+    ) -> None:
         if sizes.cache_tokens:
             raise SettingError(("options", "cache_tokens"), "an embedding model has no cache.")
         if settings.context_length and settings.context_length > trained:

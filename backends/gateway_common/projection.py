@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway import StartupError
-from gateway_common.recipe import MODULE_WEIGHTS, Module
+from gateway_common.pooling import MODULE_WEIGHTS, Module
 from gateway_common.sources import CONFIG, read_json
 
 Rows: TypeAlias = NDArray[np.float32]

@@ -5,8 +5,8 @@ import logging
 from pydantic import BaseModel, Field
 
 from gateway import Capacity, SettingError
-from gateway_common.cache_memory import Room
-from gateway_common.recipe import Pooling
+from gateway_common.cache_memory import TokenBudget
+from gateway_common.pooling import Pooling
 
 logger = logging.getLogger("gateway")
 
@@ -16,7 +16,7 @@ SMALLEST_DEFAULT_CACHE = 8192
 BATCH_LOGITS = 64
 
 
-class Sizes(BaseModel):
+class EngineOptions(BaseModel):
     threads: int | None = Field(None, ge=1, le=512)
     cache_tokens: int | None = Field(None, ge=2, lt=2**31)
     max_sequences: int = Field(64, ge=1, le=256)
@@ -28,7 +28,7 @@ class Sizes(BaseModel):
         return self.batch_tokens or (2048 if gpu else 256)
 
 
-def check_context(sizes: Sizes, context_length: int | None, trained: int | None) -> None:
+def check_context(sizes: EngineOptions, context_length: int | None, trained: int | None) -> None:
     """`trained` is the most that the model can read, where it has a limit."""
     if context_length and trained and context_length > trained:
         raise SettingError(("context_length",), f"the model reads at most {trained} tokens.")
@@ -38,10 +38,15 @@ def check_context(sizes: Sizes, context_length: int | None, trained: int | None)
 
 
 def plan_capacity(
-    sizes: Sizes, context_length: int | None, room: Room, *, trained: int | None, on_gpu: bool
+    sizes: EngineOptions,
+    context_length: int | None,
+    room: TokenBudget,
+    *,
+    trained: int | None,
+    on_gpu: bool,
 ) -> Capacity:
     if sizes.cache_tokens:
-        room = Room(sizes.cache_tokens, "that is options.cache_tokens")
+        room = TokenBudget(sizes.cache_tokens, "that is options.cache_tokens")
     if not context_length:
         own = trained or sizes.cache_tokens or CONTEXT_WITHOUT_A_LIMIT
         context_length = min(own, room.tokens)

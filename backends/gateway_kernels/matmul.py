@@ -63,7 +63,7 @@ class Matmul(Kernel):
         for _ in call.tasks(1):
             routing.sort(out, inputs, ids[0] if ids else None)
 
-        product = Product(arithmetic, routing, weights, inputs.shape[3])
+        product = Tiles(arithmetic, routing, weights, inputs.shape[3])
         for task in call.tasks(ceil_divide(routing.rows(), 4)):
             for row in loop(minimum(task * 4 + 4, routing.rows()), start=task * 4):
                 product.quantize(row)
@@ -97,7 +97,7 @@ class Prefetcher:
             self._fetched.value += CACHE_LINE
 
 
-class Product:
+class Tiles:
     def __init__(
         self, arithmetic: Arithmetic, routing: Routing, weights: Array, columns: Value
     ) -> None:

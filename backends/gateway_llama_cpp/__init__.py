@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, StartupError, hookimpl
 from gateway_common.extras import missing_extra
-from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.pooling import PoolingConfig, find_pooling_config
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sources import checkpoint_folder, is_gguf, is_url, weight_files
 from gateway_llama_cpp.convert.checkpoint import WEIGHTS, Architecture, UnconvertibleError
@@ -52,13 +52,13 @@ def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.vision import MtmdVision
 
     is_ready = is_gguf(settings)
-    recipe = None if is_ready else find_recipe(settings, options.pooling)
+    recipe = None if is_ready else find_pooling_config(settings, options.pooling)
     model = open_model(settings, options)
     try:
         if is_ready and not options.pooling and is_a_reranker(model):
-            recipe = Recipe(reranks=True)
+            recipe = PoolingConfig(reranks=True)
         if recipe or options.pooling or is_for_embedding(model):
-            recipe = recipe or Recipe((options.pooling,) if options.pooling else ())
+            recipe = recipe or PoolingConfig((options.pooling,) if options.pooling else ())
             return LlamaEmbedder(model, settings, options, recipe)
         vision = None
         if model.mmproj:

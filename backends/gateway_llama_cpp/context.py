@@ -1,4 +1,4 @@
-"""Sizes a model's context, and opens it."""
+"""EngineOptions a model's context, and opens it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ import llama_cpp as llama
 
 from gateway import Capacity, StartupError
 from gateway_common.architecture import stretched_context
-from gateway_common.cache_memory import FEWEST_TOKENS, Room
+from gateway_common.cache_memory import FEWEST_TOKENS, TokenBudget
 from gateway_common.fingerprints import stamps
 from gateway_common.sizing import check_context, plan_capacity
 from gateway_llama_cpp import windows
@@ -49,7 +49,7 @@ def open_context(
         except StartupError:
             if wanted or options.cache_tokens or capacity.tokens <= FEWEST_TOKENS:
                 raise
-            room = Room(capacity.tokens // 2, "a larger KV cache could not be allocated")
+            room = TokenBudget(capacity.tokens // 2, "a larger KV cache could not be allocated")
 
 
 def fingerprint(model: LoadedModel, capacity: Capacity, other_files: list[object]) -> str:

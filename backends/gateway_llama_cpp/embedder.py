@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.embedder import Embedder
-from gateway_common.recipe import Recipe
+from gateway_common.pooling import PoolingConfig
 from gateway_common.reranker import Pair
 from gateway_llama_cpp.input_rows import as_entries, read_tables
 from gateway_llama_cpp.model import LoadedModel, place
@@ -46,7 +46,7 @@ def is_for_embedding(model: LoadedModel) -> bool:
 
 class LlamaEmbedder(Embedder):
     def __init__(
-        self, model: LoadedModel, settings: ModelSettings, options: Options, recipe: Recipe
+        self, model: LoadedModel, settings: ModelSettings, options: Options, recipe: PoolingConfig
     ) -> None:
         super().__init__(settings, options, recipe, llama.llama_model_n_ctx_train(model.handle))
         self.tokenizer = replace(model.tokenizer, prompt_suffix=read_affixes(model.handle)[1])

@@ -7,7 +7,7 @@ from typing import Self
 import llama_cpp as llama
 
 from gateway import StartupError, memory_budget
-from gateway_common.cache_memory import CacheCost, Room, room_on_gpu, room_on_host
+from gateway_common.cache_memory import CacheCost, TokenBudget, budget_on_gpu, budget_on_host
 from gateway_llama_cpp import devices
 from gateway_llama_cpp.model import LoadedModel, place
 from gateway_llama_cpp.offloading import FEWEST_SEQUENCES, UNDO_TOKENS
@@ -80,18 +80,20 @@ def sequences_that_fit(model: LoadedModel, shape: CacheShape) -> int:
     return FEWEST_SEQUENCES + min(budget, most) // shape.sequence_bytes
 
 
-def room_for_tokens(model: LoadedModel, shape: CacheShape, sequences: int, rows: int) -> Room:
+def room_for_tokens(
+    model: LoadedModel, shape: CacheShape, sequences: int, rows: int
+) -> TokenBudget:
     """With passes of `rows` tokens, each of which has a mask as long as the cache."""
     is_flash = model.context_settings().flash_attn_type != llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
     scores = 0 if is_flash else 4 * llama.llama_model_n_head(model.handle)
     cached = shape.position_bytes
     cost = CacheCost(cached and cached + rows * (6 + scores), sequences * shape.sequence_bytes)
     if not model.is_on_gpu:
-        return room_on_host(cost)
+        return budget_on_host(cost)
     free = max(sum(devices.free_memory(devices.GPUS)) - model.expert_cache_bytes, 0)
-    on_gpu = room_on_gpu(cost.times(model.gpu_share), free)
+    on_gpu = budget_on_gpu(cost.times(model.gpu_share), free)
     host_share = 1 if _shares_memory() else 1 - model.gpu_share
-    return min(on_gpu, room_on_host(cost.times(host_share))) if host_share else on_gpu
+    return min(on_gpu, budget_on_host(cost.times(host_share))) if host_share else on_gpu
 
 
 def _shares_memory() -> bool:

@@ -4,13 +4,13 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from gateway_common.sizing import Sizes
+from gateway_common.sizing import EngineOptions
 
 Quantization: TypeAlias = Literal["f32", "f16", "q8_0", "q4"]
 CacheType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 
-class Options(Sizes):
+class Options(EngineOptions):
     quantization: Quantization | None = None
     gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | Literal["auto"] = "auto"
     tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []

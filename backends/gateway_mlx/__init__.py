@@ -8,11 +8,11 @@ from typing import Literal
 
 from gateway import Backend, Fit, ModelSettings, Runner, SettingError, hookimpl
 from gateway_common.extras import missing_extra
-from gateway_common.sizing import Sizes
+from gateway_common.sizing import EngineOptions
 from gateway_common.sources import CONFIG, checkpoint_folder, is_gguf, is_url
 
 
-class Options(Sizes):
+class Options(EngineOptions):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: None = None
     pooling: None = None

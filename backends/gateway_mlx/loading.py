@@ -14,11 +14,11 @@ from mlx_lm.utils import load_model
 from gateway import Feed, ModelSettings, StartupError
 from gateway_common import hub
 from gateway_common.architecture import read_architecture, rope_of, stretched_context
-from gateway_common.cache_memory import COPIES, CacheCost, reserved_bytes, room_on_host
+from gateway_common.cache_memory import COPIES, CacheCost, budget_on_host, reserved_bytes
 from gateway_common.fingerprints import stamps
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
-from gateway_common.sizing import Sizes, check_context, plan_capacity
+from gateway_common.sizing import EngineOptions, check_context, plan_capacity
 from gateway_common.sources import CONFIG, SMALL_FILES, checkpoint_folder, local_path, read_json
 from gateway_common.vocabulary import auto_tokenizer, read_tokenizer
 from gateway_mlx.runner import MlxRunner
@@ -32,7 +32,7 @@ FEWEST_SEQUENCES = 4
 POOL_BYTES = 2**30
 
 
-def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
+def load_runner(settings: ModelSettings, sizes: EngineOptions, dtype: str) -> MlxRunner:
     folder = checkpoint_folder(settings)
     if not local_path(settings).is_dir():
         for patterns in (SMALL_FILES, [WEIGHTS]):
@@ -62,7 +62,7 @@ def load_runner(settings: ModelSettings, sizes: Sizes, dtype: str) -> MlxRunner:
     if "max_sequences" not in sizes.model_fields_set:
         fitting = max(int(max(weights / 2, 2**28) // state_bytes), FEWEST_SEQUENCES)
         sizes = sizes.model_copy(update={"max_sequences": min(sizes.max_sequences, fitting)})
-    room = room_on_host(CacheCost(COPIES * token_bytes, sizes.max_sequences * state_bytes))
+    room = budget_on_host(CacheCost(COPIES * token_bytes, sizes.max_sequences * state_bytes))
     capacity = plan_capacity(sizes, settings.context_length, room, trained=trained, on_gpu=on_gpu)
     runner.capacity = replace(
         capacity,

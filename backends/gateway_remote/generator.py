@@ -137,6 +137,8 @@ class Remote(Generator):
             return self._pass_on(generation, peer)
         if not self._stepper:
             raise UnsupportedError(decoding.param, "the server lacks the plugin behind it")
+        if generation.native or not generation.renders_here:
+            raise UnsupportedError(decoding.param, "it cannot join the fields that the server has")
         self._rows.check(generation, decoding, peer)
         return self._stepper.generate(generation, decoding)
 

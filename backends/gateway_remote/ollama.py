@@ -26,7 +26,7 @@ class Loaded(BaseModel):
     context_length: int
 
 
-class Running(BaseModel):
+class LoadedModels(BaseModel):
     models: list[Loaded]
 
 
@@ -44,7 +44,7 @@ async def within_context(body: dict[str, Any], upstream: Upstream) -> dict[str, 
     else:
         check |= {"prompt": body["prompt"], "suffix": body.get("suffix")}
     counted = await _ask(upstream, "chat" if "messages" in body else "generate", check, Counted)
-    if not counted or not (running := await _ask(upstream, "ps", None, Running)):
+    if not counted or not (running := await _ask(upstream, "ps", None, LoadedModels)):
         return body
     for loaded in running.models:
         if loaded.name.lower() in (model.lower(), f"{model}:latest".lower()):

@@ -6,7 +6,7 @@ names no version means 1, and a front leaves 1 out, since the first release woul
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
@@ -26,6 +26,8 @@ class Wanted(RequestObject):
 
 
 class Fields(BaseModel, strict=True):
+    openai_only: ClassVar = ("token_events",)
+
     token_events: Wanted | None = Field(None, description="For a gateway in front of this one.")
 
 

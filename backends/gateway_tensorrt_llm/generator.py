@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
 from gateway import (
     Branch,
+    CacheScope,
     Decoding,
     Event,
     GatewayError,
@@ -91,7 +92,7 @@ class TensorRT(Generator):
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         if self.steps(generation, decoding):
-            async with self._stepper.generate(generation, decoding) as events:
+            async with self._step(generation, decoding) as events:
                 yield events
             return
         root, streams = await self._begin(generation, decoding)
@@ -106,7 +107,7 @@ class TensorRT(Generator):
     async def _begin(
         self, generation: Generation, decoding: Decoding
     ) -> tuple[Branch, list[replies.Stream]]:
-        library, abilities, scope = self._library, self._abilities, generation.cache_scope
+        library, abilities, scope = self._library, self._abilities, CacheScope.of(generation)
         if abilities.way(generation, decoding) == "inline":
             choices = await self._stepper.inline(generation, decoding)
             streams = [replies.drawn_by_us(library, abilities, each, scope) for each in choices]
@@ -130,23 +131,30 @@ class TensorRT(Generator):
         if generation.logprobs is None:
             return Prompt(tuple(Token(id, pieces[id], visible=id not in control) for id in ids))
         scoring = replace(generation, prompt=tuple(ids), sampling=Sampling(max_tokens=0))
-        async with self._stepper.generate(scoring, Decoding()) as events:
+        async with self._step(scoring, Decoding()) as events:
             return await anext(events)
 
-    async def _read(self, tokens: list[int], count: int, scope: str) -> list[Logits]:
+    def _step(
+        self, generation: Generation, decoding: Decoding
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        read = partial(self._read, adapter=generation.adapter)
+        return self._stepper.generate(generation, decoding, read)
+
+    async def _read(
+        self, tokens: list[int], count: int, salt: str, adapter: str | None = None
+    ) -> list[Logits]:
         params = self._abilities.one_token()
         if count == 1:
             params["return_generation_logits"] = True
-            output = await self._library.finish(tokens, params, salt=scope)
+            output = await self._library.finish(tokens, params, scope=CacheScope(salt, adapter))
             rows = output.outputs[0].generation_logits[:1]
         elif len(tokens) > (most := self._options.max_scored_tokens):
             message = f"prompt: it has {len(tokens)} tokens, and this model scores at most {most}."
             raise RequestError(message, param="prompt")
         else:  # Blocks that come from its cache have no logits.
             params["return_context_logits"] = True
-            rows = (
-                await self._library.score(tokens, params, salt=uuid4().hex + scope)
-            ).context_logits
+            unshared = CacheScope(uuid4().hex, adapter)
+            rows = (await self._library.score(tokens, params, scope=unshared)).context_logits
         if len(rows) < count:
             raise GatewayError(f"TensorRT-LLM returned {len(rows)} rows of logits, not {count}.")
         rows = rows[-count:, : len(self.tokenizer.pieces)]

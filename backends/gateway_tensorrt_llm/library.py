@@ -12,13 +12,14 @@ from typing import Any
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, KvCacheConfig, RequestError
 
-from gateway import GatewayError, StartupError
+from gateway import CacheScope, GatewayError, StartupError
 from gateway_tensorrt_llm.turns import Turns
 
 logger = logging.getLogger("gateway.tensorrt_llm")
 
 SINGLE_PROCESS = "TLLM_WORKER_USE_SINGLE_PROCESS"
 # Its sampler takes a maximum of `logprobs` over the batch, so None would fail them all. 0 is off.
+SHARED = CacheScope()
 USUAL = {"logprobs": 0, "detokenize": False}
 _STARTING = threading.Lock()
 
@@ -51,15 +52,20 @@ class Library:
         self._closed = False
         self.responses = 0
         self.adapters: Mapping[str, Any] = {}
-        """A request for each, by the name that a salt ends with."""
+        """A request for each, by its name."""
 
     async def run(
-        self, tokens: list[int], params: Mapping[str, Any], *, streaming: bool, salt: str = ""
+        self,
+        tokens: list[int],
+        params: Mapping[str, Any],
+        *,
+        streaming: bool,
+        scope: CacheScope = SHARED,
     ) -> AsyncGenerator[Any, None]:
         """Yields one object again and again, changed, until it is finished. Closing aborts it."""
         # A task reads the responses, so that a slow client never holds a turn.
         news = asyncio.Queue[Any]()
-        task = asyncio.create_task(self._in_turn(tokens, params, streaming, salt, news.put_nowait))
+        task = asyncio.create_task(self._in_turn(tokens, params, streaming, scope, news.put_nowait))
         task.add_done_callback(news.put_nowait)
         try:
             while (output := await news.get()) is not task:
@@ -69,17 +75,21 @@ class Library:
             task.cancel()
             task.add_done_callback(_forget_error)
 
-    async def finish(self, tokens: list[int], params: Mapping[str, Any], *, salt: str = "") -> Any:
-        outputs = [each async for each in self.run(tokens, params, streaming=False, salt=salt)]
+    async def finish(
+        self, tokens: list[int], params: Mapping[str, Any], *, scope: CacheScope = SHARED
+    ) -> Any:
+        outputs = [each async for each in self.run(tokens, params, streaming=False, scope=scope)]
         return outputs[-1]
 
-    async def score(self, tokens: list[int], params: Mapping[str, Any], *, salt: str) -> Any:
+    async def score(
+        self, tokens: list[int], params: Mapping[str, Any], *, scope: CacheScope
+    ) -> Any:
         """One at a time, since the logits of a whole prompt stay on the GPU.
 
         It is never aborted: it might then still share a batch with the next turn.
         """
         await self._scoring.acquire()
-        task = asyncio.create_task(self.finish(tokens, params, salt=salt))
+        task = asyncio.create_task(self.finish(tokens, params, scope=scope))
         self._tasks.add(task)
         for done in (self._tasks.discard, _forget_error, lambda _: self._scoring.release()):
             task.add_done_callback(done)
@@ -102,7 +112,7 @@ class Library:
         tokens: list[int],
         params: Mapping[str, Any],
         streaming: bool,
-        salt: str,
+        scope: CacheScope,
         report: Callable[[Any], None],
     ) -> None:
         if guide := params.get("guided_decoding"):
@@ -113,9 +123,9 @@ class Library:
                 output = self._llm.generate_async(
                     inputs=tokens,
                     sampling_params=SamplingParams(**{**USUAL, **params}),
-                    lora_request=self.adapters.get(salt.partition("/")[2]),
+                    lora_request=self.adapters.get(scope.adapter or ""),
                     streaming=streaming,
-                    cache_salt=salt or None,
+                    cache_salt=scope.salt or None,
                 )
                 updates = aiter(output)
                 while not output.finished:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from gateway import Branch, Delta, GatewayError, InlineChoice, TopLogits, Usage
+from gateway import Branch, CacheScope, Delta, GatewayError, InlineChoice, TopLogits, Usage
 from gateway_common.device_logits import sample_draws
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
@@ -17,14 +17,16 @@ ENDED_EARLY = "TensorRT-LLM ended a reply early. Its cache may be too small."
 
 
 async def drawn_by_us(
-    library: Library, abilities: Abilities, choice: InlineChoice, scope: str
+    library: Library, abilities: Abilities, choice: InlineChoice, scope: CacheScope
 ) -> Stream:
     while not choice.is_finished:
         prompt, draw = await choice.begin(sample_draws)
         params, tokens = abilities.inline_params(choice.branch), []
         with processor_for(draw, len(abilities.tokenizer.pieces)) as processor:
             params["logits_processor"] = processor
-            async with aclosing(library.run(prompt, params, streaming=True, salt=scope)) as updates:
+            async with aclosing(
+                library.run(prompt, params, streaming=True, scope=scope)
+            ) as updates:
                 async for update in updates:
                     if not (tokens := update.outputs[0].token_ids):
                         continue
@@ -42,11 +44,11 @@ async def drawn_by_the_library(
     branch: Branch,
     index: int,
     params_for: Callable[[Branch], Mapping[str, Any]],
-    scope: str,
+    scope: CacheScope,
 ) -> Stream:
     while not branch.finish_reason:
         prompt, params = branch.ids.tolist(), params_for(branch)
-        async with aclosing(library.run(prompt, params, streaming=True, salt=scope)) as updates:
+        async with aclosing(library.run(prompt, params, streaming=True, scope=scope)) as updates:
             async for update in updates:
                 is_last = update.finished  # It changes while the client reads.
                 for delta in _catch_up(branch, len(prompt), update.outputs[0], params["end_id"]):
@@ -58,9 +60,11 @@ async def drawn_by_the_library(
         yield Usage(cached_tokens=int(update.cached_tokens))
 
 
-async def beams(library: Library, root: Branch, params: Mapping[str, Any], scope: str) -> Stream:
+async def beams(
+    library: Library, root: Branch, params: Mapping[str, Any], scope: CacheScope
+) -> Stream:
     """Each response of a beam search replaces the last, so only the final one is of use."""
-    final = await library.finish(root.ids.tolist(), params, salt=scope)
+    final = await library.finish(root.ids.tolist(), params, scope=scope)
     for index, output in enumerate(final.outputs):
         deltas = _catch_up(branch := root.fork(), len(root.ids), output, params["end_id"])
         if not branch.finish_reason:

@@ -4,7 +4,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from uuid import uuid4
 
-from gateway import Decoding, Delta, GatewayError, Generation, Generator, Logits, Sampling
+from gateway import (
+    CacheScope,
+    Decoding,
+    Delta,
+    GatewayError,
+    Generation,
+    Generator,
+    Logits,
+    Sampling,
+)
 from gateway_tensorrt_llm.abilities import Abilities
 from gateway_tensorrt_llm.library import Library
 
@@ -32,8 +41,10 @@ async def check_inline(
 
 async def reuses_blocks(library: Library, abilities: Abilities, context_length: int) -> bool:
     """The library turns that off by itself for some models."""
-    tokens, salt = [1] * min(REUSED_TOKENS, context_length), uuid4().hex
+    tokens, scope = [1] * min(REUSED_TOKENS, context_length), CacheScope(uuid4().hex)
     with suppress(GatewayError):  # It is in the log.
-        await library.finish(tokens, abilities.one_token(), salt=salt)
-        return bool((await library.finish(tokens, abilities.one_token(), salt=salt)).cached_tokens)
+        await library.finish(tokens, abilities.one_token(), scope=scope)
+        return bool(
+            (await library.finish(tokens, abilities.one_token(), scope=scope)).cached_tokens
+        )
     return False

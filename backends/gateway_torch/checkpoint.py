@@ -27,7 +27,7 @@ WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Pretrained:
     settings: ModelSettings
     options: Options
     device: torch.device
@@ -93,7 +93,7 @@ class Checkpoint:
         raise SettingError(("options", "quantization"), problem)
 
 
-def find_checkpoint(settings: ModelSettings, options: Options, device: torch.device) -> Checkpoint:
+def find_checkpoint(settings: ModelSettings, options: Options, device: torch.device) -> Pretrained:
     folder = checkpoint_folder(settings)
     if not (folder / CONFIG).exists():
         raise SettingError(("source",), f"{folder} has no {CONFIG}.")
@@ -105,4 +105,4 @@ def find_checkpoint(settings: ModelSettings, options: Options, device: torch.dev
     if not is_cached and not local_path(settings).is_dir():
         hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
     own = stamps([folder]) if local_path(settings).is_dir() else [str(folder)]
-    return Checkpoint(settings, options, device, folder, is_cached, list(own))
+    return Pretrained(settings, options, device, folder, is_cached, list(own))

@@ -11,7 +11,7 @@ from torch import Tensor
 from gateway import ModelSettings, Tokenizer
 from gateway_common.cores import usable_cores
 from gateway_common.embedder import Embedder
-from gateway_common.recipe import Recipe
+from gateway_common.pooling import PoolingConfig
 from gateway_torch.options import Options
 from gateway_torch.quantization import precision_of
 from gateway_torch.runner import TOLERANCES
@@ -25,7 +25,7 @@ class TorchEmbedder(Embedder):
         tokenizer: Tokenizer,
         settings: ModelSettings,
         options: Options,
-        recipe: Recipe,
+        recipe: PoolingConfig,
         trained: int,
     ) -> None:
         super().__init__(settings, options, recipe, trained)

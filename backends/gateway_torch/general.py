@@ -24,7 +24,7 @@ from gateway_torch.states import StateCodec
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Pace(Enum):
+class StepMode(Enum):
     """How a model can carry on from its state, fastest first."""
 
     CHUNKS = "on its own state"
@@ -34,17 +34,17 @@ class Pace(Enum):
 
 class GeneralRunner(TorchRunner):
     def __init__(
-        self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int, pace: Pace
+        self, model: Any, tokenizer: Tokenizer, capacity: Capacity, threads: int, mode: StepMode
     ) -> None:
         super().__init__(model, tokenizer, replace(capacity, can_trim=False), threads)
-        self.way = f"one sequence at a time, {pace.value}"
-        self._pace, self._stacks = pace, False
+        self.way = f"one sequence at a time, {mode.value}"
+        self._mode, self._stacks = mode, False
         self._arguments = set(inspect.signature(model.forward).parameters)
         self._states: dict[int, Any] = {}
         self._codec = StateCodec()
 
     def decode_together(self) -> Self:
-        self._stacks, self.way = True, f"decoding its sequences together, {self._pace.value}"
+        self._stacks, self.way = True, f"decoding its sequences together, {self._mode.value}"
         return self
 
     @torch.inference_mode()
@@ -111,11 +111,11 @@ class GeneralRunner(TorchRunner):
         return rows
 
     def _advance(self, feed: Feed) -> list[Tensor]:
-        if self._pace is Pace.REREAD:
+        if self._mode is StepMode.REREAD:
             history = self._states.setdefault(feed.sequence, [])
             history.append(feed)
             return [self._call(history, feed.logits, use_cache=False)[0]]
-        if self._pace is Pace.TOKENS and feed.position:
+        if self._mode is StepMode.TOKENS and feed.position:
             return [self._carry_on(_one_of(feed, index)) for index in range(len(feed.tokens))]
         return [self._carry_on(feed)]
 

@@ -24,7 +24,7 @@ from gateway_common.architecture import read_architecture, rope_of, stretched_co
 from gateway_common.cache_memory import USUAL_TOKENS, reserved_bytes
 from gateway_common.cores import usable_cores
 from gateway_common.fingerprints import stamps
-from gateway_common.recipe import Recipe, find_recipe
+from gateway_common.pooling import PoolingConfig, find_pooling_config
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import check_context, plan_capacity
@@ -32,14 +32,14 @@ from gateway_common.threads import on_a_temporary_thread
 from gateway_common.vocabulary import affixes, read_tokenizer
 from gateway_kernels.jit import version
 from gateway_torch.adapters import Adapters
-from gateway_torch.checkpoint import Checkpoint, find_checkpoint
+from gateway_torch.checkpoint import Pretrained, find_checkpoint
 from gateway_torch.embedder import TorchEmbedder
 from gateway_torch.hub_kernels import hub_kernels
 from gateway_torch.options import Options
-from gateway_torch.paths import Paths
 from gateway_torch.products import speed_up_products
 from gateway_torch.quantization import quantized_bytes
 from gateway_torch.runner import TorchRunner
+from gateway_torch.selection import RunnerSelection
 from gateway_torch.vision import TorchVision
 
 logger = logging.getLogger("gateway.torch")
@@ -53,7 +53,7 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
     checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:
         with hub_kernels(are_trusted=options.trust_remote_code):
-            if recipe := find_recipe(settings, options.pooling):
+            if recipe := find_pooling_config(settings, options.pooling):
                 return on_a_temporary_thread(partial(_load_embedder, checkpoint, recipe))
             return on_a_temporary_thread(partial(_load_runner, checkpoint))
     except StartupError:
@@ -67,7 +67,7 @@ def load_model(settings: ModelSettings, options: Options) -> Loaded:
         raise StartupError(f"{type(error).__name__}: {first_line}") from error
 
 
-def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
+def _load_embedder(checkpoint: Pretrained, recipe: PoolingConfig) -> TorchEmbedder:
     config, source = checkpoint.fetch(AutoConfig), checkpoint.tokenizer()
     kind: Any = AutoModelForSequenceClassification if recipe.reranks else AutoModel
     if not recipe.reranks and config.model_type in ("t5", "mt5", "umt5"):
@@ -91,7 +91,7 @@ def _load_embedder(checkpoint: Checkpoint, recipe: Recipe) -> TorchEmbedder:
     return embedder
 
 
-def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
+def _load_runner(checkpoint: Pretrained) -> TorchRunner:
     options, wanted = checkpoint.options, checkpoint.settings.context_length
     config = checkpoint.fetch(AutoConfig)
     trained = _settle_context(config.get_text_config(decoder=True), wanted)
@@ -120,7 +120,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
         vision, template = _load_vision(checkpoint, model, lora, threads)
         tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
     plan = partial(plan_capacity, options, wanted, trained=trained, on_gpu=on_gpu)
-    runner = Paths(model, tokenizer, options, threads).fastest(plan)
+    runner = RunnerSelection(model, tokenizer, options, threads).fastest(plan)
     runner.fingerprint = _fingerprint(checkpoint, model, runner, lora)
     runner.vision, runner.lora, runner.adapters = vision, lora, set(checkpoint.settings.adapters)
     size = model.get_memory_footprint() + quantized_bytes(model)
@@ -137,7 +137,7 @@ def _load_runner(checkpoint: Checkpoint) -> TorchRunner:
     return runner
 
 
-def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: Adapters) -> str:
+def _fingerprint(checkpoint: Pretrained, model: Any, runner: TorchRunner, lora: Adapters) -> str:
     files = checkpoint.stamps, stamps(lora.sources), checkpoint.settings.adapters
     rope = rope_of(model.config.get_text_config(decoder=True))  # `_settle_context` may change it.
     versions = torch.__version__, transformers.__version__
@@ -146,7 +146,7 @@ def _fingerprint(checkpoint: Checkpoint, model: Any, runner: TorchRunner, lora: 
 
 
 def _load_vision(
-    checkpoint: Checkpoint, model: Any, lora: Adapters, threads: int
+    checkpoint: Pretrained, model: Any, lora: Adapters, threads: int
 ) -> tuple[TorchVision | None, str | None]:
     """Also the processor's chat template."""
     template = None

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from gateway_common.sizing import Sizes
+from gateway_common.sizing import EngineOptions
 
 
-class Options(Sizes):
+class Options(EngineOptions):
     device: str = Field("auto", min_length=1)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     quantization: Literal["q8_0"] | None = None

@@ -24,7 +24,7 @@ ROUNDS = 3
 LEAST_GAIN = 1.1
 
 
-class Product:
+class PackedMatmul:
     def __init__(self, module: Any, threads: int) -> None:
         if isinstance(module, Conv1D):  # GPT-2's linear layer, which keeps its weight transposed.
             module.weight.data = module.weight.T.contiguous().T
@@ -58,7 +58,7 @@ class Product:
 @torch.no_grad()
 def speed_up_products(model: Any, threads: int) -> None:
     products = {
-        module: Product(module, threads)
+        module: PackedMatmul(module, threads)
         for module in model.modules()
         if type(module) in (torch.nn.Linear, Conv1D)
         and isinstance(module.weight, torch.nn.Parameter)
@@ -75,10 +75,10 @@ def speed_up_products(model: Any, threads: int) -> None:
             module.forward = partial(product.choose, counts)
 
 
-def _ours_is_faster(products: Sequence[Product], rows: int) -> bool:
+def _ours_is_faster(products: Sequence[PackedMatmul], rows: int) -> bool:
     inputs = [torch.ones(1, rows, each.weight.shape[1]) for each in products]
 
-    def seconds(way: Callable[[Product, Tensor], Tensor]) -> float:
+    def seconds(way: Callable[[PackedMatmul, Tensor], Tensor]) -> float:
         began = time.perf_counter()
         for product, input in zip(products, inputs, strict=True):
             way(product, input)
@@ -86,5 +86,8 @@ def _ours_is_faster(products: Sequence[Product], rows: int) -> bool:
 
     ours = theirs = math.inf
     for _ in range(ROUNDS):
-        ours, theirs = min(ours, seconds(Product.in_parts)), min(theirs, seconds(Product.by_torch))
+        ours, theirs = (
+            min(ours, seconds(PackedMatmul.in_parts)),
+            min(theirs, seconds(PackedMatmul.by_torch)),
+        )
     return ours * LEAST_GAIN < theirs

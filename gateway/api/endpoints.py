@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,19 +11,16 @@ from pydantic import BaseModel
 
 from gateway.api.body import BodyReader, Unknown
 from gateway.api.connection import WhileConnected
+from gateway.api.contents import content_of
 from gateway.api.exchange import HttpExchange
-from gateway.api.measuring import FIELD
-from gateway.api.middleware.size import TAKES_EMBEDDINGS
-from gateway.api.parsing import LARGE_BYTES, parse_body
+from gateway.api.middleware.size import BODY_LIMIT, BodyLimit
 from gateway.api.writer import Writer
-from gateway.context import current_request
+from gateway.context import current_caller
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.exchange import Endpoint
 from gateway.plugins.attribution import attribute_errors
 from gateway.settings.schema import Limits
-
-JSON = "application/json"
 
 
 def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: str) -> None:
@@ -33,25 +30,28 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
             f"{owner} must give {endpoint.path} the dialect chat or completions, or none."
         )
     declared = gateway.fields[endpoint.dialect] if endpoint.dialect else None
-    reader = BodyReader(endpoint.body, declared, unknown)
-    has_body = endpoint.method == "POST"
+    reader = BodyReader(gateway, endpoint.body, endpoint.dialect, unknown)
+    has_body, content = endpoint.method == "POST", content_of(endpoint)
 
     async def create(request: Request) -> Response:
         arrived_at, limits = time.monotonic(), gateway.settings.limits
-        request.scope[TAKES_EMBEDDINGS] = reader.takes(FIELD)
-        if has_body:
-            _check_type(request, endpoint)
-            async with _in_time(arrived_at, limits):
-                body, fields = await _read_body(request, reader, limits)
-        else:
-            body, fields = reader.validate(_read_url(request), limits)
-        key = current_request().key
+        own_limit = endpoint.max_bytes and BodyLimit(endpoint.max_bytes, "this route's limit")
+        request.scope[BODY_LIMIT] = own_limit or content.limit(limits)
+        async with AsyncExitStack() as reading:
+            if has_body:
+                _check_type(request, endpoint, content.media_type)
+                async with _in_time(arrived_at, limits):
+                    body, fields, aliases = await content.read(request, reader, limits, reading)
+            else:
+                body, fields, aliases = reader.validate(_read_url(request))
+            uploads = reading.pop_all()
+        key = current_caller().name
 
         async def respond(writer: Writer) -> None:
             exchange = HttpExchange(
-                body, fields, key.name if key else None, arrived_at, gateway, writer, unknown
+                body, fields, key, arrived_at, gateway, writer, unknown, aliases
             )
-            async with _in_time(arrived_at, limits):
+            async with uploads, _in_time(arrived_at, limits):
                 with attribute_errors(owner):
                     await endpoint.respond(exchange)
 
@@ -70,8 +70,10 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         if not has_body:
             operation["parameters"] = _describe_url(endpoint)
         elif "requestBody" not in operation:
-            operation["requestBody"] = _describe_body(reader.documented(), endpoint.path)
-            schema = operation["requestBody"]["content"][JSON]["schema"]
+            operation["requestBody"] = _describe_body(
+                reader.documented(), endpoint.path, content.media_type
+            )
+            schema = operation["requestBody"]["content"][content.media_type]["schema"]
             for name, plugin in declared.owners.items() if declared else ():
                 schema["properties"].get(name, {})["x-plugin"] = plugin
         return description
@@ -79,24 +81,13 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
     app.openapi = describe  # type: ignore[method-assign]
 
 
-def _check_type(request: Request, endpoint: Endpoint[Any]) -> None:
-    """A form, which any page may send to any site, cannot have this type, and has an `Origin`."""
-    is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
+def _check_type(request: Request, endpoint: Endpoint[Any], wanted: str) -> None:
+    """Any page may send a form to any site, but not JSON. Its request has an `Origin`."""
+    given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_from_a_page = "origin" in request.headers or "sec-fetch-site" in request.headers
-    if not is_json and (is_from_a_page or not endpoint.is_lenient):
-        raise RequestError(f"The header Content-Type should be {JSON}.", status=415)
-
-
-async def _read_body(
-    request: Request, reader: BodyReader[Any], limits: Limits
-) -> tuple[Any, dict[str, Any]]:
-    def read() -> tuple[Any, dict[str, Any]]:
-        return reader.validate(parse_body(raw, limits), limits)
-
-    raw = bytearray()  # Joining a large body at the end would hold up the event loop.
-    async for block in request.stream():
-        raw += block
-    return await asyncio.to_thread(read) if len(raw) > LARGE_BYTES else read()
+    may_be_any = endpoint.is_lenient and endpoint.content != "form" and not is_from_a_page
+    if given != wanted and not may_be_any:
+        raise RequestError(f"The header Content-Type should be {wanted}.", status=415)
 
 
 def _read_url(request: Request) -> dict[str, Any]:
@@ -130,8 +121,9 @@ def _describe_url(endpoint: Endpoint[Any]) -> list[dict[str, Any]]:
     return described
 
 
-def _describe_body(model: type[BaseModel], path: str) -> dict[str, Any]:
+def _describe_body(model: type[BaseModel], path: str, media_type: str) -> dict[str, Any]:
     """FastAPI does not parse the body, so it has to be told what /docs should show."""
-    here = f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
+    route, kind = path.replace("/", "~1"), media_type.replace("/", "~1")
+    here = f"#/paths/{route}/post/requestBody/content/{kind}/schema"
     schema = model.model_json_schema(ref_template=here + "/$defs/{model}")
-    return {"required": True, "content": {JSON: {"schema": schema}}}
+    return {"required": True, "content": {media_type: {"schema": schema}}}

@@ -18,7 +18,6 @@ def error_body(error: GatewayError) -> dict[str, Any]:
     # The message is not logged, since it may quote a prompt.
     context = current_request()
     context.log_fields["error"] = error.code or error.status
-    error.respell(context.spellings)
     if context.error_body:
         return context.error_body(error)
     kind = "server_error" if error.status >= 500 else "invalid_request_error"

@@ -1,7 +1,7 @@
 """An exchange over HTTP."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Container, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -12,10 +12,9 @@ from typing import Any
 from urllib.parse import quote
 
 from gateway.api.body import BodyReader, Unknown
-from gateway.api.openai.chat import ChatRequest
+from gateway.api.openai.chat import ChatOptions, ChatRequest
 from gateway.api.openai.completions import CompletionRequest
-from gateway.api.openai.fields import FEATURES, asks_for_nothing
-from gateway.api.openai.request import GenerationRequest
+from gateway.api.openai.request import GenerationRequest, Options
 from gateway.api.writer import FRAMINGS, Writer
 from gateway.core import Core
 from gateway.errors import RequestError
@@ -35,12 +34,14 @@ class HttpExchange(Exchange[ModelT]):
     _gateway: Core
     _writer: Writer
     _unknown: Unknown
+    _aliases: Mapping[str, str]
 
     @asynccontextmanager
     async def generate(self, *generations: Generation) -> AsyncIterator[list[Reply]]:
         async with AsyncExitStack() as stack:
             replies = await run_all(
-                stack.enter_async_context(self._gateway.generate(each)) for each in generations
+                stack.enter_async_context(self._gateway.generate(self._named(each)))
+                for each in generations
             )
             if len(replies) > 1:  # The model's defaults and the plugins may have raised them.
                 asked = (reply.generation.sampling for reply in replies)
@@ -53,7 +54,7 @@ class HttpExchange(Exchange[ModelT]):
     def prepare(
         self, generation: Generation
     ) -> AbstractAsyncContextManager[tuple[Generation, Model]]:
-        return self._gateway.prepare(generation)
+        return self._gateway.prepare(self._named(generation))
 
     async def count_tokens(self, generation: Generation) -> int:
         def count(chat: Chat, model: Model) -> int:
@@ -67,20 +68,30 @@ class HttpExchange(Exchange[ModelT]):
             assert isinstance(prepared.prompt, Chat)
             return await asyncio.to_thread(count, prepared.prompt, model)
 
+    def with_fields(
+        self, generation: Generation, own: Mapping[str, Any] = {}, refused: Collection[str] = ()
+    ) -> Generation:
+        kind = ChatOptions if isinstance(generation.prompt, Chat) else Options
+        reader = BodyReader(self._gateway, kind, generation.dialect, self._unknown)
+        declared = self._gateway.fields[generation.dialect]
+        names = {name: path for name, _, path in declared.from_features(generation)}
+        taken = {*refused, *names, *declared.openai_only, *generation.sampling.model_fields_set}
+        taken |= {alias for alias, name in reader.aliases.items() if name in taken}
+        further = self._further(taken, {**names, **generation.params})
+        return self._read(reader, {**further, **own}, generation)
+
     def read_chat(self, body: dict[str, Any]) -> Generation:
-        return self._read(ChatRequest, body)
+        return self._read(BodyReader(self._gateway, ChatRequest, "chat", self._unknown), body)
 
     def read_translation(self, body: dict[str, Any]) -> Generation:
-        further = dict(self.body.model_extra or {})
-        for name in further.keys() & body.keys():
-            if name in FEATURES and asks_for_nothing(name, further.pop(name)):
-                continue
-            raise RequestError(f"Unknown field '{name}'.", param=name, code="unknown_parameter")
-        is_chat = body.get("prompt") is None
-        return self._read(ChatRequest if is_chat else CompletionRequest, body | further)
+        kind: type[GenerationRequest] = (
+            ChatRequest if body.get("prompt") is None else CompletionRequest
+        )
+        reader = BodyReader(self._gateway, kind, kind.dialect, self._unknown)
+        return self._read(reader, body | self._further(body, {}))
 
-    async def send(self, data: object) -> None:
-        await self._writer.json(data)
+    async def send(self, data: object, media_type: str | None = None) -> None:
+        await self._writer.whole(data, media_type)
 
     @asynccontextmanager
     async def stream(
@@ -90,8 +101,31 @@ class HttpExchange(Exchange[ModelT]):
         async with self._writer.stream(FRAMINGS[framing], seconds, keep_alive):
             yield self._writer.frame
 
-    def _read(self, kind: type[GenerationRequest], body: dict[str, Any]) -> Generation:
-        settings, declared = self._gateway.settings, self._gateway.fields[kind.dialect]
-        request, fields = BodyReader(kind, declared, self._unknown).validate(body, settings.limits)
-        [generation] = request.generations(fields)
-        return replace(generation, omits_hints=True) if self._unknown == "omit" else generation
+    def _further(self, taken: Container[str], names: Mapping[str, str]) -> dict[str, Any]:
+        """The body's undeclared fields. One that is `taken` must ask for nothing."""
+        given, known = self.body.model_extra or {}, self._gateway.plugins.known_fields
+        for name, value in given.items():
+            if name in taken and not (name in known and known[name].is_idle(value)):
+                advice = f" Use '{names[name]}'." if names.get(name, name) != name else ""
+                message = f"Unknown field '{name}'.{advice}"
+                raise RequestError(message, param=name, code="unknown_parameter")
+        return {name: value for name, value in given.items() if name not in taken}
+
+    def _read(
+        self, reader: BodyReader[Any], given: dict[str, Any], begun: Generation | None = None
+    ) -> Generation:
+        """Without a generation that a dialect has `begun`, what is given has the prompt too."""
+        body, fields, aliases = reader.validate(given, begun.params if begun else {})
+        if begun:
+            generation: Generation = body.applied_to(
+                replace(begun, fields={**begun.fields, **fields})
+            )
+        else:
+            [generation] = body.generations(fields)
+        params = {**generation.params, **aliases}
+        return replace(generation, params=params, omits_hints=self._unknown == "omit")
+
+    def _named(self, generation: Generation) -> Generation:
+        if not self._aliases:
+            return generation
+        return replace(generation, params={**generation.params, **self._aliases})

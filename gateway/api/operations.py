@@ -9,7 +9,6 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 
-from gateway.context import current_request
 from gateway.core import Core
 from gateway.errors import GatewayError, RequestError, StartupError
 from gateway.models.model import HostedModel
@@ -51,14 +50,14 @@ def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
 
     @app.get("/admin/models", dependencies=admin)
     async def model_states() -> dict[str, Any]:
-        key = current_request().key
+        key = gateway.current_key()
         allowed = (model for model in gateway.models if may_use(key, model.name))
         return {"data": list(map(_describe, allowed))}
 
     @app.post("/admin/models/{name:path}/load", dependencies=admin)
     async def load_model(name: str) -> dict[str, Any]:
         try:
-            await gateway.load(model := gateway.registry.find(name, current_request().key))
+            await gateway.load(model := gateway.registry.find(name, gateway.current_key()))
         except LoadError as error:
             error.args = (f"The model '{name}' failed to load: {error.cause}",)
             raise
@@ -66,7 +65,7 @@ def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
 
     @app.post("/admin/models/{name:path}/unload", dependencies=admin)
     async def unload_model(name: str) -> dict[str, Any]:
-        await gateway.unload(model := gateway.registry.find(name, current_request().key))
+        await gateway.unload(model := gateway.registry.find(name, gateway.current_key()))
         return _describe(model)
 
 
@@ -108,11 +107,12 @@ def _describe(model: HostedModel) -> dict[str, Any]:
         "running": [
             {
                 "id": it.context.request_id,
-                "key": it.context.key.name if it.context.key else None,
+                "key": it.context.caller.name,
                 "seconds": round(now - it.began, 1),
                 "tokens": it.tokens,
                 "prompt_progress": it.context.progress,
             }
-            for it in model.running
+            for it in model.leases
+            if it.generation
         ],
     }

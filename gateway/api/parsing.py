@@ -25,16 +25,27 @@ class _AnyList(msgspec.Struct, array_like=True):
     """Matches a list, and builds none of its items."""
 
 
-def parse_body(raw: bytearray, limits: Limits) -> dict[str, Any]:
+def parse_json(raw: bytearray, limits: Limits) -> dict[str, Any]:
+    require_few_values(raw, limits, as_arrays=False)
+    data = _as_object(_parse(raw))
+    _check_values(list(data.values()), limits)
+    return data
+
+
+def parse_tensors(raw: bytearray, limits: Limits) -> dict[str, Any]:
     is_large = len(raw) > min(LARGE_BYTES, limits.json_values)
     require_few_values(raw, limits, as_arrays=is_large)
-    data = _parse_large(raw, limits) if is_large else _parse(raw)
-    if not isinstance(data, dict):
-        raise RequestError("The body must be a JSON object.")
+    data = _as_object(_parse_large(raw, limits) if is_large else _parse(raw))
     if data.get(FIELD) is not None:
         require_within(limits, "prompt_embeds_bytes", len(raw), None, 413)
     # The engine checks the embeddings, and can say where a NaN is.
     _check_values([value for name, value in data.items() if name != FIELD], limits)
+    return data
+
+
+def _as_object(data: Any) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise RequestError("The body must be a JSON object.")
     return data
 
 

@@ -44,10 +44,11 @@ class Writer:
         self._framing = FRAMINGS["sse"]
         self._written_at = time.monotonic()
 
-    async def json(self, data: object) -> None:
-        body = to_json(data)
-        length = (b"content-length", b"%d" % len(body))
-        await self.start(200, [(b"content-type", b"application/json"), length])
+    async def whole(self, data: Any, media_type: str | None) -> None:
+        body = data if media_type else to_json(data)
+        body = body.encode() if isinstance(body, str) else body
+        kind = (b"content-type", (media_type or "application/json").encode())
+        await self.start(200, [kind, (b"content-length", b"%d" % len(body))])
         await self._write(body)
 
     @asynccontextmanager

@@ -18,7 +18,7 @@ from gateway.cli.batch_files import Line, read_lines, resuming
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
-from gateway.pipeline.host import most_at_once
+from gateway.pipeline.loop_thread import most_at_once
 from gateway.pipeline.routes import Routes
 from gateway.utils.concurrency import run_all
 from gateway.utils.validation import validate_request
@@ -101,7 +101,9 @@ def _configured_for_lines(flags: Namespace) -> Iterator[Core]:
                 own = {"aliases": [], "lazy": True, "options": first.options | {"model": name}}
                 named[name] = first.model_copy(update=own)
             # For the lines that name none. A server with several models cannot serve those.
-            unnamed = {name: first.model_copy(update={"lazy": True}) for name in gateway.plans}
+            unnamed = {
+                name: first.model_copy(update={"lazy": True}) for name in gateway.settings.models
+            }
             gateway.reconfigure(gateway.settings.model_copy(update={"models": unnamed | named}))
         yield gateway
 

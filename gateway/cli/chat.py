@@ -12,7 +12,7 @@ from gateway.api.openai.chat import ChatRequest
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.errors import GatewayError, StartupError
 from gateway.events import Delta, Progress
-from gateway.pipeline.host import Host
+from gateway.pipeline.loop_thread import LoopThread
 from gateway.pipeline.pipeline import read_generation
 from gateway.workers.isolated import isolate_models
 
@@ -60,7 +60,7 @@ def run(flags: Namespace) -> int:
         try:
             model = gateway.registry.find(flags.model or "default", None)
             read_generation(gateway, ChatRequest, given | {"messages": [*opening, _user("")]})
-            with closing(Host(gateway, model)) as host:
+            with closing(LoopThread(gateway, model)) as host:
 
                 def ask(messages: Messages) -> Iterable[Delta]:
                     body = given | {"messages": messages, "stream": True}

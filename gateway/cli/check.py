@@ -27,8 +27,8 @@ def run(flags: Namespace) -> int:
 
     outcomes: Counter[str] = Counter()
     with configured(flags) as gateway:
-        for plan in gateway.plans.values():
-            for result in run_checks(plan, flags.tolerance):
+        for model in gateway.models:
+            for result in run_checks(model.plan, flags.tolerance):
                 print(result, flush=True)
                 outcomes[result.outcome] += 1
     print(f"{outcomes['pass']} passed, {outcomes['fail']} failed, {outcomes['skip']} skipped")

@@ -42,8 +42,8 @@ def run(flags: Namespace) -> int:
 def _effective_settings(gateway: Core) -> str:
     settings: dict[str, Any] = gateway.settings.model_dump(mode="json")
     settings["server"]["ray"] = _hidden(settings["server"]["ray"])
-    for name, plan in gateway.plans.items():
-        model = settings["models"][name]
+    for plan in (each.plan for each in gateway.models):
+        model = settings["models"][plan.name]
         model["source"] = _hidden(model["source"])
         model["options"] = _hidden(plan.candidates.effective_options())
     plugins = gateway.plugins

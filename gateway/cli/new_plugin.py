@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
+from gateway.api.body import BOOKKEEPING
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
-from gateway.api.openai.fields import BOOKKEEPING, FEATURES
 from gateway.cli.flags import Commands
 from gateway.core import Core
 from gateway.errors import StartupError
@@ -30,8 +30,12 @@ def add_parser(commands: Commands) -> ArgumentParser:
 
 def run(flags: Namespace) -> int:
     gateway = Core(Sources({}).settings())
-    taken = {*BOOKKEEPING, *FEATURES, *ChatRequest.model_fields, *CompletionRequest.model_fields}
-    taken.update(gateway.plugins.found, *(each.owners for each in gateway.fields.values()))
+    taken = {*BOOKKEEPING, *ChatRequest.model_fields, *CompletionRequest.model_fields}
+    taken.update(
+        gateway.plugins.known_fields,
+        gateway.plugins.found,
+        *(each.owners for each in gateway.fields.values()),
+    )
     folder, python = _write_plugin(flags.name, taken), shlex.quote(sys.executable)
     print(f"Wrote {folder}/. To install it and run its tests:")
     print(f"  {python} -m pip install --editable ./{folder} pytest openai")

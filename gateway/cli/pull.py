@@ -16,7 +16,7 @@ def add_parser(commands: Commands) -> ArgumentParser:
 
 def run(flags: Namespace) -> int:
     with configured(flags) as gateway:
-        for name, plan in gateway.plans.items():
-            with plan.open():
-                print(f"{name} is ready.", flush=True)
+        for model in gateway.models:
+            with model.plan.open():
+                print(f"{model.name} is ready.", flush=True)
     return 0

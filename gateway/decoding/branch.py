@@ -3,16 +3,16 @@
 import copy
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple, Protocol, Self, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, cast
 
 import numpy as np
 
 from gateway.decoding import sampler
 from gateway.decoding.arrays import Bitmask, CacheKeys, Ids
-from gateway.decoding.companions import Accompanied
+from gateway.decoding.companions import LogitsWithCompanions
 from gateway.decoding.draws import Draw, Sample, scored
 from gateway.decoding.logits import LOWEST_LOGPROB, DeadEnd, Logits
 from gateway.decoding.penalties import TokenCounts
@@ -21,7 +21,6 @@ from gateway.decoding.processors import (
     Finisher,
     LogitsProcessor,
     MaskProcessor,
-    Reviewer,
 )
 from gateway.decoding.stages import apply_stages, in_order
 from gateway.decoding.token_list import TokenList
@@ -131,7 +130,7 @@ class Branch:
         penalties = self._counts.penalties(len(self.output))
         if not (processors := self._processors):
             return penalties.apply(logits) if penalties else logits
-        companions = logits.companions if isinstance(logits, Accompanied) else None
+        companions = logits.companions if isinstance(logits, LogitsWithCompanions) else None
         logits = apply_stages(["before_penalties"], processors, logits, companions, self)
         if isinstance(logits, DeadEnd):
             return logits
@@ -230,6 +229,8 @@ class CoreBranch(Branch):
 
     sequence_id: int | None = None
     """The engine's sequence that last held this branch, or the one that it was forked from."""
+    awaited: Callable[[], Coroutine[Any, Any, None]] | None = None
+    """Set while its choice needs a reviewer's answer, which this awaits."""
 
     @property
     def draw_key(self) -> tuple[int, ...]:
@@ -244,8 +245,8 @@ class CoreBranch(Branch):
         return bool(self._processors)
 
     @property
-    def has_reviewers(self) -> bool:
-        return any(isinstance(each, Reviewer) for each in self._processors)
+    def reviewers(self) -> list[LogitsProcessor]:
+        return [each for each in self._processors if hasattr(each, "review_tokens")]
 
     @property
     def cache_keys(self) -> TokenList[np.int64]:
@@ -275,7 +276,7 @@ class CoreBranch(Branch):
         row, sampling = self.process(logits), self._generation.sampling
         if not self._is_filtered or isinstance(row, DeadEnd):
             return row, sampling
-        companions = logits.companions if isinstance(logits, Accompanied) else None
+        companions = logits.companions if isinstance(logits, LogitsWithCompanions) else None
         row = Logits(sampler.after_filters(row.values, sampling))
         row = apply_stages(["after_filters"], self._processors, row, companions, self)
         return row, GREEDY if sampler.is_greedy(sampling) else UNFILTERED
@@ -286,13 +287,6 @@ class CoreBranch(Branch):
     def report_of_an_end(self) -> Token:
         end = min(self._tokenizer.end_tokens, default=0)
         return Token(end, self._tokenizer.pieces[end], visible=False)
-
-    def review(self, tokens: Sequence[Token]) -> tuple[int, LogitsProcessor | None]:
-        """How many tokens to hold, or how many to take back and who wants that."""
-        reviewers = (each for each in self._processors if hasattr(each, "review_tokens"))
-        verdicts = [(*cast("Reviewer", each).review_tokens(tokens), each) for each in reviewers]
-        count, is_rejected, processor = max(verdicts, key=lambda it: (it[1], it[0]))
-        return count, processor if is_rejected else None
 
     def save(self) -> BranchState:
         return self._save()
@@ -309,7 +303,7 @@ class CoreBranch(Branch):
         return token in self._end_tokens
 
     def end_with_next_token(self) -> None:
-        self._max_tokens = self.output_length + 1
+        self._max_tokens = min(self._max_tokens, self.output_length + 1)
 
     def plan_draw(self, logits: Logits, key: tuple[int, ...], logprobs: int | None) -> Draw | None:
         """The next token, as a row of a batch. None if a processor needs the row's floats."""

@@ -31,7 +31,7 @@ class Companion:
     """None for the request's own model."""
 
 
-class Accompanied(Logits):
+class LogitsWithCompanions(Logits):
     """A branch's row, with those of its companions by their processors' places."""
 
     def __init__(self, row: Logits, companions: Mapping[int, Floats | None]) -> None:
@@ -39,15 +39,15 @@ class Accompanied(Logits):
         self.companions = companions
 
     def normalized(self) -> Logits:
-        return Accompanied(super().normalized(), self.companions)
+        return LogitsWithCompanions(super().normalized(), self.companions)
 
     def shifted(self, tokens: Ids, amounts: Floats) -> Logits:
-        return Accompanied(super().shifted(tokens, amounts), self.companions)
+        return LogitsWithCompanions(super().shifted(tokens, amounts), self.companions)
 
     def damped(self, tokens: Ids, factor: float) -> Logits:
-        return Accompanied(super().damped(tokens, factor), self.companions)
+        return LogitsWithCompanions(super().damped(tokens, factor), self.companions)
 
 
-def unaccompanied(values: Floats) -> Logits:
+def without_companions(values: Floats) -> Logits:
     """For a draft, which is only a guess: processors that need a companion pass it over."""
-    return Accompanied(Logits(values), defaultdict(lambda: None))
+    return LogitsWithCompanions(Logits(values), defaultdict(lambda: None))

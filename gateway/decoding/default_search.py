@@ -11,6 +11,9 @@ from gateway.decoding.search import DrawRequest, Steps
 from gateway.events import Delta
 from gateway.generation import Generation
 
+UNUSED = Sample(0)
+"""For a choice that has been waiting for a review, and has its token already."""
+
 
 class Choices:
     """The samples of one prompt. With `best_of`, nothing is emitted until all have ended."""
@@ -23,10 +26,12 @@ class Choices:
         self._logprobs = (generation.logprobs or 0) if self._ranked else generation.logprobs
 
     def plan_draw(self, branch: CoreBranch, row: Logits) -> Draw | None:
-        return branch.plan_draw(row, branch.draw_key, self._logprobs)
+        return None if branch.awaited else branch.plan_draw(row, branch.draw_key, self._logprobs)
 
     def draw_alone(self, branch: CoreBranch, row: Logits) -> Sample:
         """Processors get the row's floats here. If they leave no token, the error says who."""
+        if branch.awaited:
+            return UNUSED
         processed, sampling = branch.for_draw(row)
         return scored(processed.draw(sampling, branch.draw_key), row, self._logprobs)
 
@@ -78,7 +83,7 @@ class SamplingSearch:
         room = self._room
         for count, choice in enumerate(live[: self.width]):
             if (room := room - choice.branch.output_length - 1) < 0:
-                return live[:count]
+                return live[: max(count, 1)]
         return live[: self.width]
 
 

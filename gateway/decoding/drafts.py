@@ -8,7 +8,7 @@ import numpy as np
 from gateway.decoding import sampler
 from gateway.decoding.arrays import CacheKeys, Ids, fitted
 from gateway.decoding.branch import CoreBranch
-from gateway.decoding.companions import unaccompanied
+from gateway.decoding.companions import without_companions
 from gateway.decoding.logits import Logits
 from gateway.errors import GatewayError
 from gateway.generation import Generation
@@ -63,7 +63,7 @@ class Draft:
             if (ahead := self._catch_up()) is None:
                 self.room = 0
                 return
-            row = unaccompanied(fitted(logits.values, ahead.vocabulary_size))
+            row = without_companions(fitted(logits.values, ahead.vocabulary_size))
             row, sampling = ahead.for_draw(row)
             self.add(*sampler.draw_with_chance(row.values, sampling, ahead.draw_key))
         except GatewayError:  # If the reply does come this way, it will meet the error itself.
@@ -74,7 +74,7 @@ class Draft:
         ahead = self._ahead = self._ahead or self._branch.fork()
         for token in self.ids[len(ahead.ids) :].tolist():
             if ahead.has_processors:
-                blank = unaccompanied(np.zeros(ahead.vocabulary_size, np.float32))
+                blank = without_companions(np.zeros(ahead.vocabulary_size, np.float32))
                 if ahead.process(blank).values[token] == -np.inf:
                     return None
             ahead.append(token, None)

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gateway.decoding.branch import Branch
 
 Stage: TypeAlias = Literal["before_penalties", "with_masks", "after_masks", "after_filters"]
+Verdict: TypeAlias = tuple[int, bool]
 
 
 class LogitsProcessor:
@@ -72,11 +73,13 @@ class MaskProcessor(LogitsProcessor, ABC):
 class Reviewer(Protocol):
     """A processor that has this method may take tokens back. See `Branch.can_rewind`."""
 
-    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
+    def review_tokens(self, tokens: Sequence[Token]) -> Verdict | Awaitable[Verdict]:
         """How many of the last of these to hold back from the client, and whether to reject them.
 
         They are the output and a new token. If they are rejected, the branch goes back as far as
         it has held them, and may not choose the same token there.
+
+        An awaitable runs on the request's event loop, and only that request waits for it.
         """
 
 

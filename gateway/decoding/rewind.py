@@ -1,9 +1,16 @@
 """Takes back the tokens that a processor rejects, and says which output is safe to send."""
 
+from collections.abc import Generator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
 from gateway.decoding.branch import BranchState, CoreBranch
 from gateway.decoding.processors import LogitsProcessor
 from gateway.errors import RequestError
 from gateway.events import Token
+
+T = TypeVar("T")
+Reviewing: TypeAlias = Generator[None, None, T]
+"""It pauses for as long as its branch has something `awaited`."""
 
 # A choice may lose this many tokens, and this many more for each that it has.
 MOST_LOST, MOST_LOST_FOR_A_TOKEN = 256, 4
@@ -17,10 +24,12 @@ class Rewinder:
         self._held: list[tuple[BranchState, float]] = []
         self._lost = self._sent = 0
 
-    def review(self, branch: CoreBranch, token: Token, cumulative_logprob: float) -> float | None:
+    def review(
+        self, branch: CoreBranch, token: Token, cumulative_logprob: float
+    ) -> Reviewing[float | None]:
         """Before `token` is appended. If the branch has gone back, returns its logprob there."""
         self._tokens.append(token)
-        count, rejecter = branch.review(self._tokens)
+        count, rejecter = yield from _verdict(branch, self._tokens)
         # Going back can revive a match whose start has been sent. That start stays.
         if not (count := min(count, len(self._held) + 1)):
             self._held.clear()
@@ -31,11 +40,11 @@ class Rewinder:
             return None
         return self._go_back(branch, count, rejecter)
 
-    def review_ending(self, branch: CoreBranch) -> float | None:
+    def review_ending(self, branch: CoreBranch) -> Reviewing[float | None]:
         """Once a limit or a stop string has ended it, as if the model had. Returns as `review`."""
         if not self._held or branch.ends_with(self._tokens[-1].id):
             return None
-        count, rejecter = branch.review([*self._tokens, branch.report_of_an_end()])
+        count, rejecter = yield from _verdict(branch, [*self._tokens, branch.report_of_an_end()])
         count = min(count - 1, len(self._held))
         return self._go_back(branch, count, rejecter) if rejecter and count else None
 
@@ -55,3 +64,26 @@ class Rewinder:
         safe = self._held[0][0] if self._held and not branch.finish_reason else branch
         start, self._sent = self._sent, len(safe.deltas)
         return slice(start, self._sent)
+
+
+def _verdict(
+    branch: CoreBranch, tokens: Sequence[Token]
+) -> Reviewing[tuple[int, LogitsProcessor | None]]:
+    """How many tokens to hold, or how many to take back and who wants that."""
+    reviewers: list[Any] = branch.reviewers
+    verdicts = [each.review_tokens(tokens) for each in reviewers]
+
+    async def await_them() -> None:
+        for at, verdict in enumerate(verdicts):
+            if not isinstance(verdict, tuple):
+                verdicts[at] = await verdict
+
+    while not all(isinstance(verdict, tuple) for verdict in verdicts):
+        # An ending may yet be taken back, so the search must not see it.
+        finish_reason = branch.finish_reason
+        branch.awaited, branch.finish_reason = await_them, None
+        yield
+        branch.awaited, branch.finish_reason = None, finish_reason
+    pairs = zip(verdicts, reviewers, strict=True)
+    (count, is_rejected), reviewer = max(pairs, key=lambda pair: pair[0][::-1])
+    return count, reviewer if is_rejected else None

@@ -1,8 +1,8 @@
 """The contract between a search and whatever runs the model for it."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from gateway.decoding.arrays import Ids
 from gateway.decoding.branch import Branch
@@ -22,7 +22,7 @@ class DrawRequest:
     """Filled in before the search resumes."""
 
 
-Steps: TypeAlias = Generator[Sequence[Branch] | DrawRequest, list[Logits], None]
+Steps: TypeAlias = Generator[Sequence[Branch] | DrawRequest | Awaitable[Any], Any, None]
 Drafter: TypeAlias = Callable[[Ids, int], Sequence[int]]
 """Given the tokens so far, drafts up to so many more. It runs on the engine's thread."""
 
@@ -46,6 +46,7 @@ class Search(Protocol):
 
         Yield branches to receive the logits that follow each. Pass the branches' deltas to
         `emit`, with `index` set, for up to `n` choices. Each must end with a finish reason.
+        Yield an awaitable to receive its result. Only this request waits for it.
         """
 
 

@@ -9,10 +9,11 @@ from functools import partial
 from gateway.backend import Generator, Runner
 from gateway.context import current_request
 from gateway.decoding.search import Decoding
-from gateway.engine.images import ImageEncoder
-from gateway.engine.inputs import InputProcessor
-from gateway.engine.request import Request
-from gateway.engine.speculation import predict
+from gateway.engine.inputs.processor import InputProcessor
+from gateway.engine.kv_cache.rollback import choose_rollback
+from gateway.engine.prompt.media import MediaEncoder
+from gateway.engine.request.drafts import predict
+from gateway.engine.request.request import Request
 from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Progress, Usage
@@ -35,20 +36,22 @@ class Engine(Generator):
         self.tokenizer = runner.tokenizer
         self.architecture = {**runner.architecture, "max_length": runner.capacity.context_length}
         self.sampling_defaults = runner.sampling_defaults
-        self.checks_drafts = runner.capacity.can_roll_back
+        rollback = choose_rollback(runner)
+        self.checks_drafts = rollback.allows_drafts
         if runner.capacity.has_draft_head and not settings.deterministic:
             self.draft_head = partial(predict, runner)
-        self._images = ImageEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
+        self._images = MediaEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
         self.adapters, self.sees_images = runner.adapters, self._images is not None
-        self._inputs = InputProcessor(runner.tokenizer, runner.capacity, settings, self._images)
-        self._worker = Worker(runner, settings, store)
+        self._inputs = InputProcessor(
+            runner.tokenizer, runner.capacity, settings, rollback, self._images
+        )
+        self._worker = Worker(runner, rollback, settings, store)
 
     @asynccontextmanager
     async def generate(
         self, generation: Generation, decoding: Decoding
     ) -> AsyncIterator[AsyncIterator[Event]]:
         request = await self._inputs.make_request(generation, decoding)
-        request.key = key.name if (key := current_request().key) else ""
         queue = self._worker.submit(request)
         try:
             async with aclosing(self._events(queue, request)) as events:
@@ -82,6 +85,6 @@ class Engine(Generator):
         chat, at = request.generation.prompt, usage.diverged_at_token
         if at is None or not isinstance(chat, Chat):
             return usage
-        ids = request.prompt.keys.tolist()
+        ids = request.prefill.prompt.keys.tolist()
         message = await asyncio.to_thread(message_at, at, ids, chat, self.tokenizer)
         return replace(usage, diverged_in_message=message)

@@ -3,14 +3,17 @@
 import logging
 import threading
 from collections import defaultdict
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
 from gateway.backend import Runner
-from gateway.engine.request import Request
-from gateway.engine.scheduler import Scheduler
-from gateway.engine.watchdog import Watched
+from gateway.engine.kv_cache.rollback import Rollback
+from gateway.engine.request.request import Request
+from gateway.engine.scheduler.scheduler import Scheduler
+from gateway.engine.waiting import Wait
+from gateway.engine.watchdog import watchdog_of
 from gateway.errors import GatewayError, shutting_down
 from gateway.events import Event, Progress
 from gateway.plugins.attribution import to_gateway_error
@@ -26,25 +29,31 @@ OutputQueue: TypeAlias = FlowQueue[Output]
 
 class Worker:
     def __init__(
-        self, runner: Runner, settings: ModelSettings, store: SnapshotStore | None
+        self,
+        runner: Runner,
+        rollback: Rollback,
+        settings: ModelSettings,
+        store: SnapshotStore | None,
     ) -> None:
         self._runner, self._store = runner, store
         self._deterministic = settings.deterministic
-        self._watched = Watched(settings)
-        self._watched_saving = Watched(settings, grace=SAVING_SECONDS)
-        self._scheduler = Scheduler(runner, store, deterministic=self._deterministic)
+        self._watchdog = watchdog_of(settings)
+        self._new_scheduler = partial(
+            Scheduler, runner, rollback, store, deterministic=settings.deterministic
+        )
+        self._scheduler = self._new_scheduler()
         self._scheduled: list[Request] = []
         # Guards the four below. The thread never holds it while the model runs.
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._open: dict[Request, OutputQueue] = {}
-        self._paused: set[Request] = set()
-        self._is_stale = False
+        self._unread: dict[Request, Future[None]] = {}  # Each ends when its reader has caught up.
+        self._changed = Future[None]()
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="gateway-engine", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request) -> OutputQueue:
-        with self._changed:
+        with self._lock:
             if self._closing:
                 raise shutting_down()
             queue = self._open[request] = FlowQueue(partial(self._set_paused, request))
@@ -53,7 +62,7 @@ class Worker:
 
     def abort(self, request: Request) -> None:
         """Does nothing to a request that has finished."""
-        with self._changed:
+        with self._lock:
             if request in self._open:
                 self._forget(request)
 
@@ -61,43 +70,44 @@ class Worker:
         return self._scheduler.gauges()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closing = True
-            self._changed.notify()
+            self._note_change()
         self._thread.join()
 
     def _set_paused(self, request: Request, is_paused: bool) -> None:
-        with self._changed:
+        with self._lock:
             # One that runs alone would hold up all the others, and preempting it would change bits.
-            if request in self._open and not self._deterministic:
-                (self._paused.add if is_paused else self._paused.discard)(request)
+            if is_paused and request in self._open and not self._deterministic:
+                self._unread[request] = Future()
                 self._note_change()
+            elif caught_up := self._unread.pop(request, None):
+                caught_up.set_result(None)
 
     def _forget(self, request: Request) -> None:
         del self._open[request]
-        self._paused.discard(request)
+        self._unread.pop(request, None)
         self._note_change()
 
     def _note_change(self) -> None:
-        self._is_stale = True
-        self._changed.notify()
-
-    def _has_work(self) -> bool:
-        return self._is_stale or self._closing or len(self._open) > len(self._paused)
+        if not self._changed.done():
+            self._changed.set_result(None)
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(self._has_work)
+            with self._lock:
                 requests, closing = self._read_changes(), self._closing
-            with self._watched:
-                if closing:
-                    self._cancel_all()
-                    self._fail(requests, shutting_down())
-                    break
-                self._step(requests)
-        if self._store:
-            with self._watched_saving:
+            if closing:
+                break
+            with self._watchdog:
+                has_work = self._step(requests)
+            if not has_work:
+                self._scheduler.sleep(self._changed)
+        with self._watchdog:
+            self._cancel_all()
+            self._fail(requests, shutting_down())
+            if self._store:
+                self._watchdog.allow(SAVING_SECONDS)
                 self._save_all(self._store)
 
     def _cancel_all(self) -> None:
@@ -117,22 +127,24 @@ class Worker:
             logger.exception("Saving the prompts failed.")
 
     def _read_changes(self) -> list[Request]:
-        if not self._is_stale:
+        if not self._changed.done():
             return self._scheduled
-        self._is_stale = False
-        for request in self._open:
-            self._scheduler.set_paused(request, request in self._paused)
+        self._changed = Future()
+        for request, caught_up in self._unread.items():
+            self._scheduler.hold(request, Wait(caught_up))
         return list(self._open)
 
-    def _step(self, requests: list[Request]) -> None:
+    def _step(self, requests: list[Request]) -> bool:
+        """Says whether there may be more to do."""
         try:
             self._catch_up(requests)
-            self._scheduler.step()
+            has_work = self._scheduler.step()
         except BaseException as cause:  # If this thread ended, every request would hang.
             self._fail(requests, to_gateway_error(cause, "The engine"))
             self._start_afresh()
-        else:
-            self._deliver(requests)
+            return True
+        self._deliver(requests)
+        return has_work
 
     def _catch_up(self, requests: list[Request]) -> None:
         if requests is self._scheduled:
@@ -150,7 +162,7 @@ class Worker:
         for sequence in range(self._runner.capacity.sequences):
             with suppress(BaseException):
                 self._runner.release(sequence)
-        self._scheduler = Scheduler(self._runner, self._store, deterministic=self._deterministic)
+        self._scheduler = self._new_scheduler()
         self._scheduled = []
 
     def _fail(self, requests: list[Request], error: GatewayError) -> None:
@@ -162,12 +174,12 @@ class Worker:
     def _deliver(self, requests: list[Request]) -> None:
         """Wakes each loop once, however many requests have output."""
         by_loop = defaultdict(list)
-        with self._changed:
+        with self._lock:
             for request in requests:
                 if request.outbox and (queue := self._open.get(request)):
-                    by_loop[queue.loop].append((queue, request.outbox))
-                    request.outbox = []
-                    if request.is_finished:
+                    by_loop[queue.loop].append((queue, request.outbox.copy()))
+                    request.outbox.clear()
+                    if request.state == "finished":
                         self._forget(request)
         for loop, deliveries in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Set
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing
 from typing import NamedTuple
 
@@ -29,10 +29,11 @@ class AuxiliaryModels:
     def __init__(
         self,
         owner: Model,
-        names: Set[str],
+        is_a_model: Callable[[str], bool],
         open_runner: Callable[[str], AbstractContextManager[Runner | None]],
     ) -> None:
-        self._owner, self._names, self._open_runner = owner, names, open_runner
+        self._owner = owner
+        self._is_a_model, self._open_runner = is_a_model, open_runner
         self._copies: dict[str, Copy] = {}
         self._chosen: list[str] = []  # Those that are not in the defaults, least recent first.
         self._problems: dict[str, str] = {}
@@ -77,7 +78,7 @@ class AuxiliaryModels:
                 stack.enter_context(copy.resources)
 
     def _problem_with(self, name: str) -> str | None:
-        is_another = name in self._names and name != self._owner.name
+        is_another = self._is_a_model(name) and name != self._owner.name
         return self._problems.get(name) if is_another else "is no other model's name"
 
     def _load(self, name: str) -> str | None:

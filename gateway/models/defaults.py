@@ -80,7 +80,8 @@ class Defaults:
             kwargs = {**self._template_kwargs, **prompt.template_kwargs}
             prompt = replace(prompt, template_kwargs=kwargs)
         fields = generation.fields
-        if defaults := self._fields.get(generation.dialect):
+        defaults = self._fields.get(generation.dialect)
+        if defaults and generation.takes_default_fields:
             fields = self._declared[generation.dialect].filled(fields, defaults)
         elif generation.dialect == "embeddings" and self._truncation:
             fields = {TRUNCATE: self._truncation, **fields}

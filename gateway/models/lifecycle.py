@@ -7,14 +7,14 @@ waiting ─▶ loading ─▶ serving ─▶ unloading ─▶ gone
 import asyncio
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, TypeAlias
 
+from gateway.engine.watchdog import Watchdog
 from gateway.errors import GatewayError, shutting_down
 from gateway.model import State
-from gateway.models.lease import Lease
+from gateway.models.lease import Lease, Leases
 
 Phase: TypeAlias = Literal["waiting", "loading", "serving", "unloading", "gone"]
 
@@ -23,15 +23,14 @@ UNREAD_SECONDS = 5
 
 
 class Lifecycle:
-    def __init__(self, phase: Phase = "gone") -> None:
+    def __init__(self, leases: Leases, phase: Phase = "gone") -> None:
         self.phase = phase
+        self.watchdog = Watchdog()
         self.has_loaded = False
         self.cause: BaseException | None = None
         """Why it did not load, or hung."""
         self.outage: GatewayError | None = None
         """Set while it is hung, or its process is being replaced. Requests get this at once."""
-        self.users: Counter[str] = Counter()
-        """Requests count while they wait for it to load."""
         self.used_at = time.monotonic()
         self.leave_by: float | None = None
         """Once this is set, it takes no new users."""
@@ -39,7 +38,7 @@ class Lifecycle:
         """Set when it has loaded, or never will."""
         self.released = asyncio.Event()
         """Set when it has gone, or is hung and so not worth waiting for."""
-        self._leases: set[Lease] = set()
+        self._leases = leases
         self._changed = asyncio.Event()
 
     @property
@@ -54,17 +53,21 @@ class Lifecycle:
     def takes_room(self) -> bool:
         return self.phase != "waiting" and not self.released.is_set()
 
+    @property
+    def is_used(self) -> bool:
+        return any(self.users())
+
+    def users(self) -> Iterator[Lease]:
+        """With those that wait for it to load."""
+        return (lease for lease in self._leases if lease.granted_by is self)
+
     @contextmanager
-    def used_by(self, request_id: str) -> Iterator[Lease]:
-        self.users[request_id] += 1
-        self._leases.add(lease := Lease())
+    def granting(self, lease: Lease) -> Iterator[None]:
+        lease.granted_by = self
         try:
-            yield lease
+            yield
         finally:
-            self._leases.remove(lease)
-            self.users[request_id] -= 1
-            if not self.users[request_id]:
-                del self.users[request_id]
+            lease.granted_by = None
             self.used_at = time.monotonic()
             self._changed.set()
 
@@ -98,13 +101,13 @@ class Lifecycle:
         self.released.set()
 
     def _end_leases(self, error: GatewayError) -> None:
-        for lease in self._leases:
+        for lease in self.users():
             lease.end(error)
         self.leave(0)
 
     def _end(self, idle_seconds: float) -> float:
-        if not self.users:
+        if not self.is_used:
             return 0 if self.leave_by else self.used_at + idle_seconds
         if self.leave_by == math.inf:  # It is in another model's way.
-            return max(lease.wanted_at for lease in self._leases) + UNREAD_SECONDS
+            return max(lease.wanted_at for lease in self.users()) + UNREAD_SECONDS
         return self.leave_by or math.inf

@@ -6,12 +6,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 from gateway.backend import Backend, Generator, Runner
 from gateway.engine.engine import Engine
+from gateway.engine.watchdog import Watchdog
 from gateway.errors import SettingError, StartupError
 from gateway.models.candidates import Candidates
 from gateway.models.defaults import Defaults
 from gateway.models.files import identify_files
 from gateway.plugins.fields import PluginFields
-from gateway.prompt_cache.cache import PromptCache
+from gateway.prompt_cache.cache import SnapshotCache
 from gateway.settings.schema import ModelSettings
 
 logger = logging.getLogger("gateway")
@@ -26,24 +27,25 @@ class ModelPlan:
         settings: ModelSettings,
         backends: Mapping[str, Backend],
         fields: Mapping[str, PluginFields],
-        prompt_cache: PromptCache,
+        prompt_cache: SnapshotCache,
     ) -> None:
-        self._name, self._prompt_cache = name, prompt_cache
+        self.name, self._prompt_cache = name, prompt_cache
         self.settings, self.files = settings, identify_files(settings)
         path = ("models", name)
         self.candidates = Candidates(settings, backends, path)
         self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))
 
     @contextmanager
-    def load(self) -> Iterator[tuple[str, Generator]]:
-        with self.open() as (backend, loaded), ExitStack() as stack:
+    def load(self, watchdog: Watchdog) -> Iterator[tuple[str, Generator]]:
+        settings = watchdog.attached_to(self.settings)
+        with self.open(settings) as (backend, loaded), ExitStack() as stack:
             if isinstance(loaded, Runner):
                 store = None
                 if loaded.capacity.can_save and not self.settings.deterministic:
-                    opening = self._prompt_cache.open(self._name, loaded.fingerprint)
+                    opening = self._prompt_cache.open(self.name, loaded.fingerprint)
                     store = stack.enter_context(opening)
                 with self._naming_errors():
-                    loaded = stack.enter_context(closing(Engine(loaded, self.settings, store)))
+                    loaded = stack.enter_context(closing(Engine(loaded, settings, store)))
             self.adopt(loaded)
             yield backend, loaded
 
@@ -52,19 +54,21 @@ class ModelPlan:
         if loaded.tokenizer:
             self.defaults.check_against(loaded.tokenizer)
         is_wanted = self.settings.model_defaults
-        self.defaults.adopt(self._name, loaded.sampling_defaults, is_wanted=is_wanted)
+        self.defaults.adopt(self.name, loaded.sampling_defaults, is_wanted=is_wanted)
 
     @contextmanager
-    def open(self) -> Iterator[tuple[str, Runner | Generator]]:
+    def open(
+        self, settings: ModelSettings | None = None
+    ) -> Iterator[tuple[str, Runner | Generator]]:
         """The backend's name, and what it loads."""
         with self._naming_errors():
             backend, options, reason = self.candidates.choose()
-            logger.info("Loading %s on %s%s", self._name, backend.name, reason and f": {reason}")
-            loaded = backend.load(self.settings, options)
+            logger.info("Loading %s on %s%s", self.name, backend.name, reason and f": {reason}")
+            loaded = backend.load(settings or self.settings, options)
         with closing(loaded):
             for name in (it for it in self.settings.adapters if it not in loaded.adapters):
                 problem = f"the backend '{backend.name}' applies no adapter to this model."
-                raise SettingError(("models", self._name, "adapters", name), problem)
+                raise SettingError(("models", self.name, "adapters", name), problem)
             yield backend.name, loaded
 
     @contextmanager
@@ -72,6 +76,6 @@ class ModelPlan:
         try:
             yield
         except SettingError as error:
-            raise SettingError(("models", self._name, *error.path), error.problem) from error
+            raise SettingError(("models", self.name, *error.path), error.problem) from error
         except (StartupError, OSError, ImportError) as error:
-            raise StartupError(f"The model '{self._name}' cannot load: {error}") from error
+            raise StartupError(f"The model '{self.name}' cannot load: {error}") from error

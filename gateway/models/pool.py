@@ -4,11 +4,11 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
 
-from gateway.engine.watchdog import SlowStep, find_slow_step
+from gateway.engine.watchdog import SlowStep
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.models.lease import Lease
 from gateway.models.lifecycle import Lifecycle
@@ -51,37 +51,52 @@ class Pool:
         self.is_quiet = False
         """Set where a failure to load will end the program, with its message."""
 
-    def would_wait_for_itself(self, model: HostedModel, request_id: str) -> bool:
+    def held_beside(
+        self, lease: Lease, apart_from: Collection[HostedModel]
+    ) -> Iterator[tuple[HostedModel, Lease]]:
+        """The models in memory that the same request is using already, each with one lease."""
+        for model in self._tasks.keys() - apart_from:
+            if other := next(filter(lease.is_beside, model.lifecycle.users()), None):
+                yield model, other
+
+    def would_wait_for_itself(self, model: HostedModel, lease: Lease) -> bool:
         """Whether it may need the room of another lazy model that this request is using."""
-        held = (each for each in self._tasks if request_id in each.lifecycle.users)
-        others = (each.settings.lazy and each is not model for each in held)
-        return self._max_lazy < math.inf and model.settings.lazy and any(others)
+        if self._max_lazy == math.inf or not model.settings.lazy:
+            return False
+        held = [own for it, own in self.held_beside(lease, [model]) if it.settings.lazy]
+        return len(held) >= self._max_lazy or any(it.request_id == lease.request_id for it in held)
 
     @asynccontextmanager
     async def using(
-        self, model: HostedModel, request_id: str, *, is_urgent: bool = False
-    ) -> AsyncIterator[Lease]:
+        self, model: HostedModel, lease: Lease, *, is_urgent: bool = False
+    ) -> AsyncIterator[None]:
         """An urgent use does not wait while the model is `holding` its requests."""
-        # A batch's later prompts must not wait for an unload that its earlier ones are holding up.
-        while request_id not in (life := model.lifecycle).users:
-            if not is_urgent and (hold := self._holds.get(model)):
+        with model.leases.adding(lease, model.settings.max_requests):
+            await self._wait_for_turn(model, lease, is_urgent=is_urgent)
+            model.require_working()
+            if self.would_wait_for_itself(model, lease):
+                message = "A batch may use only one of the models under server.max_lazy_models."
+                raise RequestError(message, param="model", code="limit_exceeded")
+            if model not in self._tasks:
+                self._begin(model)
+            with (life := model.lifecycle).granting(lease):
+                await life.settled.wait()
+                if not life.has_loaded:
+                    raise LoadError(model, life.cause) if life.cause else shutting_down()
+                yield
+
+    async def _wait_for_turn(self, model: HostedModel, lease: Lease, *, is_urgent: bool) -> None:
+        while True:
+            life, hold = model.lifecycle, None if is_urgent else self._holds.get(model)
+            is_leaving = model in self._tasks and life.leave_by
+            # A request must not wait for an unload that it is holding up itself.
+            if not (hold or is_leaving) or any(map(lease.is_beside, life.users())):
+                return
+            if hold:
                 await hold.wait()
-            elif model in self._tasks and life.leave_by:
+            else:
                 model.require_working()
                 await life.released.wait()
-            else:
-                break
-        model.require_working()
-        if self.would_wait_for_itself(model, request_id):
-            message = "A batch may use only one of the models under server.max_lazy_models."
-            raise RequestError(message, param="model", code="limit_exceeded")
-        if model not in self._tasks:
-            self._begin(model)
-        with (life := model.lifecycle).used_by(request_id) as lease:
-            await life.settled.wait()
-            if not life.has_loaded:
-                raise LoadError(model, life.cause) if life.cause else shutting_down()
-            yield lease
 
     @contextmanager
     def holding(self, model: HostedModel) -> Iterator[None]:
@@ -115,13 +130,13 @@ class Pool:
 
         if self._closed:
             raise shutting_down()
-        model.lifecycle = Lifecycle("waiting")
+        model.lifecycle = Lifecycle(model.leases, "waiting")
         # It outlives the request that begins it.
         self._tasks[model] = asyncio.create_task(self._keep(model), context=Context())
         self._tasks[model].add_done_callback(end)
 
     async def _keep(self, model: HostedModel) -> None:
-        life, watchdog = model.lifecycle, asyncio.create_task(self._watch(model))
+        life, watching = model.lifecycle, asyncio.create_task(self._watch(model))
         try:
             async with AsyncExitStack() as stack:
                 stack.push_async_exit(self._tidy)
@@ -140,7 +155,7 @@ class Pool:
             elif not self.is_quiet:
                 logger.error("%s", error)
         finally:
-            watchdog.cancel()
+            watching.cancel()
 
     async def _watch(self, model: HostedModel) -> None:
         """A hung model refuses requests until its thread returns. It then unloads."""
@@ -152,24 +167,24 @@ class Pool:
         message = f"{owner} has hung the model '{model.name}'"
         logger.error("%s for %.0f seconds, here:\n%s", message, seconds, step.stack.rstrip())
         model.lifecycle.hang(unavailable(f"{message}. See the server's log."))
-        step.interrupt()
+        model.lifecycle.watchdog.interrupt(step)
 
     async def _wait_for_hang(self, model: HostedModel) -> SlowStep:
-        usual = model.settings.watchdog_seconds
+        usual, watchdog = model.settings.watchdog_seconds, model.lifecycle.watchdog
         while True:
             await asyncio.sleep(min(usual / 4, 0.5))
             is_leaving = self._closed or model.lifecycle.phase == "unloading"
-            step = find_slow_step(model.loaded_with, LEAVING_SECONDS) if is_leaving else None
+            step = watchdog.find_slow_step(LEAVING_SECONDS) if is_leaving else None
             if step and (self._closed or step.plugin):
                 return step
-            if step := find_slow_step(model.loaded_with, usual):
+            if step := watchdog.find_slow_step(usual):
                 return step
 
     async def _make_room(self) -> None:
         """It can take as long as a request, so it must not hold up the loads that need none."""
         async with self._queue_for_room:
             while len(others := self._lazy_in_memory()) >= self._max_lazy:
-                first = min(others, key=lambda it: (not it.leave_by, bool(it.users), it.used_at))
+                first = min(others, key=lambda it: (not it.leave_by, it.is_used, it.used_at))
                 first.leave(math.inf)
                 await first_of(each.released.wait() for each in others)
 

@@ -62,6 +62,7 @@ class ModelRegistry:
         )
 
     async def choose(self, generation: Generation, key: ApiKey | None) -> Sequence[HostedModel]:
+        """Its `adapter` must have been set."""
         name = generation.model
         arguments = {"generation": generation, "models": self._models}
         answers = await self._plugins.ask("gateway_choose_model", **arguments)

@@ -3,10 +3,10 @@
 import json
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle
 from typing import Any, Literal, Self, TypeAlias, overload
 
@@ -18,7 +18,7 @@ from gateway.core import Core
 from gateway.errors import RequestError, SettingError
 from gateway.generation import Chat, Embeddings, Generation, Texts
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
-from gateway.pipeline.host import Host, naming_prompt
+from gateway.pipeline.loop_thread import LoopThread, naming_prompt
 from gateway.pipeline.output import Output, piece_of, whole_of
 from gateway.pipeline.tokens import TextCodec, TokenModel, as_ids
 from gateway.settings.schema import Settings
@@ -53,7 +53,7 @@ class Pipeline:
         sections = {"plugins": plugins or {}, "prompt_cache": prompt_cache or {}}
         self._gateway = Core(validate_section(Settings, {**config, **sections}, ()))
         isolate_models(self._gateway)
-        self._host = Host(self._gateway)
+        self._host = LoopThread(self._gateway)
         [self._model] = self._gateway.models
         self.model = TokenModel(self._host, self._model)
         # `model` may be kept after the pipeline is dropped.
@@ -114,11 +114,21 @@ class Pipeline:
         bodies = list(map(body, prompt)) if _is_list_of(str | list, prompt) else body(prompt)
         return self._run(CompletionRequest, bodies, config, stream)
 
-    def decide(self, input: Any, questions: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """The answers of `/v1/decisions`."""
-        body = {"input": input, "questions": list(questions)}
-        _require_unicode(body, "input")
-        return list(self._host.post("/v1/decisions", body)["answers"])
+    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        """What one of the server's routes answers with, through no socket."""
+        for name, value in body.items():
+            _require_unicode(value, name)
+        return self._host.post(path, dict(body))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Plugins add methods, such as `decide`."""
+        tables = (
+            () if name.startswith("_") else self._gateway.plugins.gather("gateway_pipeline_methods")
+        )
+        for _, methods in tables:
+            if name in methods:
+                return partial(methods[name], self)
+        raise AttributeError(f"A pipeline has no '{name}', and no plugin that is on adds it.")
 
     def close(self) -> None:
         self._host.close()
@@ -184,14 +194,13 @@ class Pipeline:
 def read_generation(
     gateway: Core, kind: type[GenerationRequest], given: dict[str, Any]
 ) -> Generation:
-    reader = BodyReader(kind, gateway.fields[kind.dialect])
-    body, fields = reader.validate(given, gateway.settings.limits)
+    body, fields, aliases = BodyReader(gateway, kind, kind.dialect).validate(given)
     for name in given.keys() & {"prompt", "messages"}:
         _require_unicode(given[name], name)
     generation, *others = body.generations(fields, max_tokens=None)
     if others:
         raise RequestError("prompt_embeds: a call has one prompt.", param="prompt_embeds")
-    return generation
+    return replace(generation, params=aliases)
 
 
 def _require_unicode(value: object, param: str) -> None:

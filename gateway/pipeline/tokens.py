@@ -14,7 +14,7 @@ from gateway.pipeline.config import (
     room_after,
     sampling_fields,
 )
-from gateway.pipeline.host import Host
+from gateway.pipeline.loop_thread import LoopThread
 from gateway.text.tokenizer import Tokenizer
 from gateway.utils.validation import validate_request
 
@@ -38,7 +38,7 @@ class TextCodec:
 
 
 class TokenModel:
-    def __init__(self, host: Host, model: Model) -> None:
+    def __init__(self, host: LoopThread, model: Model) -> None:
         self._host = host
         self._model = model
         self._past: tuple[int, ...] = ()

@@ -3,7 +3,7 @@
 import logging
 import operator
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from traceback import walk_stack
@@ -24,11 +24,13 @@ from gateway.decoding.processors import (
     MaskProcessor,
     Reopener,
     Reviewer,
+    Verdict,
 )
 from gateway.decoding.search import Drafter, Search, Steps
 from gateway.decoding.stages import STAGES
 from gateway.errors import GatewayError
 from gateway.events import Delta, Event, Token, Transform
+from gateway.utils.concurrency import outcome_of
 
 logger = logging.getLogger("gateway")
 
@@ -163,12 +165,26 @@ class AttributedMask(AttributedProcessor, MaskProcessor):
 
 
 class AttributedReviewer(AttributedProcessor):
-    def review_tokens(self, tokens: Sequence[Token]) -> tuple[int, bool]:
+    def review_tokens(self, tokens: Sequence[Token]) -> Verdict | Awaitable[Verdict]:
         with attribute_errors(self._owner):
-            count, is_rejected = cast("Reviewer", self._processor).review_tokens(tokens)
-            if not bool(is_rejected) <= operator.index(count) <= len(tokens):
-                raise ValueError(f"It cannot take back {count} of {len(tokens)} tokens.")
-            return count, bool(is_rejected)
+            verdict = cast("Reviewer", self._processor).review_tokens(tokens)
+            if isinstance(verdict, Awaitable):
+                return self._awaiting(verdict, len(tokens))
+            return _checked(verdict, len(tokens))
+
+    async def _awaiting(self, verdict: Awaitable[Verdict], most: int) -> Verdict:
+        answer, error = await outcome_of(verdict)
+        with attribute_errors(self._owner):
+            if error:
+                raise error
+            return _checked(cast("Verdict", answer), most)
+
+
+def _checked(verdict: Verdict, most: int) -> Verdict:
+    count, is_rejected = verdict
+    if not bool(is_rejected) <= operator.index(count) <= most:
+        raise ValueError(f"It cannot take back {count} of {most} tokens.")
+    return count, bool(is_rejected)
 
 
 class AttributedReviewingMask(AttributedReviewer, AttributedMask):

@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,11 +15,14 @@ from pydantic import BaseModel
 
 from gateway import hookspecs
 from gateway.errors import SettingError, StartupError, suggest
+from gateway.features import KnownField
 from gateway.plugins.attribution import attribute_errors
 from gateway.plugins.discovery import Found, discover
 from gateway.settings.section import Section, validate_section
 
 Sections: TypeAlias = Mapping[str, bool | dict[str, Any]]
+PLUGIN_API_VERSION = 2
+"""It rises with each release that adds to what plugins can use."""
 DIALECTS = ("chat", "completions")
 HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
 
@@ -39,6 +43,11 @@ class Plugins:
             if found.section is not None:
                 with starting(name):
                     self._register(name, _import(found), found.section)
+
+    @cached_property
+    def known_fields(self) -> dict[str, KnownField]:
+        tables = (table for _, table in self.gather("gateway_known_fields"))
+        return {name: known for table in tables for name, known in table.items()}
 
     def gather(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Call a start-up hook: each plugin's name, with its result if it has one."""
@@ -91,6 +100,11 @@ class Plugins:
         return [caller.name for caller in callers or ()]
 
     def _register(self, name: str, plugin: Any, section: Mapping[str, Any]) -> None:
+        if (needed := getattr(plugin, "NEEDS_PLUGIN_API", 1)) > PLUGIN_API_VERSION:
+            raise StartupError(
+                f"it needs version {needed} of the plugin API, and this gateway has version "
+                f"{PLUGIN_API_VERSION}. Upgrade the gateway."
+            )
         is_class: bool = inspect.isclass(plugin)
         declared = getattr(plugin, "Settings", None) if is_class else None
         if declared:

@@ -22,7 +22,7 @@ MARGIN_BYTES, BACKLOG_BYTES = 2**29, 2**31
 POLL_SECONDS, SWEEP_SECONDS = 2, 60
 
 
-class PromptCache:
+class SnapshotCache:
     def __init__(self, settings: PromptCacheSettings) -> None:
         usual = int(host_memory().total * SHARE_OF_MEMORY)
         self._limit = usual if settings.memory_bytes is None else settings.memory_bytes

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from gateway.decoding.arrays import CacheKeys
+from gateway.generation import CacheScope
 
 SHORTEST_PREFIX = 64
 """Fewer tokens than this are not worth saving, or restoring."""
@@ -17,7 +18,7 @@ HASH_STRIDE = 1024
 class PrefixHasher:
     """Digests of the prefixes of some tokens. Those of another model or cache scope differ."""
 
-    def __init__(self, tokens: CacheKeys, scope: str, fingerprint: str) -> None:
+    def __init__(self, tokens: CacheKeys, scope: CacheScope, fingerprint: str) -> None:
         self.tokens = tokens
         seed = hashlib.sha256(repr((fingerprint, scope)).encode()).digest()
         self._strides = [hashlib.sha256(seed)]
@@ -44,7 +45,7 @@ class Index:
     """Says which prompts a snapshot serves, without holding their tokens."""
 
     length: int
-    lasting: int
+    stable_length: int
     """The prefix that the conversation's next turn should keep. It is among the `prefixes`."""
     prefixes: list[int]
     """The lengths that the snapshot can be rolled back to, in order."""
@@ -52,8 +53,10 @@ class Index:
     """One for each of them."""
 
     @classmethod
-    def of(cls, hasher: PrefixHasher, lasting: int, prefixes: list[int]) -> Self:
-        return cls(len(hasher.tokens), lasting, prefixes, b"".join(map(hasher.digest, prefixes)))
+    def of(cls, hasher: PrefixHasher, stable_length: int, prefixes: list[int]) -> Self:
+        return cls(
+            len(hasher.tokens), stable_length, prefixes, b"".join(map(hasher.digest, prefixes))
+        )
 
     def match(self, hasher: PrefixHasher, longer_than: int = 0) -> int:
         """The longest prefix of the hasher's tokens that it serves, or 0."""
@@ -82,6 +85,8 @@ class Checkpoint:
 
     length: int
     state: memoryview
+    is_for_drafts: bool = False
+    """It is kept only while the tokens after it may be taken back."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +104,7 @@ class Snapshot:
         """That many checkpoints."""
         kept = self.checkpoints
         while len(kept) > count:
-            kept = thinned(kept, [self.index.lasting])
+            kept = thinned(kept, [self.index.stable_length])
         lost = {it.length for it in self.checkpoints if it not in kept} - {self.index.length}
         return replace(self, index=self.index.without(lost), checkpoints=kept)
 

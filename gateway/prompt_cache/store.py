@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet, WeakValueDictionary
 
 from gateway.decoding.arrays import CacheKeys
+from gateway.generation import CacheScope
 from gateway.prompt_cache.disk import Folder, SnapshotFile
 from gateway.prompt_cache.snapshot import Index, PrefixHasher, Snapshot
 
 if TYPE_CHECKING:
-    from gateway.prompt_cache.cache import PromptCache
+    from gateway.prompt_cache.cache import SnapshotCache
 
 SAVING_SECONDS = 10
 """How long an unload or an exit may spend on writing snapshots."""
@@ -42,7 +43,7 @@ Entry: TypeAlias = SnapshotInMemory | SnapshotFile
 
 
 class SnapshotStore:
-    def __init__(self, cache: "PromptCache", fingerprint: str, folder: Folder | None) -> None:
+    def __init__(self, cache: "SnapshotCache", fingerprint: str, folder: Folder | None) -> None:
         self.cache = cache
         self.checkpoint_bytes = 0
         """What the checkpoints in its model's KV cache take."""
@@ -62,7 +63,7 @@ class SnapshotStore:
             "saved_disk_bytes": sum(file.size for file in self._files()),
         }
 
-    def hasher(self, tokens: CacheKeys, scope: str) -> PrefixHasher:
+    def hasher(self, tokens: CacheKeys, scope: CacheScope) -> PrefixHasher:
         return PrefixHasher(tokens, scope, self._fingerprint)
 
     def find(self, hasher: PrefixHasher, longer_than: int) -> tuple[Entry, int] | None:
@@ -75,8 +76,11 @@ class SnapshotStore:
 
     def add(self, snapshot: Snapshot, hasher: PrefixHasher, *, written_as: str | None) -> None:
         def is_an_earlier_turn(entry: Entry) -> bool:
-            lasting = entry.index.lasting
-            return lasting <= snapshot.index.lasting and entry.index.match(hasher, lasting - 1) > 0
+            stable_length = entry.index.stable_length
+            return (
+                stable_length <= snapshot.index.stable_length
+                and entry.index.match(hasher, stable_length - 1) > 0
+            )
 
         outdated = [file.path for file in self._files() if is_an_earlier_turn(file)]
         with self._changing:

@@ -2,10 +2,10 @@
 
 from collections.abc import Set
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import TypeAdapter
+from pluggy import HookImpl
 
 from gateway.decoding.drafts import BatchDrafter
 from gateway.decoding.processors import LogitsProcessor
@@ -26,8 +26,6 @@ from gateway.request.limits import check_constraint, check_generation, require_w
 from gateway.settings.schema import Limits
 from gateway.structure.mask import outline_processor
 
-ANY: TypeAdapter[Any] = TypeAdapter(Any)
-
 
 @dataclass(frozen=True)
 class HookCaller:
@@ -36,25 +34,38 @@ class HookCaller:
     fields: PluginFields | None
     limits: Limits
 
-    async def prepare(self, generation: Generation, claimed: Set[str] = frozenset()) -> Generation:
-        """A plugin does not see the fields that the backend has claimed, and so stands down."""
-        if claimed:
-            fields = {name: it for name, it in generation.fields.items() if name not in claimed}
-            native = {name: it for name, it in generation.fields.items() if name in claimed}
-            native = ANY.dump_python(native, mode="json", by_alias=True, exclude_unset=True)
-            generation = replace(generation, fields=fields, native=native)
-        for plugin in self.plugins.implementations("gateway_prepare"):
-            if changed := await ask_one(plugin, generation=generation, model=self.model):
-                self._check_change(generation := changed, plugin_label(plugin.plugin_name))
-        return self.model.with_turn_end(generation)
+    def preparers(self) -> list[HookImpl]:
+        return self.plugins.implementations("gateway_prepare")
+
+    def depends_on_backend(self, preparer: HookImpl, claimed: Set[str]) -> bool:
+        owns_a_claim = self.fields and self.fields.first_of(preparer.plugin_name, claimed)
+        return bool(owns_a_claim) or "renders_here" in preparer.argnames
+
+    async def prepare(self, generation: Generation, preparers: list[HookImpl]) -> Generation:
+        for plugin in preparers:
+            here = generation.renders_here
+            changed = await ask_one(
+                plugin, generation=generation, model=self.model, renders_here=here
+            )
+            if changed:
+                generation = changed
+                self._check_change(generation, plugin_label(plugin.plugin_name))
+        return generation
+
+    async def choose_tokens(self, generation: Generation, stack: AsyncExitStack) -> bool:
+        """Whether any plugin has a processor or a search for it."""
+        decoding = await self.decoding(generation, stack)
+        return bool(decoding.processors or decoding.search)
 
     async def decoding(self, generation: Generation, stack: AsyncExitStack) -> Decoding:
         """`stack` keeps the auxiliary models that the generation names."""
         if isinstance(generation.prompt, Texts):
             return Decoding()
         named = self.fields.auxiliary_names(generation.fields) if self.fields else {}
+        auxiliary = self.model.loaded.auxiliary
+        assert auxiliary
         for field, name in named.items():
-            await stack.enter_async_context(self.model.loaded.auxiliary.using(field, name))
+            await stack.enter_async_context(auxiliary.using(field, name))
         processors = [
             (name, attributed_processor(plugin_label(name), each))
             for name, answer in await self.ask("gateway_logits_processor", generation)

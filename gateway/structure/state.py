@@ -44,7 +44,7 @@ class Span(NamedTuple):
     """What stands in the place of its text."""
 
 
-class Trial(NamedTuple):
+class TentativeCall(NamedTuple):
     alternative: Alternative
     heads: Heads
     otherwise: Stage
@@ -94,7 +94,7 @@ class ParserState:
         self.alternative: Alternative | None = None
         self.begun: str | None = None
         """If the last symbols ended the aside, its gap or a trigger: the text of what follows."""
-        self.trial: Trial | None = None
+        self.trial: TentativeCall | None = None
         self.tentative: Tentative | None = None
         self.has_head = False
         """Whether the trial has a whole head, so that all but more of its word would begin it."""
@@ -232,7 +232,9 @@ class ParserState:
     def _begin(self, alternative: Alternative, breaks: int) -> Iterator[Span]:
         if alternative.heads and (self.is_in_aside or self._outline.allows_any_text):
             otherwise = Stage.ASIDE if self.is_in_aside else Stage.ANSWER
-            self.trial = Trial(alternative, self._heads[alternative.name], otherwise, breaks)
+            self.trial = TentativeCall(
+                alternative, self._heads[alternative.name], otherwise, breaks
+            )
             self.stage = Stage.HEAD
         else:
             self.begun = self.held[breaks:]
@@ -260,7 +262,7 @@ class ParserState:
     def _part_at(self, stage: Stage) -> str | None:
         return self._aside if stage is Stage.ASIDE else None
 
-    def _try(self, trial: Trial) -> Iterator[Span]:
+    def _try(self, trial: TentativeCall) -> Iterator[Span]:
         symbols, part = self.held[trial.breaks :], self._aside if self.is_in_aside else None
         if head := trial.heads.found_in(symbols):
             self.begun = to_symbols(head.meaning, self._tokenizer) + symbols[head.size :]

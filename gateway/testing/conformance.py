@@ -64,7 +64,7 @@ def check(
     used beside the installed ones. `tolerance` replaces the backend's own.
     """
     gateway = make_gateway({"models": {source: {"source": source, **settings}}}, plugins)
-    return Report(tuple(run_checks(gateway.plans[source], tolerance)))
+    return Report(tuple(run_checks(gateway.models[0].plan, tolerance)))
 
 
 def run_checks(plan: ModelPlan, tolerance: float | None) -> Iterator[Result]:

@@ -11,7 +11,7 @@ from gateway.decoding.arrays import Floats
 from gateway.decoding.draws import Draw
 from gateway.decoding.logits import Logits
 from gateway.decoding.penalties import Penalties
-from gateway.engine.checkpoints import has_checkpoints
+from gateway.engine.kv_cache.rollback import CheckpointRollback, choose_rollback
 from gateway.generation import Sampling
 from gateway.images import Tile
 from gateway.testing.driver import Driver
@@ -263,7 +263,7 @@ CHECKS = [
 def checks_for(runner: Runner) -> list[Callable[[Driver], None]]:
     further = {
         restored_equals_recomputation: runner.capacity.can_save,
-        rolled_back_equals_recomputation: has_checkpoints(runner.capacity),
+        rolled_back_equals_recomputation: isinstance(choose_rollback(runner), CheckpointRollback),
         undone_equals_recomputation: runner.capacity.undo_tokens,
         adapters_keep_apart: runner.adapters,
         images_are_read: runner.vision,

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, TypeVar
@@ -109,6 +109,17 @@ def _ordinary(error: BaseException) -> Exception:
     wrapped = RuntimeError(repr(error))
     wrapped.__cause__ = error
     return wrapped
+
+
+async def outcome_of(awaitable: Awaitable[T]) -> tuple[T | None, Exception | None]:
+    """Its result, or what it raised. Only cancelling the current task raises here."""
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        task = asyncio.current_task()
+        if not task or task.cancelling():
+            raise
+        return None, _ordinary(error)
 
 
 async def first_of(waits: Iterable[Coroutine[Any, Any, object]]) -> None:

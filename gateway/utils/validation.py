@@ -13,14 +13,21 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 UNKNOWN_KEY = "unknown key"
 
 
+class FormValues(dict[str, Any]):
+    """A body whose numbers and booleans are all spelt as text."""
+
+
 def validate_request(
-    model: type[ModelT], body: Mapping[str, Any], context: object = None
+    model: type[ModelT], body: Any, context: object = None, within: str = ""
 ) -> ModelT:
+    """`within` is the path of an object that is not the whole body."""
+    strict = False if isinstance(body, FormValues) else None
     try:
-        return cast("ModelT", fail_fast_validator(model).validate_python(body, context=context))
+        validator = fail_fast_validator(model)
+        return cast("ModelT", validator.validate_python(body, strict=strict, context=context))
     except ValidationError as error:
         path, problem = first_problem(error, body)
-        param = spell_path(path) or None
+        param = spell_path((within, *path) if within else path) or None
         raise RequestError(f"{param}: {problem}." if param else problem, param=param) from None
 
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from gateway.core import Core
 from gateway.errors import GatewayError, SettingError, StartupError
+from gateway.models.loaded import Loaded
 from gateway.models.model import HostedModel
 from gateway.models.pool import unavailable
 from gateway.prompt_cache.store import SAVING_SECONDS
@@ -34,7 +35,8 @@ def isolate_models(gateway: Core) -> None:
     for model in gateway.models:
         if model.settings.isolate:
             _require_picklable(gateway.given_plugins, model)
-    gateway.load_elsewhere = lambda it: _load(gateway, it) if it.settings.isolate else None
+    otherwise = gateway.load_model
+    gateway.load_model = lambda it: _load(gateway, it) if it.settings.isolate else otherwise(it)
 
 
 def _require_picklable(plugins: Mapping[str, object], model: HostedModel) -> None:
@@ -47,9 +49,10 @@ def _require_picklable(plugins: Mapping[str, object], model: HostedModel) -> Non
 
 
 @contextmanager
-def _load(gateway: Core, model: HostedModel) -> Iterator[tuple[str, "IsolatedModel"]]:
+def _load(gateway: Core, model: HostedModel) -> Iterator[Loaded]:
+    settings = model.settings
     with closing(IsolatedModel(gateway, model)) as isolated:
-        yield isolated.backend, isolated
+        yield Loaded(isolated.backend, settings, generator=isolated, executor=isolated)
 
 
 class IsolatedModel(ReplicaClient):
@@ -114,7 +117,7 @@ class IsolatedModel(ReplicaClient):
 
     async def _reconfigure(self) -> None:
         settings, model = self._gateway.settings, self._model
-        if model.name in settings.models and model.can_keep_for(model.settings):
+        if model.name in settings.models and model.loaded.suits(model.settings):
             self._settings = settings_for_replica(settings, model.name)
             with suppress(GatewayError, TimeoutError):  # Then its next process starts with them.
                 async with asyncio.timeout(HEALTH_SECONDS):

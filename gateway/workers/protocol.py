@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+from pydantic import SecretStr
+
 from gateway import errors
+from gateway.backend import Capabilities
+from gateway.context import Caller, current_request
 from gateway.events import Event, Progress
 from gateway.generation import Generation
 from gateway.plugins.attribution import to_gateway_error
@@ -28,7 +32,8 @@ ATTRIBUTES = {
 @dataclass(frozen=True)
 class Description:
     backend: str
-    generator: Mapping[str, Any]
+    capabilities: Capabilities
+    architecture: Mapping[str, float]
     tokenizer: Mapping[str, Any] | None
     """Its fields, but for `encode`."""
 
@@ -38,10 +43,19 @@ class Job:
     generation: Generation
     key: ApiKey | None
     """Without its secret."""
+    caller: Caller
+
+    @classmethod
+    def of(cls, generation: Generation) -> Self:
+        context = current_request()
+        stand_in = {"key": SecretStr(context.caller.digest)}
+        return cls(
+            generation, context.key and context.key.model_copy(update=stand_in), context.caller
+        )
 
 
 @dataclass(frozen=True)
-class Started:
+class Accepted:
     way: Way
     sampling: Mapping[str, Any]
     """Its numbers, as the plugins have left them. The reply's layout depends on `n`."""
@@ -76,4 +90,4 @@ def unless_failure(answer: Any) -> Any:
     return answer
 
 
-Update: TypeAlias = Started | Progress | Event | Failure
+Update: TypeAlias = Accepted | Progress | Event | Failure

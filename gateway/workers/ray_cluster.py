@@ -38,8 +38,8 @@ def on_ray(gateway: Core, address: str) -> Iterator[None]:
         # With no proxy, the only way to a replica is through this gateway and its keys.
         serve.start(proxy_location="Disabled")
         front = register_front()
-        settings, otherwise = gateway.settings, gateway.load_elsewhere
-        gateway.load_elsewhere = lambda it: (
+        settings, otherwise = gateway.settings, gateway.load_model
+        gateway.load_model = lambda it: (
             otherwise(it) if "://" in it.settings.source else deployed(settings, it.name, front)
         )
         yield

@@ -15,9 +15,10 @@ from ray.serve.exceptions import RayServeException
 from ray.util import placement_group, placement_group_table
 
 from gateway.errors import GatewayError, StartupError
+from gateway.models.loaded import Loaded
 from gateway.settings.schema import Settings
 from gateway.workers.client import ReplicaClient
-from gateway.workers.protocol import Job, Started, Update
+from gateway.workers.protocol import Accepted, Job, Update
 from gateway.workers.ray_router import ConversationRouter
 from gateway.workers.replica import Replica, settings_for_replica
 
@@ -76,7 +77,7 @@ class Deployment(ReplicaClient):
             try:
                 async for batch in response:
                     for update in list[Update](batch):
-                        if isinstance(update, Started):
+                        if isinstance(update, Accepted):
                             if not has_started:
                                 has_started = True
                                 yield update
@@ -123,7 +124,7 @@ def register_front() -> str:
 
 
 @contextmanager
-def deployed(settings: Settings, name: str, front: str) -> Iterator[tuple[str, Deployment]]:
+def deployed(settings: Settings, name: str, front: str) -> Iterator[Loaded]:
     model = settings.models[name]
     replicas, app = model.replicas, f"{front}-{quote(name, safe='')}"
     logger.info("Deploying %s on Ray, with %d to %d replicas", name, replicas.min, replicas.max)
@@ -155,6 +156,6 @@ def deployed(settings: Settings, name: str, front: str) -> Iterator[tuple[str, D
             client = Deployment(handle, app, scales_to_zero=not replicas.min)
         except (RuntimeError, *RAY_ERRORS) as error:
             raise StartupError(f"The model '{name}' cannot load on Ray: {error}") from error
-        yield client.backend, client
+        yield Loaded(client.backend, model, generator=client, executor=client)
     finally:
         serve.delete(app)

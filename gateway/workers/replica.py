@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import fields, replace
 from weakref import WeakValueDictionary
 
-from gateway.context import CURRENT_REQUEST, RequestContext
+from gateway.context import CURRENT_REQUEST, RequestContext, within
 from gateway.core import Core
 from gateway.errors import StartupError
 from gateway.events import Progress
@@ -17,13 +17,12 @@ from gateway.request.attempt import Attempt
 from gateway.settings.schema import Settings
 from gateway.text.tokenizer import Tokenizer
 from gateway.utils.flow import FlowQueue
-from gateway.workers.protocol import Description, Failure, Job, Started, Update
+from gateway.workers.protocol import Accepted, Description, Failure, Job, Update
 
 # A message costs about a millisecond, so a reply's are at least this far apart. Its first token and
 # its end do not wait.
 STREAM_SECONDS = 0.05
 WHOLE_SECONDS = 0.5
-ABILITIES = ("architecture", "generates", "embeds", "reranks", "sees_images")
 LISTS = {"logit_bias", "stop", "stop_token_ids"}
 
 
@@ -71,7 +70,8 @@ class Replica:
         names = [each.name for each in fields(Tokenizer) if each.name != "encode"]
         return Description(
             self._model.backend,
-            {name: getattr(generator, name) for name in ABILITIES},
+            self._model.capabilities,
+            generator.architecture,
             {name: getattr(tokenizer, name) for name in names} if tokenizer else None,
         )
 
@@ -86,9 +86,10 @@ class Replica:
     async def healthy(self) -> bool:
         return self._model.state == "loaded" and await self._model.generator.healthy()
 
-    async def prepare(self, generation: Generation) -> Generation:
-        async with self._attempt(generation).prepare() as prepared:
-            return prepared
+    async def prepare(self, job: Job) -> Generation:
+        with within(RequestContext(job.generation.request_id, job.key, job.caller)):
+            async with self._attempt(job.generation).prepare() as prepared:
+                return prepared
 
     async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         """Generation pauses while the caller does not ask for more."""
@@ -100,7 +101,7 @@ class Replica:
         try:
             while updates := await queue.take():
                 yield updates
-                if not isinstance(updates[-1], Started | Progress):
+                if not isinstance(updates[-1], Accepted | Progress):
                     await queue.fill(STREAM_SECONDS if job.generation.stream else WHOLE_SECONDS)
         finally:
             work.cancel()
@@ -111,12 +112,12 @@ class Replica:
         async def pass_on(progress: Progress) -> None:
             queue.put([progress])
 
-        context = RequestContext(generation.request_id, job.key, on_progress=pass_on)
+        context = RequestContext(generation.request_id, job.key, job.caller, on_progress=pass_on)
         CURRENT_REQUEST.set(context)
         try:
             async with self._attempt(generation).run(observed=False) as reply:
                 sampling = reply.generation.sampling.model_dump(exclude=LISTS)
-                queue.put([Started(reply.way, sampling, tuple(context.omitted))])
+                queue.put([Accepted(reply.way, sampling, tuple(context.omitted))])
                 async for event in reply.events:
                     queue.put([event])
                     await has_room.wait()

@@ -1,6 +1,5 @@
 """Anthropic's `/v1/messages`. A request becomes a chat, so every feature works here."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,6 @@ from gateway import ContextError, Endpoint, Exchange, GatewayError, Generation, 
 from gateway_anthropic.reply import MessageWriter
 from gateway_anthropic.request import CountRequest, MessagesRequest
 
-ALLOWANCE = "reasoning.allowance"
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -32,29 +30,23 @@ def gateway_endpoints() -> list[Endpoint[Any]]:
 
 async def _respond(exchange: Exchange[MessagesRequest]) -> None:
     body = exchange.body
-    with exchange.naming(body.spellings()):
-        async with exchange.generate(_generation(exchange)) as [reply]:
-            writer = MessageWriter(body, reply)
-            if body.stream:
-                async with exchange.stream("typed", lambda: {"type": "ping"}) as send:
-                    async for event in writer.events():
-                        await send(event)
-            else:
-                await exchange.send(await writer.whole())
+    async with exchange.generate(_generation(exchange)) as [reply]:
+        writer = MessageWriter(body, reply)
+        if body.stream:
+            async with exchange.stream("typed", lambda: {"type": "ping"}) as send:
+                async for event in writer.events():
+                    await send(event)
+        else:
+            await exchange.send(await writer.whole())
 
 
 async def _count(exchange: Exchange[CountRequest]) -> None:
-    with exchange.naming(exchange.body.spellings()):
-        count = await exchange.count_tokens(_generation(exchange))
-    await exchange.send({"input_tokens": count})
+    await exchange.send({"input_tokens": await exchange.count_tokens(_generation(exchange))})
 
 
 def _generation(exchange: Exchange[MessagesRequest] | Exchange[CountRequest]) -> Generation:
     exchange.omit(*exchange.body.omitted())
-    generation = exchange.read_translation(exchange.body.as_chat())
-    if allowance := exchange.body.allowance():
-        return replace(generation, fields={**generation.fields, ALLOWANCE: allowance})
-    return generation
+    return exchange.with_fields(exchange.body.generation(), refused=exchange.body.refused)
 
 
 def _error_body(error: GatewayError) -> dict[str, Any]:

@@ -172,9 +172,7 @@ def _placed(blocks: Sequence[Block], path: str) -> list[tuple[str, Block]]:
 
 
 def refusal(path: str, problem: str) -> RequestError:
-    error = RequestError(f"{path}: {problem}.", param=path, code="unsupported_parameter")
-    error.is_clients_spelling = True
-    return error
+    return RequestError(f"{path}: {problem}.", param=path, code="unsupported_parameter")
 
 
 def _text(text: str) -> Json:

@@ -1,7 +1,8 @@
-"""The body of `/v1/messages`, and the chat that it means."""
+"""The body of `/v1/messages`, and the generation that it means."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -9,35 +10,32 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
-    ValidationError,
     field_validator,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from gateway import Hint, RequestError, RequestObject, omit
+from gateway import (
+    Generation,
+    Hint,
+    ReplyFormat,
+    RequestError,
+    RequestObject,
+    Sampling,
+    Thinking,
+    Tool,
+    Toolset,
+    omit,
+    read_object,
+)
 from gateway_anthropic.blocks import Cacheable, Content, Json
 from gateway_anthropic.messages import HistoryReader, Turn, refusal, tool_changes
 
 MOST_TOOLS = 2048
-# A chat's fields that have another name here, or whose results a message has no place for.
-REFUSED = (
-    *("prompt", "max_completion_tokens", "stream_options", "functions", "function_call", "echo"),
-    *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids", "token_events"),
-)
-SPELLINGS = {
-    "messages.*": "messages",
-    "continue_final_message": "messages",
-    "stop": "stop_sequences",
-    "tool_choice.function": "tool_choice",
-    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
-    "response_format.json_schema": "output_config.format",
-    "response_format": "output_config.format",
-    "reasoning_effort": "thinking",
-}
+PARAMS = {"continue_final_message": "messages", "stop": "stop_sequences"}
 
 
-class Tool(Cacheable):
+class CustomTool(Cacheable):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
@@ -63,9 +61,17 @@ class Tool(Cacheable):
             "parameters": self.input_schema,
         }
 
-    def as_function(self, *, is_deferred: bool) -> Json:
-        flags = {"strict": self.strict or None, "defer_loading": is_deferred or None}
-        return {"type": "function", "function": self.definition() | flags}
+    def as_tool(self, path: str, *, is_deferred: bool) -> Tool:
+        name, description, schema = self.definition().values()
+        return Tool(
+            name,
+            description,
+            schema,
+            self.strict,
+            is_deferred,
+            param=path,
+            schema_key="input_schema",
+        )
 
 
 class BuiltInTool(RequestObject):
@@ -82,15 +88,7 @@ def _kind_of(tool: Any) -> str:
     return "<custom>" if kind in (None, "custom") else "<built in>"
 
 
-AnyTool = Annotated[Tool, Tag("<custom>")] | Annotated[BuiltInTool, Tag("<built in>")]
-
-
-def _defined(definition: Json, path: str) -> Tool:
-    try:
-        return Tool.model_validate(definition, context="omit")
-    except ValidationError as error:
-        [first, *_] = error.errors()
-        raise refusal(".".join(map(str, [path, *first["loc"]])), first["msg"]) from None
+AnyTool = Annotated[CustomTool, Tag("<custom>")] | Annotated[BuiltInTool, Tag("<built in>")]
 
 
 class ToolChoice(RequestObject):
@@ -105,7 +103,7 @@ class ToolChoice(RequestObject):
         return self
 
 
-class Thinking(RequestObject):
+class ThinkingConfig(RequestObject):
     type: Annotated[Literal["enabled", "adaptive", "disabled"], Hint] = "adaptive"
     budget_tokens: int | None = Field(None, ge=1)
     display: Annotated[Literal["summarized", "omitted"], Hint] = "summarized"
@@ -124,12 +122,20 @@ class OutputConfig(RequestObject):
 class CountRequest(BaseModel, strict=True, extra="allow"):
     """Further fields, such as `temperature` and `seed`, mean what they do in a chat."""
 
+    # A chat's fields that have another name here, or no meaning.
+    refused: ClassVar[tuple[str, ...]] = (
+        "prompt",
+        "max_completion_tokens",
+        "stream_options",
+        "continue_final_message",
+    )
+
     model: str = "default"
     messages: list[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
     system: Content = []
     tools: list[Annotated[AnyTool, Discriminator(_kind_of)]] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     cache_control: Json | None = Field(None, description="Every prefix is cached, marked or not.")
     context_management: Json | None = Field(None, description="A conversation is never edited.")
@@ -138,52 +144,39 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
     compaction: SkipJsonSchema[Any] = None
     resumption: SkipJsonSchema[Json | None] = None
 
-    def as_chat(self) -> Json:
+    def generation(self) -> Generation:
         self._refuse_what_is_not_offered()
         tools = self._tools_in_force()
-        reader = HistoryReader({it.name: it.definition() for it in tools if it.defer_loading})
+        reader = HistoryReader({it.name: it.definition() for _, it in tools if it.defer_loading})
         messages = list(reader.read(self.system, self.messages))
         # A search that Anthropic would run cannot load a tool here.
         can_load = not any(tool.type.startswith("tool_search") for tool in self.tools)
-        functions = [
-            it.as_function(is_deferred=it.defer_loading and (can_load or it.name in reader.loaded))
-            for it in tools
+        offered = [
+            it.as_tool(
+                path, is_deferred=it.defer_loading and (can_load or it.name in reader.loaded)
+            )
+            for path, it in tools
         ]
         last: Json = messages[-1] if messages else {"role": None}
         if continues := last["role"] == "assistant" and "tool_calls" not in last:
             continues = bool(last["content"] or "reasoning_content" in last)
             del messages[len(messages) - (not continues) :]
-        format, choice = self.output_config.format or self.output_format, self.tool_choice
-        return dict.fromkeys(REFUSED) | {
-            "model": self.model,
-            "messages": messages,
-            "continue_final_message": continues or None,
-            "tools": functions or None,
-            "tool_choice": choice and self._choice(choice),
-            "parallel_tool_calls": False if choice and choice.disable_parallel_tool_use else None,
-            "response_format": format
-            and {"type": "json_schema", "json_schema": {"name": "reply", "schema": format.schema_}},
-            "reasoning_effort": "none" if self._forbids_thinking() else None,
-            "n": 1,
-        }
-
-    def allowance(self) -> tuple[str, int | None] | None:
-        """Agents ask for thinking whatever the model is, so it is allowed and not demanded."""
-        effort = self.output_config.effort
-        if self._forbids_thinking() or not (self.thinking or effort):
-            return None
-        return effort or "high", self.thinking.budget_tokens if self.thinking else None
+        if not messages:
+            raise RequestError("messages: none of them has any content.", param="messages")
+        return Generation.of_chat(
+            messages,
+            continues=continues,
+            model=self.model,
+            sampling=Sampling(n=1),
+            tools=self._toolset(tuple(offered)),
+            format=self._format(),
+            thinking=self._thinking(),
+            params=PARAMS,
+        )
 
     def omitted(self) -> list[str]:
         tools = [each.name or each.type for each in self.tools if isinstance(each, BuiltInTool)]
         return [*tools, *(it for it in ("context_management", "resumption") if getattr(self, it))]
-
-    def spellings(self) -> dict[str, str]:
-        spellings = dict(SPELLINGS)
-        for n, at in enumerate(at for at, tool in enumerate(self.tools) if isinstance(tool, Tool)):
-            spellings[f"tools[{n}].function"] = f"tools[{at}]"
-            spellings[f"tools[{n}].function.parameters"] = f"tools[{at}].input_schema"
-        return spellings
 
     def _refuse_what_is_not_offered(self) -> None:
         if self.thread is not None:
@@ -193,20 +186,23 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
         if (self.resumption or {}).get("token"):
             raise refusal("resumption", "send the reply so far as the last message instead")
 
-    def _tools_in_force(self) -> list[Tool]:
-        """After the conversation's additions and removals."""
-        tools = [tool for tool in self.tools if isinstance(tool, Tool)]
+    def _tools_in_force(self) -> list[tuple[str, CustomTool]]:
+        """Each with its path, after the conversation's additions and removals."""
+        tools = [
+            (f"tools[{at}]", it) for at, it in enumerate(self.tools) if isinstance(it, CustomTool)
+        ]
         if not (changes := list(tool_changes(self.messages))):
             return tools
-        known, withdrawn = {tool.name: tool for tool in tools}, set[str]()
+        known, withdrawn = {tool.name: (place, tool) for place, tool in tools}, set[str]()
         for path, change in changes:
             match change.tool:
                 case {"type": "tool_definition", "definition": dict(given)} if (
                     _kind_of(given) == "<custom>"
                 ):
-                    tool = _defined(given, f"{path}.tool.definition")
+                    place = f"{path}.tool.definition"
+                    tool = read_object(CustomTool, given, place)
                 case {"type": "tool_reference", "name": str(name)} if name in known:
-                    tool = known[name]
+                    place, tool = known[name]
                 case {"type": "tool_reference", "name": name} if all(
                     it.name != name for it in self.tools
                 ):
@@ -214,31 +210,53 @@ class CountRequest(BaseModel, strict=True, extra="allow"):
                 case _:  # It is one of Anthropic's own, or an MCP server's.
                     omit(change.type)
                     continue
-            known[tool.name] = tool.model_copy(update={"defer_loading": False})
+            known[tool.name] = place, tool.model_copy(update={"defer_loading": False})
             withdrawn.discard(tool.name)
             if change.type == "tool_removal":
                 withdrawn.add(tool.name)
         return [tool for name, tool in known.items() if name not in withdrawn]
 
-    def _forbids_thinking(self) -> bool:
-        return self.thinking is not None and self.thinking.type == "disabled"
+    def _thinking(self) -> Thinking:
+        """Agents ask for thinking whatever the model is, so it is allowed and not demanded."""
+        own, effort = self.thinking, self.output_config.effort
+        if own and own.type == "disabled":
+            return Thinking("none")
+        if not (own or effort):
+            return Thinking()
+        return Thinking(effort or "high", own.budget_tokens if own else None, is_optional=True)
 
-    def _choice(self, choice: ToolChoice) -> str | Json:
+    def _format(self) -> ReplyFormat:
+        format = self.output_config.format or self.output_format
+        is_older = self.output_format and not self.output_config.format
+        param = "output_format" if is_older else "output_config.format"
+        if not format:
+            return ReplyFormat(param=param)
+        return ReplyFormat(
+            "json_schema", format.schema_, param=param, schema_param=f"{param}.schema"
+        )
+
+    def _toolset(self, offered: tuple[Tool, ...]) -> Toolset:
+        if not (choice := self.tool_choice):
+            return Toolset(offered)
         built_in = [each.name for each in self.tools if isinstance(each, BuiltInTool)]
         has_no_other = built_in and len(built_in) == len(self.tools)
         if choice.name in built_in or (choice.type == "any" and has_no_other):
             message = "tool_choice: it demands one of Anthropic's own tools, which are not here."
             raise RequestError(message, param="tool_choice", code="unsupported_parameter")
-        if choice.name is not None:
-            return {"type": "function", "function": {"name": choice.name}}
-        return "required" if choice.type == "any" else choice.type
+        allows_many = False if choice.disable_parallel_tool_use else None
+        if choice.type == "auto" or choice.type == "none":
+            return Toolset(offered, choice.type, None, allows_many)
+        return Toolset(offered, "required", choice.name, allows_many)
 
 
 class MessagesRequest(CountRequest):
+    refused = (*CountRequest.refused, "stop")
+
     max_tokens: int = Field(ge=0, examples=[64], description="Capped at the end of the context.")
-    stop_sequences: list[str] | None = None
+    stop_sequences: list[Annotated[str, Field(min_length=1)]] | None = None
     stream: bool = False
 
-    def as_chat(self) -> Json:
-        own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences, "stream": self.stream}
-        return super().as_chat() | own
+    def generation(self) -> Generation:
+        stop = {} if self.stop_sequences is None else {"stop": self.stop_sequences}
+        sampling = Sampling(n=1, max_tokens=self.max_tokens).model_copy(update=stop)
+        return replace(super().generation(), sampling=sampling, stream=self.stream)

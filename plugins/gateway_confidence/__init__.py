@@ -132,9 +132,9 @@ def _values(
         for leaf in leaves_of(text):
             if found := described(leaf, answer.value, base + leaf.start, leaf.literal):
                 yield leaf.pointer, found
-    schemas = {
-        it.function.name: it.function.parameters for it in generation.fields.get("tools", ())
-    }
+    schemas = (
+        {it.name: it.parameters for it in generation.tools.offered} if generation.tools else {}
+    )
     cursor = sum(len(piece(it.id)) for it in takewhile(lambda it: not it.part, whole.tokens))
     for call in whole.tool_calls:
         cursor = max(steps.text.find((call.name or "").encode(), cursor), cursor)

@@ -1,10 +1,10 @@
 """OpenAI's `/v1/decisions`: questions about one input, with a probability for every option."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from gateway import (
@@ -16,7 +16,10 @@ from gateway import (
     Generation,
     Message,
     Model,
+    Pipeline,
     RequestError,
+    Sampling,
+    Thinking,
     UnsupportedError,
     Usage,
     hookimpl,
@@ -25,10 +28,23 @@ from gateway_decisions.questions import Scores, Wording, answer_to, wordings_of
 from gateway_decisions.request import DecisionRequest, Json, parts_of
 from gateway_decisions.search import LOGPROBS, LONGEST_LEAD, LabelSearch, among_alternatives
 
-LABELS, EFFORT = "decisions.labels", "reasoning_effort"
+PARAMS = {"messages.*": "input", "top_logprobs": "questions"}
 MOST_AT_ONCE = 32
 # Remote servers give 20 alternatives, or 5.
 MOST_REMOTE, FEWEST_REMOTE = 20, 5
+
+
+class Labels(NamedTuple):
+    options: tuple[tuple[str, ...], ...]
+    """The spellings of each."""
+    alternatives: int
+    """How many to ask of a remote server."""
+
+
+def decide(pipeline: Pipeline, input: Any, questions: Iterable[Mapping[str, Any]]) -> list[Json]:
+    """The answers of `/v1/decisions`."""
+    body = {"input": input, "questions": list(questions)}
+    return list(pipeline.post("/v1/decisions", body)["answers"])
 
 
 class Decisions:
@@ -40,15 +56,15 @@ class Decisions:
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         return [Endpoint("/v1/decisions", DecisionRequest, self._respond)]
 
-    # First, to take out the model's `defaults`: a schema or a filter has no place here.
-    @hookimpl(tryfirst=True)
-    def gateway_prepare(self, generation: Generation) -> Generation | None:
-        if LABELS not in generation.fields:
+    @hookimpl
+    def gateway_pipeline_methods(self) -> dict[str, Callable[..., Any]]:
+        return {"decide": decide}
+
+    @hookimpl
+    def gateway_prepare(self, generation: Generation, renders_here: bool) -> Generation | None:
+        if renders_here or not (asked := generation.attached(Labels)):
             return None
-        own = {name: it for name, it in generation.fields.items() if name in (LABELS, EFFORT)}
-        if (generation := replace(generation, fields=own)).renders_here:
-            return generation
-        labels, most = generation.fields[LABELS]
+        labels, most = asked
         if len(labels) > most:
             raise RequestError(
                 f"questions: this server scores {most} options at most.", param="questions"
@@ -58,13 +74,12 @@ class Decisions:
 
     @hookimpl
     def gateway_search(self, generation: Generation, model: Model) -> LabelSearch | None:
-        if LABELS not in generation.fields or not generation.renders_here:
+        if not (asked := generation.attached(Labels)) or not generation.renders_here:
             return None
-        return LabelSearch(generation.fields[LABELS][0], model.require_tokenizer("model"))
+        return LabelSearch(asked.options, model.require_tokenizer("model"))
 
     async def _respond(self, exchange: Exchange[DecisionRequest]) -> None:
-        with exchange.naming({"messages.*": "input", "top_logprobs": "questions"}):
-            await exchange.send(await Decider(exchange, self._gateway).decide())
+        await exchange.send(await Decider(exchange, self._gateway).decide())
 
 
 @dataclass
@@ -110,7 +125,7 @@ class Decider:
         try:
             await self._ask(at, wording, holding)
         except UnsupportedError as error:
-            if "logprobs" not in str(error.param):
+            if error.param not in ("logprobs", "questions"):
                 raise
             self.alternatives = FEWEST_REMOTE
             await self._ask(at, wording, holding)
@@ -154,12 +169,19 @@ class Decider:
         asked = parts_of(body.questions[at].instructions, f"questions[{at}].instructions")
         gap = [{"type": "text", "text": ""}] * bool(given)
         content = [*given, *gap, *asked, {"type": "text", "text": wording.text}]
-        chat: Json = {"model": body.model, "messages": [*history, Message("user", content)], "n": 1}
-        chat |= {"max_tokens": LONGEST_LEAD + 8, EFFORT: "none"}
-        generation = self.exchange.read_chat(chat | {"cache_salt": body.cache_salt})
-        fields = {**generation.fields, LABELS: (wording.labels, self.alternatives)}
-        generation = replace(generation, request_id=self.request_id, served_by=self.served_by)
-        return replace(generation, fields=fields, stream=False)
+        generation = Generation.of_chat(
+            [*history, Message("user", content)],
+            model=body.model,
+            sampling=Sampling(n=1, max_tokens=LONGEST_LEAD + 8),
+            request_id=self.request_id,
+            stream=False,
+            cache_scope=body.cache_salt or "",
+            served_by=self.served_by,
+            thinking=Thinking("none", param="model"),
+            params=PARAMS,
+            takes_default_fields=False,  # A schema or a filter has no place here.
+        )
+        return generation.attach(Labels(wording.labels, self.alternatives))
 
     def _usage(self) -> Json:
         read = sum(each.prompt_tokens for each in self.usages)

@@ -140,7 +140,7 @@ class DecisionRequest(BaseModel, strict=True):
         max_length=MOST_QUESTIONS,
         examples=[[{"type": "predicate", "instructions": "Is it a complaint?"}]],
     )
-    cache_salt: str | None = None
+    cache_salt: Short | None = None
 
     def messages(self) -> list[Message]:
         """The last is the user's, for a question to go on from."""

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -21,6 +22,8 @@ from gateway import (
 
 
 class EchoFields(BaseModel, strict=True):
+    openai_only: ClassVar = ("echo",)
+
     echo: bool = Field(
         False,
         description="Begin each choice with the prompt; in a chat, with the last message, if the "
@@ -39,6 +42,8 @@ def gateway_prepare(generation: Generation) -> Generation | None:
         return None
     if isinstance(generation.prompt, Embeddings):
         raise RequestError("echo: embeddings have no text to repeat.", param="echo")
+    if field := generation.prompt_made_by:
+        raise RequestError(f"{field}: it needs a prompt of text, and no echo.", param=field)
     return replace(generation, report_prompt=True)
 
 

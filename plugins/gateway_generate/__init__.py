@@ -25,15 +25,10 @@ class Generate:
         ]
 
     async def _generate(self, exchange: Exchange[GenerateBody]) -> None:
-        if exchange.body.prompt is not None:
-            await self._respond(exchange, text_layout)
-            return
-        with exchange.naming({"prompt": "prompt_token_ids"}):
-            await self._respond(exchange, token_layout)
+        await self._respond(exchange, token_layout if exchange.body.prompt is None else text_layout)
 
     async def _chat(self, exchange: Exchange[ChatBody]) -> None:
-        with exchange.naming({"messages.*": "prompt"}):
-            await self._respond(exchange, ChatLayout())
+        await self._respond(exchange, ChatLayout())
 
     async def _abort(self, exchange: Exchange[AbortBody]) -> None:
         await exchange.send(

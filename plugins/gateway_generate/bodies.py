@@ -71,7 +71,9 @@ class GenerateBody(Body):
             )
         prompt = replace(rows, ids=ids or None) if rows else ids
         generation = self._generation(TOKEN_DEFAULTS, "completions", fields)
-        return replace(generation, prompt=prompt, report_ids=True)
+        return replace(
+            generation, prompt=prompt, report_ids=True, params={"prompt": "prompt_token_ids"}
+        )
 
 
 class ChatBody(Body):
@@ -81,7 +83,11 @@ class ChatBody(Body):
     def generation(self, fields: Mapping[str, Any]) -> Generation:
         system = [{"role": "system", "content": self.system}] if self.system else []
         chat = Chat((*system, {"role": "user", "content": self.prompt}))
-        return replace(self._generation(PLAIN_DEFAULTS, "chat", fields), prompt=chat)
+        return replace(
+            self._generation(PLAIN_DEFAULTS, "chat", fields),
+            prompt=chat,
+            params={"messages.*": "prompt"},
+        )
 
 
 class AbortBody(BaseModel, strict=True):

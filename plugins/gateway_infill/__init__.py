@@ -8,11 +8,14 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from gateway import Delta, Endpoint, Event, Generation, Model, RequestError, Transform, hookimpl
-from gateway_infill.prompt import INFILL, Infill, Markers, build_prompt
+from gateway_infill.prompt import Infill, Markers, build_prompt
 from gateway_infill.route import InfillRequest, respond
 
-TRUNCATED = "infill.truncated"
 USUAL_REPLY_TOKENS = 256
+
+
+class Truncated:
+    """Attached to a generation whose files did not all fit."""
 
 
 class Fields(BaseModel, strict=True):
@@ -33,11 +36,11 @@ def gateway_endpoints() -> list[Endpoint[Any]]:
 @hookimpl(tryfirst=True)
 async def gateway_prepare(generation: Generation, model: Model) -> Generation | None:
     fields, sampling = generation.fields, generation.sampling
-    if not (infill := fields.get(INFILL)):
+    if not (infill := generation.attached(Infill)):
         if not fields.get("suffix"):
             return None
-        if not isinstance(generation.prompt, str) or fields.get("echo"):
-            raise RequestError("suffix: it needs a prompt of text, and no echo.", param="suffix")
+        if not isinstance(generation.prompt, str):
+            raise RequestError("suffix: it needs a prompt of text.", param="suffix")
         infill = Infill(generation.prompt, fields["suffix"])
     tokenizer, context = model.require_tokenizer("suffix"), model.context_length or 2**20
     if not (markers := Markers.of(tokenizer)):
@@ -48,12 +51,13 @@ async def gateway_prepare(generation: Generation, model: Model) -> Generation | 
     if not sampling.ignore_eos:
         ends = [*sampling.stop_token_ids, *markers.ends]
         sampling = sampling.model_copy(update={"stop_token_ids": ends})
-    return replace(generation, prompt=ids, sampling=sampling, fields={**fields, TRUNCATED: is_cut})
+    generation = replace(generation, prompt=ids, sampling=sampling, prompt_made_by="suffix")
+    return generation.attach(Truncated()) if is_cut else generation
 
 
 @hookimpl
 def gateway_transform(generation: Generation) -> Transform | None:
-    return _report_the_cut if generation.fields.get(TRUNCATED) else None
+    return _report_the_cut if generation.attached(Truncated) else None
 
 
 async def _report_the_cut(events: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:

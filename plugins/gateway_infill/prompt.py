@@ -6,7 +6,6 @@ from typing import Self
 
 from gateway import RequestError, Tokenizer
 
-INFILL = "infill.request"
 """The key in a generation's fields under which `/infill` leaves its `Infill`."""
 # What comes before the prefix, the suffix and the middle, in each family.
 HOLES = [

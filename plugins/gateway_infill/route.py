@@ -4,22 +4,19 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, Field
 
-from gateway import Delta, Exchange, Reply, RequestObject, Usage
-from gateway_infill.prompt import INFILL, Infill
+from gateway import Delta, Exchange, Generation, Reply, RequestObject, Sampling, Usage
+from gateway_infill.prompt import Infill
 
 Json: TypeAlias = dict[str, Any]
 
-# A completion's fields that have another name here, or whose results a reply has no place for.
-REFUSED = (
-    *("suffix", "prompt_embeds", "stream_options", "echo", "logprobs"),
-    *("prompt_logprobs", "return_token_ids"),
-)
-SPELLINGS = {"suffix": "input_suffix", "prompt": "input_prefix", "n": "n_cmpl"}
+# A completion's fields that have another name here, or no meaning.
+REFUSED = ("suffix", "stream_options")
+PARAMS = {"suffix": "input_suffix", "prompt": "input_prefix", "n": "n_cmpl"}
 NOT_APPLIED = ("samplers", "t_max_prompt_ms")
 LINE = re.compile(r"\n([ \t]*)(?=[^ \t\r\n])")
 
@@ -38,7 +35,7 @@ class InfillRequest(BaseModel, strict=True, extra="allow"):
     input_suffix: str
     input_extra: list[File] = Field([], max_length=1024)
     prompt: str = Field("", description="The line so far.")
-    n_cmpl: int = 1
+    n_cmpl: int = Field(1, ge=1, le=128)
     n_indent: int = Field(0, description="A later line that is indented less ends the reply.")
     t_max_predict_ms: float = Field(0, description="After this long, a line break ends the reply.")
     stream: bool = False
@@ -53,23 +50,18 @@ async def respond(exchange: Exchange[InfillRequest]) -> None:
     body = exchange.body
     files = tuple((each.filename, each.text) for each in body.input_extra)
     infill = Infill(body.input_prefix, body.input_suffix, body.prompt, files)
-    own = {"model": body.model, "prompt": "-", "n": body.n_cmpl, "stream": body.stream}
-    with exchange.naming(SPELLINGS):
-        generation = exchange.read_translation(dict.fromkeys(REFUSED) | own)
-        sampling = generation.sampling.extract(max_tokens=None)
-        generation = replace(
-            generation, sampling=sampling, fields={**generation.fields, INFILL: infill}
-        )
-        async with exchange.generate(generation) as [reply]:
-            exchange.omit(*(name for name in NOT_APPLIED if getattr(body, name)))
-            results = _results(body, reply, exchange.arrived_at)
-            if body.stream:
-                async with exchange.stream("data") as send:
-                    async for result in results:
-                        await send(result)
-            else:
-                whole = [result async for result in results]
-                await exchange.send(whole[0] if body.n_cmpl == 1 else whole)
+    asked = Generation("-", body.model, Sampling(n=body.n_cmpl), stream=body.stream, params=PARAMS)
+    generation = exchange.with_fields(asked, refused=REFUSED).attach(infill)
+    async with exchange.generate(generation) as [reply]:
+        exchange.omit(*(name for name in NOT_APPLIED if getattr(body, name)))
+        results = _results(body, reply, exchange.arrived_at)
+        if body.stream:
+            async with exchange.stream("data") as send:
+                async for result in results:
+                    await send(result)
+        else:
+            whole = [result async for result in results]
+            await exchange.send(whole[0] if body.n_cmpl == 1 else whole)
 
 
 @dataclass

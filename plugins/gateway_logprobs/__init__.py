@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -15,6 +15,8 @@ MOST_ALTERNATIVES = 20
 
 
 class ChatFields(BaseModel, strict=True):
+    openai_only: ClassVar = ("logprobs", "top_logprobs")
+
     logprobs: bool = Field(False, description="Report each token's logprob.")
     top_logprobs: int = Field(
         0, ge=0, le=MOST_ALTERNATIVES, description="And this many of the likeliest tokens."
@@ -26,6 +28,8 @@ class ChatFields(BaseModel, strict=True):
 
 
 class CompletionFields(BaseModel, strict=True):
+    openai_only: ClassVar = ("logprobs",)
+
     logprobs: int | None = Field(
         None,
         ge=0,

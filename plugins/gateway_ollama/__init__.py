@@ -3,7 +3,6 @@
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from pydantic import BaseModel
@@ -23,9 +22,14 @@ from gateway import (
     hookimpl,
 )
 from gateway_ollama.catalogue import Catalogue, PullRequest, ShowRequest
-from gateway_ollama.options import SPELLINGS
 from gateway_ollama.reply import ReplyWriter, nanoseconds_since
-from gateway_ollama.requests import ChatRequest, EmbedRequest, GenerateRequest, OneEmbeddingRequest
+from gateway_ollama.requests import (
+    REFUSED,
+    ChatRequest,
+    EmbedRequest,
+    GenerateRequest,
+    OneEmbeddingRequest,
+)
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -89,20 +93,14 @@ class Ollama:
         if body.is_empty():
             return await exchange.send(writer.empty(await self._manage(exchange, model)))
         exchange.omit(*body.omitted())
-        with exchange.naming(SPELLINGS | body.spellings):
-            generation = exchange.read_translation(body.translated() | {"model": model})
-            generation = replace(
-                generation,
-                sampling=generation.sampling.extract(max_tokens=None),
-                logprobs=body.top_logprobs if body.logprobs else None,
-            )
-            async with exchange.generate(generation) as [reply]:
-                writer.note_loaded()
-                if not body.stream:
-                    return await exchange.send(await writer.whole(reply.events))
-                async with exchange.stream("ndjson") as send:
-                    async for line in writer.lines(reply.events):
-                        await send(line)
+        generation = exchange.with_fields(body.generation(model), body.take_options(), REFUSED)
+        async with exchange.generate(generation) as [reply]:
+            writer.note_loaded()
+            if not body.stream:
+                return await exchange.send(await writer.whole(reply.events))
+            async with exchange.stream("ndjson") as send:
+                async for line in writer.lines(reply.events):
+                    await send(line)
 
     async def _manage(self, exchange: Exchange[Any], name: str) -> str:
         """A request with no prompt loads its model, or with a `keep_alive` of 0 unloads it."""
@@ -136,11 +134,13 @@ class Ollama:
             return await exchange.send({"model": body.model, "embeddings": [], "embedding": []})
         # A backend that cuts no text refuses a long one, or its server does as it sees fit.
         fields = {"truncate_prompt_tokens": -1} if body.truncate else {}
-        generation = Generation(Texts(body.texts()), model, dialect="ollama", fields=fields)
-        with exchange.naming(body.spellings):
-            async with exchange.generate(replace(generation, stream=False)) as [reply]:
-                load_duration = nanoseconds_since(exchange.arrived_at)
-                events = [event async for event in reply.events]
+        texts = Texts(body.texts())
+        generation = Generation(
+            texts, model, dialect="ollama", fields=fields, stream=False, params=body.params
+        )
+        async with exchange.generate(generation) as [reply]:
+            load_duration = nanoseconds_since(exchange.arrived_at)
+            events = [event async for event in reply.events]
         exchange.omit(*body.omitted())
         [vectors] = (each for each in events if isinstance(each, Vectors))
         rows = vectors.normalized(body.dimensions).tolist()

@@ -1,14 +1,13 @@
 """The models, as Ollama lists and describes them. Looking loads none."""
 
 import asyncio
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import Exchange, Gateway, Generation, Model, RequestError
+from gateway import Exchange, Gateway, Generation, Message, Model, RequestError, Thinking
 from gateway_common.sources import weight_bytes
 from gateway_ollama.requests import Json
 
@@ -74,11 +73,11 @@ class Catalogue:
             "capabilities": ["completion", "tools"],
         }
         if model and model.state == "loaded":
-            if not model.generator.generates:
-                shown["capabilities"] = ["embedding"] * model.generator.embeds
+            if not model.capabilities.generates:
+                shown["capabilities"] = ["embedding"] * model.capabilities.embeds
             elif model.tokenizer:
                 shown["template"] = model.chat_template
-                shown["capabilities"] += ["vision"] * model.generator.sees_images
+                shown["capabilities"] += ["vision"] * model.capabilities.sees_images
                 shown["capabilities"] += ["thinking"] * await _can_think(exchange, name)
                 if await _can_insert(exchange, name):
                     shown["capabilities"].append("insert")
@@ -113,10 +112,9 @@ def _running(model: Model) -> Json:
 
 
 async def _can_think(exchange: Exchange[ShowRequest], name: str) -> bool:
-    chat = {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
+    generation = Generation.of_chat([Message("user", "Hi")], model=name, thinking=Thinking("high"))
     try:
-        generation = exchange.read_chat(chat | {"reasoning_effort": "high"})
-        async with exchange.prepare(replace(generation, omits_hints=False)):
+        async with exchange.prepare(generation):
             return True
     except RequestError:
         return False

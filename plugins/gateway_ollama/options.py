@@ -13,7 +13,7 @@ SHARED = (
     *("mirostat", "mirostat_tau", "mirostat_eta"),
 )
 FIELDS = RENAMED | {name: name for name in SHARED}
-SPELLINGS = {field: f"options.{option}" for option, field in FIELDS.items()}
+PARAMS = {field: f"options.{option}" for option, field in FIELDS.items()}
 
 
 class Options(RequestObject):

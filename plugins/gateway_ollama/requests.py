@@ -1,4 +1,4 @@
-"""The bodies of Ollama's routes, and the chat or the completion that each means."""
+"""The bodies of Ollama's routes, and the generation that each means."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,19 +6,35 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from gateway import Image, Message, RequestError, RequestObject, ToolCall, omit
-from gateway_ollama.options import RENAMED, Options
+from gateway import (
+    Generation,
+    Image,
+    Message,
+    ReplyFormat,
+    RequestError,
+    RequestObject,
+    Sampling,
+    Thinking,
+    Tool,
+    ToolCall,
+    Toolset,
+    omit,
+    read_tool,
+)
+from gateway_ollama.options import PARAMS, RENAMED, Options
 
 Json: TypeAlias = dict[str, Any]
 Text: TypeAlias = Annotated[str, Field(min_length=1)]
 
-MOST_CALLS = 1024
-# A chat's fields that have another name here, or whose results a reply has no place for.
+MOST_CALLS, MOST_TOOLS = 1024, 2048
+# A chat's fields that have another name here, or no meaning.
 REFUSED = (
-    *("prompt", "prompt_embeds", "messages", "max_completion_tokens", "stream_options", "echo"),
-    *("functions", "function_call", "prompt_logprobs", "return_token_ids", "token_events"),
+    "prompt",
+    "messages",
+    "max_completion_tokens",
+    "stream_options",
+    "continue_final_message",
 )
-SPELLINGS = {"response_format.*": "format", "reasoning_effort": "think"}
 
 
 def _empty(reason: str) -> AfterValidator:
@@ -57,23 +73,32 @@ class TextRequest(ModelRequest, extra="allow"):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
-    def translated(self) -> Json:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs `logprobs: true`.", param="top_logprobs")
-        format: Json | None = {"type": "json_object"} if self.format == "json" else None
-        if isinstance(self.format, dict):
-            format = {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "schema": self.format},
-            }
-        effort = ("high" if self.think else "none") if isinstance(self.think, bool) else self.think
-        own = {"stream": self.stream, "response_format": format, "reasoning_effort": effort, "n": 1}
+    def take_options(self) -> Json:
+        """As a chat's fields. As in Ollama, the same ones beside `options` are left out."""
         options = {name: it for name, it in self.options.as_fields().items() if it is not None}
         further = self.model_extra or {}
         for name in [*(options.keys() & further.keys()), *RENAMED]:
-            if further.pop(name, None) is not None:  # Ollama reads only `options`.
+            if further.pop(name, None) is not None:
                 omit(name)
-        return dict.fromkeys(REFUSED) | options | own
+        return options
+
+    def _shared(self, model: str, params: dict[str, str]) -> Json:
+        """The members of its generation that do not depend on the prompt."""
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs `logprobs: true`.", param="top_logprobs")
+        format = ReplyFormat("json_object" if self.format == "json" else None)
+        if isinstance(self.format, dict):
+            format = ReplyFormat("json_schema", self.format)
+        effort = ("high" if self.think else "none") if isinstance(self.think, bool) else self.think
+        return {
+            "model": model,
+            "sampling": Sampling(n=1),
+            "stream": self.stream,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "format": format,
+            "thinking": Thinking(effort, param="think"),
+            "params": PARAMS | params,
+        }
 
 
 class Function(RequestObject):
@@ -100,27 +125,25 @@ class Turn(RequestObject):
 
 
 class ChatRequest(TextRequest):
-    spellings: ClassVar = SPELLINGS | {"continue_final_message": "messages"}
-
     messages: list[Turn] = Field([], examples=[[{"role": "user", "content": "Hello!"}]])
-    tools: list[Json] = []
+    tools: list[Json] = Field([], max_length=MOST_TOOLS)
 
     def is_empty(self) -> bool:
         return not self.messages
 
-    def translated(self) -> Json:
+    def generation(self, model: str) -> Generation:
         last = self.messages[-1]
-        continues = last.role == "assistant" and bool(last.content) and not last.tool_calls
-        return super().translated() | {
-            "messages": list(_read_messages(self.messages)),
-            "tools": list(map(_read_tool, self.tools)) or None,
-            "continue_final_message": continues or None,
-        }
+        return Generation.of_chat(
+            _read_messages(self.messages),
+            continues=last.role == "assistant" and bool(last.content) and not last.tool_calls,
+            tools=Toolset(
+                tuple(_read_tool(it, f"tools[{at}]") for at, it in enumerate(self.tools))
+            ),
+            **self._shared(model, {"continue_final_message": "messages"}),
+        )
 
 
 class GenerateRequest(TextRequest):
-    spellings: ClassVar = SPELLINGS | {"messages.*": "prompt"}
-
     prompt: str = Field("", examples=["Hello!"])
     system: str = ""
     raw: bool = Field(False, description="Apply no chat template.")
@@ -132,15 +155,19 @@ class GenerateRequest(TextRequest):
     def is_empty(self) -> bool:
         return not (self.prompt or self.suffix or self.images)
 
-    def translated(self) -> Json:
-        shared = super().translated() | {"tools": None}
+    def take_options(self) -> Json:
+        return super().take_options() | {"suffix": self.suffix or None}
+
+    def generation(self, model: str) -> Generation:
+        shared = self._shared(model, {"messages.*": "prompt"})
         if self.raw or self.suffix:
             for name in filter(partial(getattr, self), ("system", "think", "images")):
                 message = f"{name}: a raw prompt, or one with a suffix, has no place for it."
                 raise RequestError(message, param=name)
-            return shared | {"prompt": self.prompt, "suffix": self.suffix or None}
+            return Generation(self.prompt, **shared)
         turns = {"system": self.system, "user": _content(self.prompt, self.images, "")}.items()
-        return shared | {"messages": [Message(role, it) for role, it in turns if it]}
+        messages = [Message(role, content) for role, content in turns if content]
+        return Generation.of_chat(messages, tools=Toolset(), **shared)
 
 
 class VectorRequest(ModelRequest):
@@ -149,7 +176,7 @@ class VectorRequest(ModelRequest):
 
 
 class EmbedRequest(VectorRequest):
-    spellings: ClassVar[dict[str, str]] = {}
+    params: ClassVar[dict[str, str]] = {}
 
     input: str | list[Text] = Field("", examples=["Hello!"])
 
@@ -158,7 +185,7 @@ class EmbedRequest(VectorRequest):
 
 
 class OneEmbeddingRequest(VectorRequest):
-    spellings: ClassVar = {"input": "prompt"}
+    params: ClassVar = {"input": "prompt"}
 
     prompt: str = Field("", examples=["Hello!"])
 
@@ -166,13 +193,16 @@ class OneEmbeddingRequest(VectorRequest):
         return (self.prompt,) if self.prompt else ()
 
 
-def _read_tool(tool: Json) -> Json:
+def _read_tool(tool: Json, path: str) -> Tool:
     """Go's structs write a key that has no value as null, or as an empty text."""
-    match tool:
-        case {"function": {"parameters": dict(schema)} as function}:
+    if (tool.get("type") or "function") != "function":
+        raise RequestError(f"{path}.type: should be 'function'.", param=f"{path}.type")
+    omit(*(f"tools.{key}" for key, it in tool.items() if it and key not in ("type", "function")))
+    match function := tool.get("function"):
+        case {"parameters": dict(schema)}:
             given = {key: value for key, value in schema.items() if value not in (None, "")}
-            tool = tool | {"function": {**function, "parameters": given}}
-    return tool | {"type": tool.get("type") or "function"}
+            function = {**tool["function"], "parameters": given}
+    return read_tool(function, f"{path}.function")
 
 
 def _read_messages(turns: list[Turn]) -> Iterator[Message]:

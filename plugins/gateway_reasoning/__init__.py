@@ -14,6 +14,7 @@ from gateway import (
     Event,
     Generation,
     Model,
+    Thinking,
     Transform,
     UnsupportedError,
     Usage,
@@ -24,8 +25,6 @@ from gateway_reasoning.efforts import closes_unasked, reads, stands, switches, t
 from gateway_reasoning.markers import Markers, find_markers, thinking_after
 
 PART, EFFORT = "reasoning", "reasoning_effort"
-ALLOWANCE = "reasoning.allowance"
-"""A dialect may put an effort and a most of tokens in `fields`, for a model that can think."""
 Effort: TypeAlias = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Marker: TypeAlias = Annotated[str, Field(min_length=1)]
 BUDGETS: dict[Effort, int] = {"minimal": 128, "low": 1024, "medium": 4096}
@@ -42,6 +41,11 @@ class Fields(BaseModel, strict=True):
         description="What opens and closes the thinking. By default, the chat template says.",
     )
 
+    @staticmethod
+    def from_thinking(thinking: Thinking) -> dict[str, str | None]:
+        """A remote server would refuse an effort that its model cannot take."""
+        return {EFFORT: None if thinking.is_optional else thinking.effort}
+
 
 class Reasoning:
     class Settings(BaseModel):
@@ -57,33 +61,39 @@ class Reasoning:
 
     # Last, since it renders the chat that the other plugins have made.
     @hookimpl(trylast=True)
-    async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
+    async def gateway_prepare(
+        self, generation: Generation, model: Model, renders_here: bool
+    ) -> Generation | None:
         chat, fields = generation.prompt, Fields.model_validate(generation.fields)
-        effort, given = fields.reasoning_effort, fields.reasoning_markers
+        effort: str | None = fields.reasoning_effort
+        given = fields.reasoning_markers
         if not isinstance(chat, Chat):
             return None
-        most = None
-        if ALLOWANCE in generation.fields:
-            effort, most = generation.fields[ALLOWANCE]
-        if not generation.renders_here or not model.tokenizer:
-            if effort and generation.omits_hints:
-                omit(EFFORT)
+        thinking = generation.thinking or Thinking(param=EFFORT)
+        may_omit = generation.omits_hints or thinking.is_optional
+        if thinking.is_optional:
+            effort = thinking.effort
+        if not renders_here or not model.tokenizer:
+            if effort and may_omit:
+                omit(thinking.param)
                 fields.reasoning_effort = None
             for name in fields.model_dump(exclude_none=True):
-                raise UnsupportedError(name, "the server would not apply it")
+                raise UnsupportedError(
+                    thinking.param if name == EFFORT else name, "the server would not apply it"
+                )
             return None
         markers = Markers(given[0], given[1]) if given else self._markers_of(model)
-        if effort and generation.omits_hints and not takes(effort, model, can_close=bool(markers)):
-            omit(EFFORT)
+        if effort and may_omit and not takes(effort, model, can_close=bool(markers)):
+            omit(thinking.param)
             effort = None
         limit = None
-        if effort and stands(effort, chat, model):
+        if effort and stands(effort, chat, model, thinking.param):
             chat = replace(
                 chat, template_kwargs={**chat.template_kwargs, **switches(effort, model)}
             )
-            if not reads(effort, model, can_close=bool(markers)):
+            if not reads(effort, model, thinking.param, can_close=bool(markers)):
                 limit = self._budgets.get(effort)
-        limit = min(filter(None, (limit, most)), default=None)
+        limit = min(filter(None, (limit, thinking.most_tokens)), default=None)
         if markers and closes_unasked(markers, model):
             chat = replace(chat, template_kwargs={"enable_thinking": True, **chat.template_kwargs})
         if chat.template_kwargs.get("enable_thinking") is False:

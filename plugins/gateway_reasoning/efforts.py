@@ -34,7 +34,7 @@ def closes_unasked(markers: Markers, model: Model) -> bool:
     return False
 
 
-def stands(effort: str, chat: Chat, model: Model) -> bool:
+def stands(effort: str, chat: Chat, model: Model, param: str) -> bool:
     """Where it contradicts `enable_thinking`, the one that is the model's default gives way."""
     switch, defaults = chat.template_kwargs.get("enable_thinking"), model.settings.defaults
     usual = defaults.get("chat_template_kwargs", {}).get("enable_thinking")
@@ -42,11 +42,11 @@ def stands(effort: str, chat: Chat, model: Model) -> bool:
         return True
     if effort == defaults.get("reasoning_effort"):
         return False
-    message = f"reasoning_effort: '{effort}' contradicts chat_template_kwargs.enable_thinking."
-    raise RequestError(message, param="reasoning_effort")
+    message = f"{param}: '{effort}' contradicts chat_template_kwargs.enable_thinking."
+    raise RequestError(message, param=param)
 
 
-def reads(effort: str, model: Model, *, can_close: bool) -> bool:
+def reads(effort: str, model: Model, param: str, *, can_close: bool) -> bool:
     """Whether the template sees to the effort. Refuses one that nothing would see to."""
 
     def render(effort: str) -> str | None:
@@ -57,24 +57,24 @@ def reads(effort: str, model: Model, *, can_close: bool) -> bool:
 
     if "reasoning_effort" not in model.chat_template:
         if effort != "none" and not can_close:
-            raise _refusal(model, "is not known to think. Leave it out, or send 'none'")
+            raise _refusal(model, param, "is not known to think. Leave it out, or send 'none'")
         return False
     # A template that names the variable may know only some of its levels.
     prompt, fullest = render(effort), render("high")
     if prompt is None and fullest is not None:
-        raise _refusal(model, f"has no level '{effort}'")
+        raise _refusal(model, param, f"has no level '{effort}'")
     if effort == "none" and not can_close and prompt == fullest:
-        raise _refusal(model, "cannot be kept from thinking")
+        raise _refusal(model, param, "cannot be kept from thinking")
     return prompt != fullest
 
 
 def takes(effort: str, model: Model, *, can_close: bool) -> bool:
     with suppress(RequestError):
-        reads(effort, model, can_close=can_close)
+        reads(effort, model, "", can_close=can_close)
         return True
     return False
 
 
-def _refusal(model: Model, problem: str) -> RequestError:
-    message = f"reasoning_effort: the model '{model.name}' {problem}."
-    return RequestError(message, param="reasoning_effort")
+def _refusal(model: Model, param: str, problem: str) -> RequestError:
+    message = f"{param}: the model '{model.name}' {problem}."
+    return RequestError(message, param=param)

@@ -22,7 +22,6 @@ from gateway import (
 
 LONGEST = 64  # Of an n-gram, and of the part of a repeat that raises DRY's penalty.
 LARGEST_PENALTY = 1e30
-RECENT = "repetition.recent_penalty"
 
 
 class Fields(BaseModel, strict=True):
@@ -132,12 +131,13 @@ def gateway_prepare(generation: Generation, model: Model) -> Generation | None:
     window, sampling = generation.fields.get("repeat_last_n", -1), generation.sampling
     if window < 0 or sampling.repetition_penalty == 1:
         return None
-    if window and (model.generator.renders_chats or not model.tokenizer):
+    if window and (model.capabilities.renders_chats or not model.tokenizer):
         omit("repeat_last_n")
         return None
-    own = {RECENT: RecentPenalty(sampling.repetition_penalty, window)} if window else {}
+    if window:
+        generation = generation.attach(RecentPenalty(sampling.repetition_penalty, window))
     sampling = sampling.model_copy(update={"repetition_penalty": 1.0})
-    return replace(generation, sampling=sampling, fields={**generation.fields, **own})
+    return replace(generation, sampling=sampling)
 
 
 @hookimpl
@@ -145,7 +145,7 @@ def gateway_logits_processor(generation: Generation, model: Model) -> list[Logit
     if not (given := Fields.model_fields.keys() & generation.fields.keys()):
         return None
     fields, processors = Fields.model_validate(generation.fields), list[LogitsProcessor]()
-    if recent := generation.fields.get(RECENT):
+    if recent := generation.attached(RecentPenalty):
         processors.append(recent)
     if fields.dry_multiplier and fields.dry_penalty_last_n:
         processors.append(Dry(fields, model.require_tokenizer("dry_multiplier")))

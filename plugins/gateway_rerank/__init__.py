@@ -63,12 +63,12 @@ async def _respond(is_v1: bool, exchange: Exchange[RerankRequest]) -> None:
     is_implied = not (is_v1 or cuts) and body.truncate is None
     dialect, cuts = ("rerank_v2", {TRUNCATE: -1}) if is_implied else ("rerank", cuts)
     prompt = Texts(texts, query=body.query)
-    generation = Generation(prompt, body.model, dialect=dialect, fields=cuts, stream=False)
-    with exchange.naming(
-        {"input": "documents"} | ({TRUNCATE: "truncate"} if body.truncate else {})
-    ):
-        async with exchange.generate(generation) as [reply]:
-            events = [event async for event in reply.events]
+    params = {"input": "documents"} | ({TRUNCATE: "truncate"} if body.truncate else {})
+    generation = Generation(
+        prompt, body.model, dialect=dialect, fields=cuts, stream=False, params=params
+    )
+    async with exchange.generate(generation) as [reply]:
+        events = [event async for event in reply.events]
     [scores] = (each.rows[:, 0].tolist() for each in events if isinstance(each, Vectors))
     tokens = sum(each.prompt_tokens for each in events if isinstance(each, Usage))
     is_shown = is_v1 if body.return_documents is None else body.return_documents

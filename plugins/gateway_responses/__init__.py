@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gateway import ContextError, Endpoint, Exchange, Gateway, GatewayError, hookimpl
+from gateway import ContextError, Endpoint, Exchange, Gateway, GatewayError, Generation, hookimpl
 from gateway_responses.database import USUAL_AGE_SECONDS
 from gateway_responses.history import whole_input
 from gateway_responses.items import Json
-from gateway_responses.request import SPELLINGS, ResponseRequest, as_chat
+from gateway_responses.request import REFUSED, ResponseRequest, as_generation
 from gateway_responses.response import ResponseWriter
 from gateway_responses.store import Store
 from gateway_responses.stored_routes import stored_routes
@@ -48,21 +48,17 @@ class Responses:
 
     async def _respond(self, exchange: Exchange[ResponseRequest]) -> None:
         body = exchange.body
-        items, tools, chat = await self._translate(exchange)
+        items, tools, generation = await self._translate(exchange)
         keep = partial(self._store.add, exchange.key_digest, items) if body.store else None
-        naming = partial(exchange.naming, SPELLINGS | tools.spellings)
         async with AsyncExitStack() as stack:
-            with naming():
-                generation = exchange.read_translation(chat)
             writer, send = ResponseWriter(body, tools, generation, keep), None
             streaming = exchange.stream("typed", writer.in_progress)
             try:
-                with naming():
-                    [reply] = await stack.enter_async_context(exchange.generate(generation))
-                    send = await stack.enter_async_context(streaming) if body.stream else None
-                    async for event in writer.events(reply):
-                        if send:
-                            await send(event)
+                [reply] = await stack.enter_async_context(exchange.generate(generation))
+                send = await stack.enter_async_context(streaming) if body.stream else None
+                async for event in writer.events(reply):
+                    if send:
+                        await send(event)
             except GatewayError as error:
                 # As at OpenAI. Clients compact on this event, and give up on a status of 400.
                 if body.stream and not send and isinstance(error, ContextError):
@@ -76,16 +72,15 @@ class Responses:
                 await exchange.send(writer.response)
 
     async def _count(self, exchange: Exchange[ResponseRequest]) -> None:
-        _, tools, chat = await self._translate(exchange)
-        with exchange.naming(SPELLINGS | tools.spellings):
-            count = await exchange.count_tokens(exchange.read_translation(chat))
+        *_, generation = await self._translate(exchange)
+        count = await exchange.count_tokens(generation)
         await exchange.send({"object": "response.input_tokens", "input_tokens": count})
 
     async def _translate(
         self, exchange: Exchange[ResponseRequest]
-    ) -> tuple[list[Json], Toolbox, Json]:
+    ) -> tuple[list[Json], Toolbox, Generation]:
         body = exchange.body
         earlier, own = await whole_input(body, self._store, exchange.key_digest)
-        tools, chat = await asyncio.to_thread(as_chat, body, earlier, own)
+        tools, asked = await asyncio.to_thread(as_generation, body, earlier, own)
         exchange.omit(*tools.omitted)
-        return [*earlier, *own], tools, chat
+        return [*earlier, *own], tools, exchange.with_fields(asked, refused=REFUSED)

@@ -12,7 +12,7 @@ from gateway_responses.tools import MOST_TOOLS
 class Configuration:
     tools: list[Json]
     format: Json | None
-    effort: object
+    effort: Any
 
     def __post_init__(self) -> None:
         self.tools = list(self.tools)

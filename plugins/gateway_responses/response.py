@@ -8,7 +8,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from gateway import ContextError, Delta, GatewayError, Generation, Reply, Usage, pack_reasoning
+from gateway import (
+    ContextError,
+    Delta,
+    GatewayError,
+    Generation,
+    Reply,
+    Token,
+    Usage,
+    pack_reasoning,
+)
 from gateway_responses.items import CUSTOM_KEY, Json, new_id
 from gateway_responses.request import PACKED_REASONING, ResponseRequest
 from gateway_responses.tools import Toolbox
@@ -47,6 +56,7 @@ class ResponseWriter:
         self._tools, self._keep = tools, keep
         self._packs_reasoning = PACKED_REASONING in body.include
         self._only_prewarms = body.only_prewarms
+        self._alternatives = generation.logprobs
         self._output: list[Json] = []
         self._calls: dict[int, int] = {}  # From a call's index to its place in the output.
         self._custom: dict[str, CustomInput] = {}  # By the id of an item.
@@ -122,7 +132,11 @@ class ResponseWriter:
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning)
         if text := delta.text or delta.refusal:
-            scores = (delta.extra.get("logprobs") or {}).get("content") or []
+            shown = (it for it in delta.tokens if it.visible and self._alternatives is not None)
+            scores = [
+                _score(token) | {"top_logprobs": list(map(_score, token.top[: self._alternatives]))}
+                for token in shown
+            ]
             yield from self._write("message", text, logprobs=scores)
         for call in delta.tool_calls:
             if call.index not in self._calls:
@@ -245,3 +259,8 @@ def _usage(usage: Usage) -> Json:
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
+
+
+def _score(token: Token) -> Json:
+    text = token.bytes.decode(errors="backslashreplace")
+    return {"token": text, "logprob": token.logprob, "bytes": list(token.bytes)}

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from gateway import Tool, Toolset, read_tool
 from gateway_responses.grammars import Budget, GrammarError, lark_as_regex
 from gateway_responses.items import CUSTOM_KEY, Json, flat_name, refusal
 
@@ -24,10 +25,8 @@ class Target:
 
 class Toolbox:
     def __init__(self, tools: list[Json]) -> None:
-        self.functions: list[Json] = []
+        self._offered: list[Tool] = []
         self.omitted: list[str] = []
-        self.spellings: dict[str, str] = {}
-        """From each function's path in the chat to its tool's in the request."""
         self._targets: dict[str, Target] = {}
         self._by_namespace = defaultdict[str | None, list[str]](list)
         self._by_name: dict[str, str] = {}
@@ -43,8 +42,11 @@ class Toolbox:
     def target(self, function: str) -> Target:
         return self._targets.get(function, Target(function))
 
-    def choice(self, choice: str | Json) -> str | Json:
+    def choosing(self, choice: str | Json | None) -> Toolset:
+        offered = tuple(self._offered)
         match choice:
+            case None | "none" | "auto":
+                return Toolset(offered, cast("Any", choice))
             case {"type": "allowed_tools", "tools": list(tools), **rest}:
                 if len(tools) > MOST_TOOLS:
                     raise refusal(
@@ -54,16 +56,24 @@ class Toolbox:
                 for at, tool in enumerate(tools):
                     if not _is_built_in(tool):
                         names.update(self._named(tool, f"tool_choice.tools[{at}]"))
-                if (allowed := list(map(_function, sorted(names)))) or not tools:
-                    return {"type": "allowed_tools", "allowed_tools": {**rest, "tools": allowed}}
-                if rest.get("mode") == "auto":
-                    return "none"
+                if rest.get("mode") not in ("auto", "required"):
+                    raise refusal("tool_choice.mode", "should be 'auto' or 'required'")
+                if not tools:
+                    raise refusal("tool_choice.tools", "should have at least one")
+                if names:
+                    return Toolset(offered, rest["mode"], tuple(sorted(names)))
+                if rest["mode"] == "auto":
+                    return Toolset(offered, "none")
             case dict() if choice.get("type") == "namespace":
-                return self.choice({"type": "allowed_tools", "mode": "required", "tools": [choice]})
+                return self.choosing(
+                    {"type": "allowed_tools", "mode": "required", "tools": [choice]}
+                )
             case dict() if not _is_built_in(choice):
-                return _function(self._named(choice, "tool_choice")[0])
-            case str() if choice != "required" or self.functions or not self.omitted:
-                return choice
+                return Toolset(offered, "required", self._named(choice, "tool_choice")[0])
+            case "required" if offered or not self.omitted:
+                return Toolset(offered, "required")
+            case str() if choice != "required":
+                raise refusal("tool_choice", "should be 'none', 'auto' or 'required'")
         problem = "it demands a hosted tool, and this server runs no tools itself"
         raise refusal("tool_choice", problem, "unsupported_parameter")
 
@@ -93,7 +103,7 @@ class Toolbox:
     def _add(self, tool: Any, path: str, namespace: str | None = None, preface: str = "") -> None:
         if not isinstance(tool, dict) or tool.get("type") not in ("function", "custom"):
             raise refusal(f"{path}.type", "should be 'function', 'custom' or 'namespace'")
-        if len(self.functions) == MOST_TOOLS:
+        if len(self._offered) == MOST_TOOLS:
             raise refusal("tools", f"there are over {MOST_TOOLS}", "limit_exceeded")
         target = Target(_string(tool, "name", path), namespace, tool["type"] == "custom")
         function = {key: tool[key] for key in tool if key not in IDLE_KEYS}
@@ -104,12 +114,10 @@ class Toolbox:
             texts.append(rules)
         function["name"] = name = flat_name(namespace, target.name)
         function["description"] = "\n".join(filter(None, texts)) or None
-        own = f"tools[{len(self.functions)}].function"
         schema = "format" if target.is_custom else "parameters"
-        self.spellings |= {own: path, f"{own}.parameters": f"{path}.{schema}"}
         self._by_namespace[namespace].append(name)
         self._by_name.setdefault(target.name, name)
-        self.functions.append({"type": "function", "function": function})
+        self._offered.append(read_tool(function, path, schema))
         self._targets[name] = target
 
     def _custom(self, format: Any, path: str) -> tuple[Json, str]:
@@ -126,10 +134,6 @@ class Toolbox:
                 rules = f"`{CUSTOM_KEY}` must follow this {syntax} grammar:\n{text}"
                 return schema | {"x-shown-as": _one_string({})}, rules
         raise refusal(path, "should be text, or a grammar with a `syntax` and a `definition`")
-
-
-def _function(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
 
 
 def _one_string(keywords: Json) -> Json:

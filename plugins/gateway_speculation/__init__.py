@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from pydantic import BaseModel, Field
@@ -18,7 +17,7 @@ from gateway import (
     UnsupportedError,
     hookimpl,
 )
-from gateway_speculation.drafter import PREDICTED, DraftModel, Guesser, Speculator
+from gateway_speculation.drafter import DraftModel, Guesser, Speculator
 from gateway_speculation.prediction import Predicted, Prediction, count_predicted
 from gateway_speculation.replies import EarlierReplies
 
@@ -59,7 +58,7 @@ class Speculation:
 
     @hookimpl
     async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
-        if generation.fields.get("draft_model") and not model.generator.checks_drafts:
+        if generation.fields.get("draft_model") and not model.capabilities.checks_drafts:
             raise UnsupportedError("draft_model", "it checks no drafts")
         if not (prediction := generation.fields.get("prediction")):
             return None
@@ -70,7 +69,7 @@ class Speculation:
             raise RequestError(message, param="prediction", code="limit_exceeded")
         encode = model.require_tokenizer("prediction").encode
         predicted = await asyncio.to_thread(lambda: Predicted(encode(text, control=False)))
-        return replace(generation, fields={**generation.fields, PREDICTED: predicted})
+        return generation.attach(predicted)
 
     # Last, so that a plugin with a better drafter takes its place.
     @hookimpl(trylast=True)
@@ -83,7 +82,7 @@ class Speculation:
                 message = f"draft_model: '{name}' cannot roll back, so it cannot draft."
                 raise RequestError(message, param="draft_model")
             guess, label = DraftModel(small), f"The draft model '{name}'"
-        if not (guess or fields.get("prompt_lookup", True) or PREDICTED in fields):
+        if not (guess or fields.get("prompt_lookup", True) or generation.attached(Predicted)):
             return None
         if name not in drafters or drafters[name].guess != guess:
             drafters[name] = Speculator(self._replies.get(model), guess, label)
@@ -91,5 +90,5 @@ class Speculation:
 
     @hookimpl
     def gateway_transform(self, generation: Generation) -> Transform | None:
-        predicted = generation.fields.get(PREDICTED)
+        predicted = generation.attached(Predicted)
         return partial(count_predicted, predicted) if predicted else None

@@ -16,7 +16,6 @@ from gateway_speculation.replies import EarlierReplies
 logger = logging.getLogger("gateway")
 
 MOST_FAILURES = 3
-PREDICTED = "speculation.predicted"
 """The key of the tokenised prediction in a generation's fields."""
 # A match in a prediction is as good as one in the prompt that is this much longer.
 PREDICTION_BONUS = 5
@@ -27,7 +26,7 @@ Guesser: TypeAlias = Callable[[Sequence[Draft]], Mapping[int, Logits]]
 
 
 @dataclass
-class Copier:
+class NgramProposer:
     """Finds the text that one choice seems to be repeating."""
 
     lookup: PromptLookup | None
@@ -58,10 +57,10 @@ class Speculator(BatchDrafter):
         """`guess` gives a draft model's rows, or those of the model's own head."""
         self.guess, self._replies, self._label = guess, replies, label
         self._failures = 0  # In a row.
-        self._copiers = WeakKeyDictionary[Draft, Copier]()
+        self._proposers = WeakKeyDictionary[Draft, NgramProposer]()
 
     def extend(self, drafts: Sequence[Draft]) -> None:
-        matches = {draft: self._copier(draft).match(draft) for draft in drafts}
+        matches = {draft: self._proposer(draft).match(draft) for draft in drafts}
         if self.guess and self._failures < MOST_FAILURES:
             doubtful = [draft for draft in drafts if matches[draft][0] < TRUSTED_MATCH]
             for at, row in self._rows(self.guess, doubtful).items():
@@ -88,13 +87,15 @@ class Speculator(BatchDrafter):
             logger.exception("%s failed. %s.", self._label, outcome)
         return rows
 
-    def _copier(self, draft: Draft) -> Copier:
-        if draft not in self._copiers:
+    def _proposer(self, draft: Draft) -> NgramProposer:
+        if draft not in self._proposers:
             fields = draft.generation.fields
             looks_up = fields.get("prompt_lookup", True)
             lookup, replies = (PromptLookup(), self._replies) if looks_up else (None, None)
-            self._copiers[draft] = Copier(lookup, replies, fields.get(PREDICTED))
-        return self._copiers[draft]
+            self._proposers[draft] = NgramProposer(
+                lookup, replies, draft.generation.attached(Predicted)
+            )
+        return self._proposers[draft]
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class StructuredOutput:
 
     @hookimpl
     def gateway_prepare(self, generation: Generation) -> Generation | None:
-        if not (answer := find_constraint(generation.fields)):
+        if not (answer := find_constraint(generation.fields, generation.format)):
             return None
         return replace(generation, outline=replace(generation.outline, answer=answer))
 

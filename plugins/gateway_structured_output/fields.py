@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from gateway import Constraint, RequestObject
+from gateway import Constraint, ReplyFormat, RequestObject
 
 
 def _parse(schema: object) -> object:
@@ -80,21 +80,36 @@ class Fields(BaseModel, strict=True):
         """A request's format replaces the model's, whichever field has it."""
         return {} if given else defaults
 
+    @staticmethod
+    def from_format(format: ReplyFormat) -> dict[str, Any]:
+        own: dict[str, Any] = {"type": format.kind}
+        if format.kind == "json_schema":
+            schema = {} if format.schema is None else {"schema": format.schema}
+            own["json_schema"] = NamedSchema.model_construct(
+                **{"name": "reply", **format.labels, **schema}
+            )
+        return {"response_format": format.kind and ResponseFormat.model_construct(**own)}
 
-def find_constraint(fields: Mapping[str, Any]) -> Constraint | None:
-    asked = [each for each in _offers(fields) if each.value is not None]
+
+def find_constraint(
+    fields: Mapping[str, Any], format: ReplyFormat | None = None
+) -> Constraint | None:
+    asked = [each for each in _offers(fields, format) if each.value is not None]
     if len(asked) > 1:
         raise asked[1].refusal(f"a reply can have one format, and {asked[0].param} gives another")
     return asked[0] if asked else None
 
 
-def _offers(given: Mapping[str, Any]) -> Iterator[Constraint]:
+def _offers(given: Mapping[str, Any], asked: ReplyFormat | None) -> Iterator[Constraint]:
     """With the values that the request has, and not copies, since a batch's prompts share them."""
     fields = Fields.model_validate(given)
+    param, schema_param = "response_format", "response_format.json_schema.schema"
+    if asked and asked.kind:
+        param, schema_param = asked.param, asked.schema_param or asked.param
     if (format := fields.response_format) and format.json_schema:
-        yield Constraint("json", format.json_schema.schema_, "response_format.json_schema.schema")
+        yield Constraint("json", format.json_schema.schema_, schema_param)
     elif format and format.type == "json_object":
-        yield Constraint("json_object", True, "response_format")
+        yield Constraint("json_object", True, param)
     outputs = {name.rstrip("_"): value for name, value in fields.structured_outputs or ()}
     if outputs.get("json_object"):
         yield Constraint("json_object", True, "structured_outputs.json_object")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -26,6 +26,8 @@ MOST_SCORES = 2**18
 
 
 class Fields(BaseModel, strict=True):
+    openai_only: ClassVar = ("return_token_ids", "prompt_logprobs")
+
     return_token_ids: bool = Field(False, description="Add `token_ids` and `prompt_token_ids`.")
     prompt_logprobs: int | None = Field(
         None, ge=0, le=20, description="Score the prompt, with this many of the likeliest tokens."

@@ -23,7 +23,7 @@ from gateway import (
 )
 from gateway_tools import history, legacy
 from gateway_tools.families import FALLBACK
-from gateway_tools.fields import Fields, Offer, read_offer
+from gateway_tools.fields import Fields, Offer, read_offer, read_toolset
 from gateway_tools.formats import Format, ToolFormat
 from gateway_tools.grammar import constraint_for, read_arguments
 from gateway_tools.parser import CallParser
@@ -50,19 +50,24 @@ class Tools:
         self._templates.pop(model, None)  # Its files may have changed since it was last loaded.
 
     @hookimpl
-    async def gateway_prepare(self, generation: Generation, model: Model) -> Generation | None:
+    async def gateway_prepare(
+        self, generation: Generation, model: Model, renders_here: bool
+    ) -> Generation | None:
         chat, fields = generation.prompt, Fields.model_validate(generation.fields)
         if not isinstance(chat, Chat):
             return None
-        offer = read_offer(fields)
-        if not generation.renders_here or not model.tokenizer:
+        tools = read_toolset(fields, generation.tools)
+        offer = read_offer(tools)
+        if not renders_here or not model.tokenizer:
             if offer or fields.tool_format:
                 raise UnsupportedError("tools" if offer else "tool_format", "it would not apply it")
             return None
         if not offer and not history.uses_tools(chat.messages):
             return None
         # A long history, or many tools, would hold up the event loop.
-        return await asyncio.to_thread(self._adapt, generation, offer, fields.tool_format, model)
+        return await asyncio.to_thread(
+            self._adapt, replace(generation, tools=tools), offer, fields.tool_format, model
+        )
 
     def _adapt(
         self, generation: Generation, offer: Offer | None, chosen: ToolFormat | None, model: Model
@@ -109,7 +114,7 @@ class Tools:
     def gateway_transform(self, generation: Generation) -> Transform | None:
         calls = (each for each in generation.outline.alternatives if isinstance(each, Calls))
         report = next((partial(_report_calls, each) for each in calls), None)
-        if legacy.IS_LEGACY not in generation.fields:
+        if generation.params.get("tools") != "functions":
             return report
         return lambda events: legacy.report_function_call(report(events) if report else events)
 
@@ -146,13 +151,13 @@ def _triggers(format: Format, offer: Offer, outline: Outline) -> tuple[str, ...]
         return format.trigger, *untagged
     # An answer in JSON may begin as a bare call does, so only a tool's name tells them apart.
     if outline.answer or format.needs_name:
-        return tuple(start for it in offer.callable.values() for start in format.starts(it.name))
+        return tuple(start for it in offer.callable for start in format.starts(it.name))
     return tuple(format.starts())
 
 
 def _heads(format: Format, offer: Offer) -> dict[str, str]:
     """A model may only mention its tag, so a call begins once it names a tool on offer."""
-    each_tools = (format.heads(function.name) for function in offer.callable.values())
+    each_tools = (format.heads(function.name) for function in offer.callable)
     return {head: usual for heads in each_tools for head, usual in heads.items()}
 
 

@@ -1,12 +1,11 @@
 """OpenAI's fields for tools, and what they offer to the model."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, cast
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from gateway import RequestError, RequestObject
+from gateway import RequestError, RequestObject, Tool, Toolset
 from gateway_tools import legacy
 from gateway_tools.formats import ToolFormat
 
@@ -26,7 +25,7 @@ class Function(Name):
     defer_loading: bool = Field(False, description="Keep it out of the prompt. It can be called.")
 
 
-class Tool(RequestObject):
+class Offered(RequestObject):
     type: Literal["function"]
     function: Function
 
@@ -64,11 +63,39 @@ class Fields(BaseModel, strict=True):
     aliases: ClassVar = legacy.ALIASES
     from_aliases: ClassVar = staticmethod(legacy.as_tools)
 
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: list[Offered] = Field([], max_length=MOST_TOOLS)
     tool_choice: Annotated[Choice, Discriminator(_kind_of)] = "auto"
     parallel_tool_calls: bool = True
     tool_format: ToolFormat | None = Field(
         None, description="How the model writes a call. By default, its chat template says."
+    )
+
+    @staticmethod
+    def from_tools(tools: Toolset) -> dict[str, Any]:
+        """In OpenAI's form, which is what a remote server and the model's `defaults` have."""
+        choice: Any = tools.mode
+        if isinstance(tools.allowed, str):
+            choice = _named(tools.allowed)
+        elif tools.allowed:
+            subset = Subset.model_construct(mode=choice, tools=list(map(_named, tools.allowed)))
+            choice = Allowed.model_construct(type="allowed_tools", allowed_tools=subset)
+        return {
+            "tools": list(map(_offered, tools.offered)) or None,
+            "tool_choice": choice,
+            "parallel_tool_calls": tools.allows_many,
+        }
+
+
+def _named(name: str) -> Named:
+    return Named.model_construct(type="function", function=Name.model_construct(name=name))
+
+
+def _offered(tool: Tool) -> Offered:
+    own: dict[str, Any] = {"description": tool.description, "parameters": tool.parameters}
+    own |= {"strict": tool.strict or None, "defer_loading": tool.is_deferred or None}
+    given: dict[str, Any] = {key: value for key, value in own.items() if value is not None}
+    return Offered.model_construct(
+        type="function", function=Function.model_construct(name=tool.name, **given)
     )
 
 
@@ -76,50 +103,68 @@ class Fields(BaseModel, strict=True):
 class Offer:
     shown: list[dict[str, Any]]
     """The tools, as templates take them."""
-    callable: Mapping[str, Function]
-    """By the path of each in the request."""
+    callable: list[Tool]
     is_required: bool
     allows_many: bool
 
 
-def read_offer(fields: Fields) -> Offer | None:
-    """None if no call may be made."""
-    choice, paths = fields.tool_choice, dict[str, str]()
-    functions = {f"tools[{at}].function": tool.function for at, tool in enumerate(fields.tools)}
-    for path, function in functions.items():
-        if paths.setdefault(function.name, path) != path:
-            raise _refusal(f"{path}.name", f"two tools are called '{function.name}'")
-        types = function.parameters.get("type", "object")
-        if "object" not in (types if isinstance(types, list) else [types]):
-            raise _refusal(f"{path}.parameters", "its type must be 'object'")
-    if choice == "none" or (choice == "auto" and not functions):
-        return None
-    if not functions:
-        raise _refusal("tool_choice", "it asks for a call, and there are no tools")
-
-    names, is_required = list(paths), choice != "auto"
+def read_toolset(fields: Fields, given: Toolset | None) -> Toolset:
+    """With the model's defaults, and with the paths that a dialect has `given`."""
+    offered = []
+    for at, each in enumerate(fields.tools):
+        own = each.function
+        tool = given.offered[at] if given and given.offered else None
+        tool = tool or Tool(
+            own.name,
+            strict=own.strict,
+            is_deferred=own.defer_loading,
+            param=f"tools[{at}].function",
+        )
+        offered.append(replace(tool, description=own.description, parameters=own.parameters))
+    choice = fields.tool_choice
     if isinstance(choice, Named):
-        names = [choice.function.name]
-    elif isinstance(choice, Allowed):
-        names = [each.function.name for each in choice.allowed_tools.tools]
-        is_required = choice.allowed_tools.mode == "required"
+        return Toolset(tuple(offered), "required", choice.function.name, allows_many=False)
+    if isinstance(choice, Allowed):
+        names = tuple(each.function.name for each in choice.allowed_tools.tools)
+        return Toolset(tuple(offered), choice.allowed_tools.mode, names, fields.parallel_tool_calls)
+    return Toolset(tuple(offered), choice, None, fields.parallel_tool_calls)
+
+
+def read_offer(tools: Toolset) -> Offer | None:
+    """None if no call may be made."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools.offered:
+        if by_name.setdefault(tool.name, tool) is not tool:
+            raise _refusal(f"{tool.param}.name", f"two tools are called '{tool.name}'")
+        types = schema_of(tool).get("type", "object")
+        if "object" not in (types if isinstance(types, list) else [types]):
+            raise _refusal(f"{tool.param}.{tool.schema_key}", "its type must be 'object'")
+    if tools.mode == "none" or (tools.mode == "auto" and not (by_name or tools.allowed)):
+        return None
+    if not by_name:
+        raise _refusal("tool_choice", "it asks for a call, and there are no tools")
+    names = [tools.allowed] if isinstance(tools.allowed, str) else tools.allowed or list(by_name)
     for name in names:
-        if name not in paths:
+        if name not in by_name:
             raise _refusal("tool_choice", f"there is no tool '{name}' in `tools`")
+    shown = [tool for tool in tools.offered if not tool.is_deferred] or tools.offered
     return Offer(
-        [_shown(it) for it in functions.values() if not it.defer_loading]
-        or [_shown(it) for it in functions.values()],
-        {paths[name]: functions[paths[name]] for name in names},
-        is_required,
-        fields.parallel_tool_calls and not isinstance(choice, Named),
+        list(map(_shown, shown)),
+        [by_name[name] for name in dict.fromkeys(names)],
+        tools.mode == "required",
+        bool(tools.allows_many),
     )
 
 
-def _shown(function: Function) -> dict[str, Any]:
+def schema_of(tool: Tool) -> dict[str, Any]:
+    return cast("dict[str, Any]", tool.parameters)
+
+
+def _shown(tool: Tool) -> dict[str, Any]:
     """Templates fail without a description or parameters, and no model was trained on `strict`."""
-    shown = function.model_dump(exclude={"strict", "defer_loading"})
-    if isinstance(stand_in := function.parameters.get(SHOWN_AS), dict):
-        shown["parameters"] = stand_in
+    stand_in = schema_of(tool).get(SHOWN_AS)
+    schema = stand_in if isinstance(stand_in, dict) else tool.parameters
+    shown = {"name": tool.name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": shown}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gateway import Constraint, Tokenizer
-from gateway_tools.fields import Offer
+from gateway_tools.fields import Offer, schema_of
 from gateway_tools.formats import FREE, Format
 from gateway_tools.lark import Rules, either, quoted
 from gateway_tools.parameters import Parameters
@@ -15,9 +15,9 @@ def read_arguments(offer: Offer, format: Format) -> dict[str, Shape] | None:
     """By the name of each tool. None if the format cannot write what a strict one asks for."""
     shapes = {
         each.name: SchemaReader(
-            each.parameters, strict=each.strict, prefers_json=format.is_json
+            schema_of(each), strict=each.strict, prefers_json=format.is_json
         ).arguments
-        for each in offer.callable.values()
+        for each in offer.callable
     }
     takes_json = not format.parameter and format.notation != "python"
     return shapes if takes_json or all(map(_has_parameters, shapes.values())) else None
@@ -62,8 +62,10 @@ def constraint_for(
         return rule
 
     offered = {
-        quoted(function.name): arguments(shapes[function.name], f"{path}.parameters")
-        for path, function in offer.callable.items()
+        quoted(function.name): arguments(
+            shapes[function.name], f"{function.param}.{function.schema_key}"
+        )
+        for function in offer.callable
     }
     call = first = _call(format, rules, offered)
     if (pattern := format.other_name()) and not is_rigid:
@@ -77,7 +79,7 @@ def constraint_for(
     # Some templates have a line break or two before the end of the turn.
     breaks = "" if is_rigid else r'("\n" "\n"?)?'
     start = f"{openings} {first} {more} {closing} {breaks}"
-    return rules.constraint(start, [each.parameters for each in offer.callable.values()])
+    return rules.constraint(start, [schema_of(each) for each in offer.callable])
 
 
 def _call(format: Format, rules: Rules, arguments: Mapping[str, str]) -> str:

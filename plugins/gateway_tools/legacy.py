@@ -7,8 +7,6 @@ from typing import Any
 from gateway import Delta, Event, RequestError
 
 ALIASES = {"functions": "tools[*].function", "function_call": "tool_choice.function"}
-IS_LEGACY = "tools.is_legacy"
-"""A key of the generation's fields."""
 
 
 def as_tools(given: dict[str, Any], aliases: Set[str]) -> dict[str, Any]:
@@ -19,7 +17,7 @@ def as_tools(given: dict[str, Any], aliases: Set[str]) -> dict[str, Any]:
             message = "parallel_tool_calls: with `functions`, a reply has one call."
             raise RequestError(message, param="parallel_tool_calls")
         tools = [{"type": "function", "function": each} for each in functions]
-        given |= {"tools": tools, "parallel_tool_calls": False, IS_LEGACY: True}
+        given |= {"tools": tools, "parallel_tool_calls": False}
     return given
 
 

@@ -24,7 +24,9 @@ def choice(monkeypatch):
             for module in absent:
                 patch.setitem(sys.modules, module, None)
             patch.setattr(torch.cuda, "is_available", lambda: cuda)
-            plan = make_gateway({"models": {"m": {"source": str(source), **model}}}, {}).plans["m"]
+            plan = (
+                make_gateway({"models": {"m": {"source": str(source), **model}}}, {}).models[0].plan
+            )
             backend, _, reason = plan.candidates.choose()
         return f"{backend.name}: {reason}"
 

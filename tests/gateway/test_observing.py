@@ -93,7 +93,7 @@ def test_ps_shows_an_admin_the_running_requests(serve, capsys, monkeypatch):
     asked = {"messages": user("Go"), "ignore_eos": True, "stream": True}
     headers = {"x-request-id": "mine"}
     with client.http.stream("POST", "/v1/chat/completions", json=asked, headers=headers):
-        wait_until(lambda: any(it.tokens for it in client.gateway.models[0].running))
+        wait_until(lambda: any(it.tokens for it in client.gateway.models[0].leases))
         for key, status in (("wrong", 2), ("k", 2), ("boss", 0)):
             monkeypatch.setenv(KEY_VARIABLE, key)
             assert main(["ps", f"{client.url}/v1"]) == status
@@ -101,4 +101,4 @@ def test_ps_shows_an_admin_the_running_requests(serve, capsys, monkeypatch):
     assert re.search(r"\nmine +fake +team +[\d.]+ +[1-9]", printed.out)
     assert "valid key" in printed.err
     assert "admin: true" in printed.err
-    wait_until(lambda: not client.gateway.models[0].running)
+    wait_until(lambda: not client.gateway.models[0].load)

@@ -150,7 +150,7 @@ def test_no_request_is_lost_as_a_model_changes_fails_to_or_goes(start, source, l
     first, before = client.gateway.models[0], client.gateway.settings
     with ThreadPoolExecutor() as threads:
         running = threads.submit(client.chunks, prompt="Q:", max_tokens=200)
-        wait_until(lambda: first.running and first.running[0].tokens)
+        wait_until(lambda: first.leases and first.leases[0].tokens)
         report = threads.submit(client.reload, models=models)
         wait_until(lambda: client.gateway.settings is not before)
         assert client.text(prompt="Q:", max_tokens=200) == later
@@ -186,7 +186,7 @@ def test_keys_come_and_go_at_once_and_those_that_stay_keep_their_counts(start):
     error_in(client.with_key("gone").http.post("/admin/reload"), 403)
     with closing(Client(client.url).with_key("gone")) as other, ThreadPoolExecutor() as threads:
         running = threads.submit(other.frames, prompt="Q:", max_tokens=8000, ignore_eos=True)
-        wait_until(lambda: any(it.tokens for it in client.gateway.models[0].running))
+        wait_until(lambda: any(it.tokens for it in client.gateway.models[0].leases))
         client.with_key("boss").reload(server={"api_keys": [slow, ADMIN]})
         assert "This key has been revoked." in running.result()[-1]
         other.error(401, prompt="Q:")
@@ -252,7 +252,7 @@ def test_a_request_of_many_prompts_outlasts_its_models_name(start):
         body = {"model": "a", "prompt": list(map(str, range(100))), "max_tokens": 2}
         completion = threads.submit(client.post, body)
         old = client.gateway.models[0]
-        wait_until(lambda: len(old.lifecycle.users) == 2)
+        wait_until(lambda: len({it.request_id for it in old.lifecycle.users()}) == 2)
         assert client.reload(models={"b": model("two")}).status_code == 200
         assert len(decision.result().raise_for_status().json()["answers"]) == 100
         assert len(completion.result().raise_for_status().json()["choices"]) == 100

@@ -1,13 +1,18 @@
 """Makes the engine's requests, and drives a scheduler with them."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 
 from gateway import Delta, Embeddings, Generation, LogitsProcessor, Prompt, Sampling, Usage
 from gateway.decoding.branch import CoreBranch
 from gateway.decoding.default_search import SamplingSearch
-from gateway.engine.prompt import EncodedPrompt
-from gateway.engine.request import Request
-from gateway.engine.speculation import Speculation
+from gateway.engine.kv_cache.rollback import choose_rollback
+from gateway.engine.prompt.encoded import EncodedPrompt
+from gateway.engine.request.drafts import RequestDrafts
+from gateway.engine.request.driver import SearchDriver
+from gateway.engine.request.request import Request
+from gateway.engine.scheduler.scheduler import Scheduler
+from gateway.engine.waiting import Wait
 from gateway.plugins.attribution import AttributedDrafter
 from gateway.testing.scripted import TOKENIZER
 from gateway.text.detokenizer import Detokenizer
@@ -29,7 +34,7 @@ def make_request(
     ahead=False,
     score=False,
     rows=False,
-    lasting=None,
+    stable_length=None,
     forks=(),
     request_id=None,
     key="",
@@ -42,7 +47,11 @@ def make_request(
     encoded = EncodedPrompt.of_tokens(list(prompt))
     if rows:
         encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)
-    encoded = replace(encoded, lasting=len(prompt) - 1 if lasting is None else lasting, forks=forks)
+    encoded = replace(
+        encoded,
+        stable_length=len(prompt) - 1 if stable_length is None else stable_length,
+        forks=forks,
+    )
     processors, capacity = [WrongHints()] * ahead, runner.capacity
     root = CoreBranch(
         encoded.keys, generation, TOKENIZER, Detokenizer([]), processors, sampling.max_tokens
@@ -52,15 +61,25 @@ def make_request(
     elif not search:
         room = capacity.tokens - len(prompt)
         search = SamplingSearch(generation, max_width=capacity.sequences, room=room)
-    speculation = None
+    drafts = None
     if ahead and not beams and capacity.can_roll_back:
         drafter = AttributedDrafter("test", lambda ids, most: list(b"aabaab"))
-        speculation = Speculation(drafter, generation)
-    request = Request(
-        generation, encoded, root, search, TOKENIZER, capacity, speculation=speculation
-    )
-    request.key = key
-    return request
+        drafts = RequestDrafts(drafter, generation)
+    driver = SearchDriver(encoded, root, search, sampling.n, capacity, drafts=drafts)
+    return Request(generation, encoded, driver, TOKENIZER, key)
+
+
+def scheduler_for(runner, store=None, **options):
+    return Scheduler(runner, choose_rollback(runner), store, **options)
+
+
+def set_paused(scheduler, request, is_paused):
+    """As when its reader falls behind, or catches up."""
+    for wait in request.waits:
+        if not wait.keeps_place and not wait.is_over:
+            wait.future.set_result(None)
+    if is_paused and not ended(request):
+        scheduler.hold(request, Wait(Future()))
 
 
 def ended(request):
@@ -77,7 +96,8 @@ def finish(scheduler, *requests):
     for _ in range(5000):
         if all(map(ended, requests)):
             return
-        scheduler.step()
+        if not scheduler.step() and not all(map(ended, requests)):
+            scheduler.sleep(Future())
     raise AssertionError("The scheduler makes no progress.")
 
 

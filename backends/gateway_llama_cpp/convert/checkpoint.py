@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from pydantic.dataclasses import dataclass
 
 from gateway import StartupError
-from gateway_common.recipe import is_cross_encoder
+from gateway_common.pooling import is_cross_encoder
 from gateway_common.sources import CONFIG, read_json
 from gateway_llama_cpp.convert.config_keys import DEFAULTS, ROPE_KEYS, unknown_key, unknown_rope_key
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gateway import ModelSettings, StartupError
-from gateway_common.recipe import MODULE_WEIGHTS, Pooling, Recipe, find_recipe
+from gateway_common.pooling import MODULE_WEIGHTS, Pooling, PoolingConfig, find_pooling_config
 from gateway_common.sources import checkpoint_folder, local_path, read_json
 from gateway_llama_cpp.convert.checkpoint import (
     ADDED_TOKENS,
@@ -31,7 +31,7 @@ def check_convertible(settings: ModelSettings, pooling: Pooling | None) -> Archi
     """The config comes first, so that little is fetched for a model that cannot be converted."""
     folder = checkpoint_folder(settings)
     architecture = Architecture.read(folder)
-    if recipe := find_recipe(settings, pooling):
+    if recipe := find_pooling_config(settings, pooling):
         _check_recipe(recipe)
     if (folder / "adapter_config.json").exists():
         raise UnconvertibleError("an adapter beside its weights")
@@ -125,7 +125,7 @@ def _bert_keys(architecture: Architecture) -> set[str]:
     return tables | {f"{name}.{end}" for name in biased for end in ("weight", "bias")}
 
 
-def _check_recipe(recipe: Recipe) -> None:
+def _check_recipe(recipe: PoolingConfig) -> None:
     if recipe.reranks:
         return
     if len(recipe.poolings) > 1 or recipe.poolings[0] not in POOLINGS:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from gateway import StartupError
 from gateway_common.cores import usable_cores
-from gateway_common.recipe import read_recipe
+from gateway_common.pooling import read_pooling_config
 from gateway_common.sources import CONFIG, read_json
 from gateway_llama_cpp.convert.checkpoint import (
     FAMILIES,
@@ -121,7 +121,7 @@ def _write_encoder(writer: gguf.GGUFWriter, architecture: Architecture, folder: 
     if architecture.reranks:
         return writer.add_pooling_type(gguf.PoolingType.RANK)
     # For whoever is given only this file. With a pooling that it cannot name, they must name one.
-    pooling, *others = read_recipe(folder).poolings
+    pooling, *others = read_pooling_config(folder).poolings
     if pooling in POOLINGS and not others:
         writer.add_pooling_type(gguf.PoolingType[pooling.upper()])
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.context import CURRENT_REQUEST, RequestContext
+from gateway.context import RequestContext, within
 from gateway.errors import GatewayError
 from gateway.plugins.manager import Plugins, ask_one
 
@@ -32,7 +32,7 @@ class AccessLog:
             return await self._app(scope, receive, send)
         given = dict(scope["headers"]).get(HEADER, b"").decode("latin-1")
         context = RequestContext(given if PLAIN.fullmatch(given) else uuid4().hex)
-        status, began, token = 0, time.monotonic(), CURRENT_REQUEST.set(context)
+        status, began = 0, time.monotonic()
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -47,16 +47,16 @@ class AccessLog:
                     message["headers"].append((b"x-gateway-omitted", omitted.encode()))
             await send(message)
 
-        try:
-            await self._app(scope, receive, send_with_id)
-        finally:
-            CURRENT_REQUEST.reset(token)
-            seconds = time.monotonic() - began
-            _log(scope, context, status, seconds)
-            route = getattr(scope.get("route"), "path", None)
-            for observer in self._observers:
-                with suppress(GatewayError):
-                    await ask_one(observer, route=route, status=status, seconds=seconds)
+        with within(context):
+            try:
+                await self._app(scope, receive, send_with_id)
+            finally:
+                seconds = time.monotonic() - began
+                _log(scope, context, status, seconds)
+                route = getattr(scope.get("route"), "path", None)
+                for observer in self._observers:
+                    with suppress(GatewayError):
+                        await ask_one(observer, route=route, status=status, seconds=seconds)
 
 
 def _log(scope: Scope, context: RequestContext, status: int, seconds: float) -> None:

@@ -10,7 +10,7 @@ from hmac import compare_digest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
-from gateway.context import RequestContext, current_request
+from gateway.context import Caller, RequestContext, current_request
 from gateway.core import Core
 from gateway.errors import RequestError
 from gateway.settings.schema import ApiKey
@@ -20,14 +20,15 @@ MINUTE = 60
 
 class Account:
     def __init__(self, key: ApiKey) -> None:
-        self.key = key
+        self.key, self.caller = key, Caller.of(key)
         # Digests are all of one length, so comparing them shows nothing of a key's.
         self.digest = sha256(key.key.get_secret_value().encode()).digest()
         self._began: deque[float] = deque(maxlen=key.requests_per_minute or 0)
         self._open: list[RequestContext] = []
 
     def update(self, key: ApiKey) -> None:
-        self.key, self._began = key, deque(self._began, key.requests_per_minute or 0)
+        self.key, self.caller = key, Caller.of(key)
+        self._began = deque(self._began, key.requests_per_minute or 0)
 
     def revoke(self) -> None:
         for context in self._open:
@@ -71,7 +72,8 @@ class RequireKey:
         try:
             account = self._identify(scope)
             context = current_request()
-            context.key, context.is_admin = account.key, account.key.admin
+            context.key, context.caller = account.key, account.caller
+            context.is_admin = account.key.admin
             account.check()
         except RequestError as error:
             return await refuse(error, scope, receive, send)

@@ -1,33 +1,28 @@
 """/v1/chat/completions"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from gateway.api.body import RequestObject
-from gateway.api.openai.image_parts import Mark, set_images_apart
-from gateway.api.openai.request import GenerationRequest, Json
+from gateway.api.openai.image_parts import with_images
+from gateway.api.openai.request import GenerationRequest, Json, Options
 from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat, Generation
 from gateway.images import Image
+from gateway.messages import BREAKPOINT_KEYS, flatten
 from gateway.text.turns import PART_FIELDS, modern_calls
 
 TEXT_PARTS = ("text", "refusal")
-BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
 USUAL_PART_KEYS = {"type", "text", *BREAKPOINT_KEYS}
 
 
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts, gap = list[str](), ""
-    for index, part in enumerate(content):
-        if isinstance(part, Mark):
-            texts.append(str(part))
-            gap = ""
+def _check_parts(content: object) -> object:
+    for index, part in enumerate(content) if isinstance(content, list) else ():
+        if isinstance(part, Image):
             continue
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in TEXT_PARTS:
@@ -36,18 +31,13 @@ def _join_parts(content: object) -> object:
             )
         if not isinstance(part.get(kind), str):
             raise ValueError(f"part {index} needs a string as its '{kind}'")
-        texts += gap, part[kind]
-        gap = "\n"
-    return "".join(texts)
+    return content
 
 
-def _marked_texts(messages: list[Any]) -> Iterator[str]:
-    """Those of the parts after which the client wants a checkpoint."""
-    for message in messages:
-        for part in content if isinstance(content := message.get("content"), list) else ():
-            is_marked = isinstance(part, dict) and any(map(part.get, BREAKPOINT_KEYS))
-            if is_marked and isinstance(text := part.get("text"), str) and text:
-                yield text
+def _text_of(thinking: object) -> object:
+    if isinstance(_check_parts(thinking), list):
+        return flatten([{"role": "assistant", "content": thinking}]).messages[0]["content"]
+    return thinking
 
 
 def _is_thought(part: object) -> bool:
@@ -61,7 +51,8 @@ class Message(RequestObject):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
+        str | list[Any],
+        BeforeValidator(_check_parts, json_schema_input_type=str | list[dict[str, Any]]),
     ] = ""
 
     @model_validator(mode="before")
@@ -70,7 +61,7 @@ class Message(RequestObject):
         """Anthropic's and Mistral's clients send past thinking as a part of the content."""
         match data:
             case {"role": "assistant", "content": list(parts)}:
-                if thoughts := [_join_parts(it.get("thinking")) for it in parts if _is_thought(it)]:
+                if thoughts := [_text_of(it.get("thinking")) for it in parts if _is_thought(it)]:
                     if not all(isinstance(each, str) for each in thoughts):
                         raise ValueError(
                             "a part of the type 'thinking' needs text as its 'thinking'"
@@ -102,7 +93,34 @@ class Message(RequestObject):
         return self
 
 
-class ChatRequest(GenerationRequest):
+class ChatOptions(Options):
+    add_generation_prompt: bool | None = Field(
+        None, description="Open the assistant's turn. On unless `continue_final_message` is."
+    )
+    continue_final_message: bool = Field(
+        False, description="Leave the last message open, for the model to carry on."
+    )
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+
+    def applied_to(self, generation: Generation) -> Generation:
+        chat = generation.prompt
+        assert isinstance(chat, Chat)
+        continues = self.continue_final_message or chat.continue_final_message
+        if continues and self.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                param="continue_final_message",
+            )
+        chat = replace(
+            chat,
+            add_generation_prompt=not continues and self.add_generation_prompt is not False,
+            continue_final_message=continues,
+            template_kwargs={**chat.template_kwargs, **self.chat_template_kwargs},
+        )
+        return super().applied_to(replace(generation, prompt=chat))
+
+
+class ChatRequest(ChatOptions, GenerationRequest):
     dialect = "chat"
     path = "/v1/chat/completions"
     id_prefix = "chatcmpl"
@@ -115,41 +133,17 @@ class ChatRequest(GenerationRequest):
     )
 
     messages: list[Message] = Field(min_length=1)
-    add_generation_prompt: bool | None = Field(
-        None, description="Open the assistant's turn. On unless `continue_final_message` is."
-    )
-    continue_final_message: bool = Field(
-        False, description="Leave the last message open, for the model to carry on."
-    )
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
 
-    _images: dict[str, Image] = {}
-    _marked: tuple[str, ...] = ()
-
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _with_images_apart(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+    def _with_images(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not isinstance(data.get("messages"), list):
-            return handler(data)
-        messages, images = set_images_apart(data["messages"])
-        request = handler(data | {"messages": messages})
-        request._images, request._marked = images, tuple(_marked_texts(messages))
-        return request
+            return data
+        return data | {"messages": [with_images(it, at) for at, it in enumerate(data["messages"])]}
 
     def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
-        return [replace(it, images=self._images) for it in super().generations(fields, **usual)]
-
-    def prompts(self) -> list[Chat]:
-        continues = self.continue_final_message
-        if continues and self.add_generation_prompt:
-            raise RequestError(
-                "continue_final_message and add_generation_prompt cannot both be true.",
-                param="continue_final_message",
-            )
-        opens = not continues and self.add_generation_prompt is not False
-        messages = tuple(modern_calls([message.model_dump() for message in self.messages]))
-        variables = self.chat_template_kwargs
-        return [Chat(messages, opens, continues, variables, cache_breakpoints=self._marked)]
+        messages = modern_calls([dict(message) for message in self.messages])
+        return [self._completed(Generation.of_chat(messages), fields, usual)]
 
     def choice_opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}

@@ -1,6 +1,7 @@
 """/v1/completions"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -34,15 +35,14 @@ class CompletionRequest(GenerationRequest):
     max_tokens: int | None = Field(16, ge=0, description="Capped at the end of the context.")
 
     def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
+        prompts = [*self.prompt_embeds, *_each(self.prompt)]
         if self.prompt == "" and fields.get("suffix"):  # The hole is at the start of the text.
-            return self.model_copy(update={"prompt": [""]}).generations(fields, **usual)
-        return super().generations(fields, **usual)
-
-    def prompts(self) -> list[AnyPrompt]:
+            prompts.append("")
         # The SDK insists on a `prompt`, so an empty one beside embeddings stands for none.
-        if not self.prompt and not self.prompt_embeds:
+        if not prompts:
             raise RequestError("prompt: this is required, and cannot be empty.", param="prompt")
-        return [*self.prompt_embeds, *_each(self.prompt)]
+        shared = self._completed(Generation(""), fields, usual)
+        return [replace(shared, prompt=prompt) for prompt in prompts]
 
     def prompt_count(self) -> int:
         is_batch = isinstance(self.prompt, list) and not isinstance(next(iter(self.prompt), 0), int)

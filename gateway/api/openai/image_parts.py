@@ -1,8 +1,6 @@
-"""Takes the images out of a chat's messages, and leaves a mark in the text for each."""
+"""Reads the images in OpenAI's messages."""
 
-import secrets
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gateway.errors import RequestError
@@ -13,30 +11,19 @@ from gateway.images import Image
 SIZING = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 
 
-def set_images_apart(messages: list[Any]) -> tuple[list[Any], dict[str, Image]]:
-    images, marked = dict[str, Image](), list(messages)
-    for at, message in enumerate(messages):
-        if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
-            continue
-        read = _read_result if message.get("role") in ("tool", "function") else _read
-        own = [read(part, f"messages[{at}].content[{n}]") for n, part in enumerate(parts)]
-        for n, part in enumerate(own):
-            if isinstance(part, Image):
-                # Digits come through any template unchanged, and nobody can guess these.
-                images[mark := f"{secrets.randbits(128):040}"] = part
-                own[n] = Mark(mark)
-        marked[at] = {**message, "content": own}
-    return marked, images
-
-
-class Mark(str):
-    """A part that stands for an image. No line break is put around it."""
+def with_images(message: Any, at: int) -> Any:
+    """A message of a body that has yet to be validated, with an `Image` for each such part."""
+    if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+        return message
+    read = _read_result if message.get("role") in ("tool", "function") else _read
+    own = [read(part, f"messages[{at}].content[{n}]") for n, part in enumerate(parts)]
+    return {**message, "content": own}
 
 
 def _read_result(part: Any, path: str) -> Any:
     with suppress(RequestError):
         if isinstance(read := _read(part, path), Image):
-            return replace(read, is_result=True)
+            return read
     match part:
         case {"type": str(kind)} if kind not in ("text", "refusal"):
             return {"type": "text", "text": unread_note(kind)}
@@ -45,8 +32,6 @@ def _read_result(part: Any, path: str) -> Any:
 
 def _read(part: Any, path: str) -> Any:
     match part:
-        case Image():
-            return part if part.param else replace(part, param=path)
         case {"type": "image_url", "image_url": inner} if asked := SIZING.intersection(
             part | inner if isinstance(inner, dict) else part
         ):

@@ -20,7 +20,9 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
             "created": started,
             "owned_by": model.backend if model else gateway.registry.added[name],
             "max_model_len": model.context_length if model else None,
-            "sees_images": bool(model and model.state == "loaded" and model.generator.sees_images),
+            "sees_images": bool(
+                model and model.state == "loaded" and model.capabilities.sees_images
+            ),
         }
 
     def describe_to(request: Request, name: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What the bodies of chat and completions share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -10,9 +10,10 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from gateway.api.body import RequestObject
 from gateway.errors import RequestError
 from gateway.events import Delta
-from gateway.generation import AnyPrompt, Generation, Sampling
+from gateway.generation import Generation, Sampling
 
 Json: TypeAlias = dict[str, Any]
+SAMPLING_FIELDS = frozenset(Sampling.model_fields)
 
 
 class StreamOptions(RequestObject):
@@ -25,20 +26,10 @@ class PromptCacheOptions(BaseModel, strict=True, extra="allow"):
     prewarm: bool | None = Field(None, description="Cache the prompt, and generate nothing.")
 
 
-class GenerationRequest(Sampling):
-    # A body knows how it becomes generations, and how their deltas become choices.
-    dialect: ClassVar[str]
-    path: ClassVar[str]
-    id_prefix: ClassVar[str]
-    reply_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    whole_reply_fields: ClassVar[Json] = {}
+class Options(Sampling):
+    """The core's fields that any dialect's body may have beside its own."""
 
-    model: str = "default"
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_progress: bool = Field(False, description="Stream the prefill's `prompt_progress`.")
     prompt_cache_options: PromptCacheOptions | None = None
     cache_salt: str = Field(
         "", max_length=4096, description="Shares cached prefixes only with the same salt."
@@ -52,6 +43,34 @@ class GenerationRequest(Sampling):
     def _minus_one_is_no_limit(cls, limit: object) -> object:
         return None if limit == -1 else limit
 
+    def applied_to(self, generation: Generation) -> Generation:
+        update = {name: getattr(self, name) for name in self.model_fields_set & SAMPLING_FIELDS}
+        if self.max_completion_tokens is not None:
+            update["max_tokens"] = self.max_completion_tokens
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            update |= {"max_tokens": 0, "min_tokens": 0}
+        return replace(
+            generation,
+            sampling=generation.sampling.model_copy(update=update),
+            cache_scope=self.cache_salt or generation.cache_scope,
+            cache_on_disk=self.prompt_cache_retention not in ("in_memory", "in-memory"),
+        )
+
+
+class GenerationRequest(Options):
+    # A body knows how it becomes generations, and how their deltas become choices.
+    dialect: ClassVar[str]
+    path: ClassVar[str]
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    whole_reply_fields: ClassVar[Json] = {}
+
+    model: str = "default"
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_progress: bool = Field(False, description="Stream the prefill's `prompt_progress`.")
+
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
         if self.stream_options and not self.stream:
@@ -61,22 +80,18 @@ class GenerationRequest(Sampling):
             raise RequestError(f"{param} is not supported.", param=param)
         return self
 
+    @abstractmethod
     def generations(self, fields: Mapping[str, Any], **usual: Any) -> list[Generation]:
         """One for each prompt, with `usual` for the sampling fields that the body left out."""
-        sampling = self.extract(**usual)
-        if self.max_completion_tokens is not None:
-            sampling = sampling.model_copy(update={"max_tokens": self.max_completion_tokens})
-        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
-            sampling = sampling.model_copy(update={"max_tokens": 0, "min_tokens": 0})
-        shared = Generation("", self.model, sampling, self.dialect, fields)
-        on_disk = self.prompt_cache_retention not in ("in_memory", "in-memory")
-        shared = replace(
-            shared, stream=self.stream, cache_scope=self.cache_salt, cache_on_disk=on_disk
-        )
-        return [replace(shared, prompt=prompt) for prompt in self.prompts()]
 
-    @abstractmethod
-    def prompts(self) -> Sequence[AnyPrompt]: ...
+    def _completed(
+        self, generation: Generation, fields: Mapping[str, Any], usual: Json
+    ) -> Generation:
+        sampling = self.extract(**usual)
+        own = replace(
+            generation, model=self.model, sampling=sampling, fields=fields, stream=self.stream
+        )
+        return self.applied_to(own)
 
     def prompt_count(self) -> int:
         """Without making the prompts, so that too large a batch costs nothing."""

@@ -189,6 +189,6 @@ def test_no_timing_changes_a_deterministic_model(wide, monkeypatch):
         every = dict.fromkeys(range(999), times)
         monkeypatch.setattr(timing, "product_times", lambda *_, every=every: every)
         monkeypatch.setattr(timing, "attention_times", lambda _, every=every: every)
-        with make_gateway({"models": {"m": model}}, {}).plans["m"].open() as (_, runner):
+        with make_gateway({"models": {"m": model}}, {}).models[0].plan.open() as (_, runner):
             found.append(logits(runner))
     assert np.array_equal(*found)

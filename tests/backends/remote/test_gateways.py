@@ -120,3 +120,21 @@ def test_a_value_that_asks_for_nothing_overrides_the_servers_default(serve):
     request = {"prompt": "Go", "temperature": 0, "stop": []}
     with in_front_of(f"{behind.url}/v1") as client:
         assert client.text(**request) == serve().text(**request)
+
+
+@pytest.mark.parametrize(("fields", "path"), [({}, "native"), ({"n": 2, **BEAMS}, "stepped")])
+def test_each_plugin_prepares_a_request_once_whichever_way_it_goes(both, fields, path):
+    early, late = [], []
+    plugins = {
+        "early": plugin(gateway_prepare=lambda generation: early.append(generation)),
+        "late": plugin(gateway_prepare=lambda renders_here: late.append(renders_here)),
+    }
+    options = {"profile": "generic", "model": "llama_cpp", "top_logprobs": 20, "tokenizer": SMOL}
+    model = {"source": f"{both.url}/v1", "options": options}
+    with running({"models": {"m": model}}, plugins) as client:
+        response = client.post(
+            {"messages": user("Hi"), "max_tokens": 2, "logprobs": True, **fields}
+        )
+    assert way(response) == path
+    assert len(response.json()["choices"][0]["logprobs"]["content"]) == 2
+    assert (len(early), late) == (1, [path == "stepped"])

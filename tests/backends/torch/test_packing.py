@@ -75,13 +75,13 @@ def test_a_ragged_batch_is_one_pass_with_logits_only_where_asked(load, toy):
 @pytest.mark.parametrize("shape", [(1, 0), (1, 1), (2, 3), (1, 40), ()])
 def test_our_product_equals_torchs(threads, shape):
     layer, inputs = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(*shape, 256)
-    found = products.Product(layer, threads).choose(set(range(1, 33)), inputs)
+    found = products.PackedMatmul(layer, threads).choose(set(range(1, 33)), inputs)
     torch.testing.assert_close(found, layer(inputs))
 
 
 @pytest.mark.parametrize("slow_at", [{1}, {4, 16}, {1, 4, 16}])
 def test_our_product_is_used_only_for_the_rows_at_which_it_was_faster(monkeypatch, slow_at):
-    clock, ours, real = SimpleNamespace(now=0), [], products.Product.in_parts
+    clock, ours, real = SimpleNamespace(now=0), [], products.PackedMatmul.in_parts
 
     def in_parts(product, inputs):
         ours.append(inputs.shape[1])
@@ -92,8 +92,8 @@ def test_our_product_is_used_only_for_the_rows_at_which_it_was_faster(monkeypatc
         clock.now += 2
 
     monkeypatch.setattr(products, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(products.Product, "in_parts", in_parts)
-    monkeypatch.setattr(products.Product, "by_torch", by_torch)
+    monkeypatch.setattr(products.PackedMatmul, "in_parts", in_parts)
+    monkeypatch.setattr(products.PackedMatmul, "by_torch", by_torch)
     products.speed_up_products(layer := torch.nn.Linear(256, 300), torch.get_num_threads())
     ours.clear()
     for rows in (1, 4, 16, 40):

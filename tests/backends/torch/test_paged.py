@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gateway import Feed, StartupError
-from gateway_torch import graphs, kv_cache, paths
+from gateway_torch import graphs, kv_cache, selection
 from gateway_torch.groups import Visibility
 from gateway_torch.packed import PackedRunner
 from tests.support.checkpoints import byte_tokenizer, save_checkpoint
@@ -58,7 +58,7 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(paths, "PAGED_DEVICE", "cpu")
+    monkeypatch.setattr(selection, "PAGED_DEVICE", "cpu")
     monkeypatch.setattr(kv_cache, "free_bytes", lambda _: 2**24)
     monkeypatch.setattr(graphs, "capture", lambda steps, _: map(Recording, steps))
     monkeypatch.setattr(graphs, "SIZES", (2,))
@@ -180,7 +180,7 @@ def test_seeded_choices_and_beams_equal_those_of_the_plain_path(toy, monkeypatch
             return client.texts(**usual, seed=1), client.texts(**usual, use_beam_search=True)
 
     paged = texts()
-    monkeypatch.setattr(paths, "PAGED_DEVICE", "cuda")
+    monkeypatch.setattr(selection, "PAGED_DEVICE", "cuda")
     assert paged == texts()
 
 

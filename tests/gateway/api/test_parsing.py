@@ -12,7 +12,7 @@ import pytest
 from gateway import RequestError, read_embeddings
 from gateway.api import measuring, parsing
 from gateway.api.measuring import size_beside_embeddings
-from gateway.api.parsing import parse_body
+from gateway.api.parsing import parse_tensors
 from gateway.settings.schema import Limits
 from gateway.testing import ScriptedRunner
 from tests.support.server import COMPLETIONS, JSON, error_in
@@ -52,10 +52,10 @@ def test_any_body_whole_or_damaged_is_read_as_json_reads_it(monkeypatch, is_larg
             expected = json.loads(raw)
         except ValueError:
             with pytest.raises(RequestError):
-                parse_body(raw, Limits())
+                parse_tensors(raw, Limits())
         else:
             try:
-                found = parse_body(raw, Limits())
+                found = parse_tensors(raw, Limits())
             except RequestError:  # Only what the route would refuse as not being rows.
                 with pytest.raises(ValueError, match="rows"):
                     read_embeddings(expected["prompt_embeds"])
@@ -87,7 +87,7 @@ def peak_memory(function, *arguments):
 
 def test_large_rows_take_less_memory_than_their_text():
     raw = bytearray(json.dumps({"prompt_embeds": [[0.12345678] * 1024] * 100}).encode())
-    assert peak_memory(parse_body, raw, Limits()) < len(raw) / 2
+    assert peak_memory(parse_tensors, raw, Limits()) < len(raw) / 2
 
 
 @pytest.mark.parametrize("layout", ["[%b]", "[[%b]]", "[[[%b]]]", "[%b,true]", "[[1],%b]"])
@@ -97,7 +97,7 @@ def test_no_layout_of_embeddings_becomes_python_numbers(layout):
 
     def parse():
         with suppress(RequestError):
-            assert np.size(parse_body(raw, Limits())["prompt_embeds"]) == 2**21
+            assert np.size(parse_tensors(raw, Limits())["prompt_embeds"]) == 2**21
 
     assert peak_memory(parse) < 3.5 * len(raw)
 
@@ -129,7 +129,7 @@ def test_too_many_values_are_refused_by_name_before_any_is_built(item):
 
     def parse():
         with pytest.raises(RequestError, match=r"^prompt: .* limits.json_values"):
-            parse_body(raw, Limits())
+            parse_tensors(raw, Limits())
 
     assert peak_memory(parse) < len(raw) / 4
 
@@ -145,7 +145,7 @@ def test_too_many_values_are_refused_by_name_before_any_is_built(item):
 )
 def test_only_numbers_that_become_arrays_go_uncounted(layout, item):
     with pytest.raises(RequestError, match=r"limits\.json_values"):
-        parse_body(bytearray(layout % (item * 100_000)), Limits(json_values=50_000))
+        parse_tensors(bytearray(layout % (item * 100_000)), Limits(json_values=50_000))
 
 
 @pytest.mark.parametrize("field", ["prompt_embeds", "metadata"])
@@ -169,4 +169,4 @@ def test_large_embeddings_that_are_not_rows_are_refused_by_name(serve, rows):
 @pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
 def test_a_number_that_json_lacks_is_refused_at_any_depth(number):
     with pytest.raises(RequestError, match="not valid JSON"):
-        parse_body(bytearray(b'{"metadata": {"a": [%b]}}' % number.encode()), Limits())
+        parse_tensors(bytearray(b'{"metadata": {"a": [%b]}}' % number.encode()), Limits())

@@ -18,12 +18,12 @@ from gateway import (
     ModelSettings,
     Sampling,
 )
-from gateway.engine.inputs import InputProcessor
-from gateway.engine.scheduler import Scheduler
+from gateway.engine.inputs.processor import InputProcessor
 from gateway.plugins.attribution import AttributedDrafter
 from gateway.testing.scripted import PIECES, ScriptedRunner, babble
 from gateway_speculation.lookup import PromptLookup
 from tests.support.plugins import plugin
+from tests.support.scheduling import scheduler_for
 
 VOWELS = np.isin(np.arange(len(PIECES)), list(b"aeiou"))
 
@@ -49,7 +49,9 @@ class Recording(ScriptedRunner):
 
 
 def start(runner, scheduler, prompt=b"Go", *processors, drafter=None, logprobs=None, **fields):
-    inputs = InputProcessor(runner.tokenizer, runner.capacity, ModelSettings(source="it"))
+    inputs = InputProcessor(
+        runner.tokenizer, runner.capacity, ModelSettings(source="it"), scheduler._cache.rollback
+    )
     sampling = Sampling(**{"seed": 1, "max_tokens": 6, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=logprobs)
     drafter = drafter and AttributedDrafter("test", drafter)
@@ -68,7 +70,7 @@ def whole(request):
 
 
 def test_one_call_samples_every_row_of_a_pass_whatever_its_fields():
-    scheduler = Scheduler(runner := Recording())
+    scheduler = scheduler_for(runner := Recording())
     start(runner, scheduler, b"a", temperature=0)
     start(runner, scheduler, b"b", top_p=0.5, n=3, logprobs=2)
     start(runner, scheduler, b"c", logit_bias={97: 1}, presence_penalty=1, min_tokens=3)
@@ -80,7 +82,7 @@ def test_one_call_samples_every_row_of_a_pass_whatever_its_fields():
 
 
 def test_a_processor_that_edits_floats_takes_only_its_own_row_out_of_the_batch():
-    scheduler = Scheduler(runner := Recording())
+    scheduler = scheduler_for(runner := Recording())
     masked = start(runner, scheduler, b"a", VowelMask(), logprobs=2, frequency_penalty=1)
     edited = start(runner, scheduler, b"a", VowelFloats(), logprobs=2, frequency_penalty=1)
     finish(scheduler)
@@ -93,7 +95,7 @@ def test_a_row_that_is_not_numbers_fails_its_own_request_alone():
     def script(tokens):
         return babble(tokens) * (np.nan if tokens[0] == ord("!") else 1)
 
-    scheduler = Scheduler(runner := ScriptedRunner(script))
+    scheduler = scheduler_for(runner := ScriptedRunner(script))
     bad, good = start(runner, scheduler, b"!"), start(runner, scheduler)
     finish(scheduler)
     assert "not numbers" in str(bad.outbox[-1])
@@ -102,7 +104,7 @@ def test_a_row_that_is_not_numbers_fails_its_own_request_alone():
 
 @pytest.mark.parametrize("sample_batch", [lambda draws: 1 / 0, lambda draws: []])
 def test_a_runner_that_fails_to_sample_fails_that_batch_and_serves_the_next(sample_batch):
-    scheduler = Scheduler(runner := ScriptedRunner())
+    scheduler = scheduler_for(runner := ScriptedRunner())
     failed = start(runner, scheduler)
     runner.sample_batch = sample_batch
     finish(scheduler)
@@ -166,7 +168,7 @@ def work_for_a_step(length, *, waiting, **fields):
     runner = Instant()
     if waiting:
         runner.capacity = replace(runner.capacity, tokens=length + 90, context_length=length + 90)
-    scheduler, prompt = Scheduler(runner), np.random.default_rng(0).integers(99, size=length)
+    scheduler, prompt = scheduler_for(runner), np.random.default_rng(0).integers(99, size=length)
     drafter = None if waiting else PromptLookup()  # With drafts, the wait would end too soon.
     start(runner, scheduler, prompt.tolist(), drafter=drafter, max_tokens=80, **fields)
     scheduler.step()

@@ -6,14 +6,20 @@ from contextlib import contextmanager
 
 import pytest
 
-from gateway.engine import swapping
-from gateway.engine.scheduler import Scheduler
+from gateway.engine.kv_cache import swapping
 from gateway.prompt_cache import cache, disk
-from gateway.prompt_cache.cache import PromptCache
+from gateway.prompt_cache.cache import SnapshotCache
 from gateway.settings.schema import PromptCacheSettings
 from gateway.testing.scripted import ScriptedRunner
 from gateway.utils.free_memory import HostMemory
-from tests.support.scheduling import ended, finish, make_request, outcome, run
+from tests.support.scheduling import (
+    ended,
+    finish,
+    make_request,
+    outcome,
+    run,
+    scheduler_for,
+)
 from tests.support.server import wait_until
 
 SHAPES = {"plain": {}, "windowed": {"window": 24}, "hybrid": {"can_trim": False}}
@@ -28,8 +34,8 @@ def saving(shape="plain", **capacity):
 @contextmanager
 def scheduling(runner, **settings):
     """On leaving, it saves as the engine does."""
-    with PromptCache(PromptCacheSettings(**settings)).open("m", runner.fingerprint) as store:
-        scheduler = Scheduler(runner, store)
+    with SnapshotCache(PromptCacheSettings(**settings)).open("m", runner.fingerprint) as store:
+        scheduler = scheduler_for(runner, store)
         scheduler.store = store
         yield scheduler
         while scheduler.swap_out_newest() | store.spill_newest():
@@ -64,7 +70,7 @@ def test_any_traffic_through_the_tiers_leaves_each_reply_as_it_is_alone(seed, sh
                 prompts.append(prompt := prompt + chance.choices(b"xy", k=chance.randint(0, 70)))
                 fields = {"seed": chance.randrange(9), "max_tokens": chance.randint(1, 12)}
                 fields |= chance.choice([{}, {}, {"n": 3}, {"n": 2, "beams": True}])
-                marks = {"lasting": max(len(prompt) - chance.randint(1, 9), 0)}
+                marks = {"stable_length": max(len(prompt) - chance.randint(1, 9), 0)}
                 marks["forks"] = (chance.randint(1, len(prompt)),)
                 request = make_request(runner, prompt, ahead=seed % 3 == 0, **marks, **fields)
                 scheduler.add(request)
@@ -78,7 +84,9 @@ def test_any_traffic_through_the_tiers_leaves_each_reply_as_it_is_alone(seed, sh
         assert runner.cells_used == 0
 
     for request, prompt, fields in kept:
-        run(Scheduler(roomy := ScriptedRunner()), alone := make_request(roomy, prompt, **fields))
+        run(
+            scheduler_for(roomy := ScriptedRunner()), alone := make_request(roomy, prompt, **fields)
+        )
         assert outcome(request) == outcome(alone)
 
 
@@ -172,6 +180,9 @@ def test_a_runner_that_fails_at_saved_state_still_gives_every_reply(method, capl
     with scheduling(runner) as scheduler:
         for letter in b"aabab":
             run(scheduler, request := make_request(runner, [letter] * 300))
-            run(Scheduler(roomy := ScriptedRunner()), alone := make_request(roomy, [letter] * 300))
+            run(
+                scheduler_for(roomy := ScriptedRunner()),
+                alone := make_request(roomy, [letter] * 300),
+            )
             assert outcome(request) == outcome(alone)
     assert "The backend failed to" in caplog.text

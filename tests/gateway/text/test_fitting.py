@@ -1,4 +1,4 @@
-"""Any conversation suits any template. `python -m tests.templates` has the real ones."""
+"""Any conversation suits any template. `python -m checks.templates` has the real ones."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from gateway.text.template import ChatTemplate
 from tests.support.agents import HERMES, HERMES_CALL, template
 from tests.support.conversations import WORD, lost_words, random_chat
 from tests.support.server import user
-from tests.templates.prompts import ours, theirs
+from tests.support.templates.prompts import ours, theirs
 
 
 def refusing(condition):

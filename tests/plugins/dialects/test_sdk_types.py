@@ -41,15 +41,15 @@ FATES = {
             reasoning shell_call shell_call_output tool_search_output""",
         "taken": """field: max_output_tokens max_tool_calls metadata parallel_tool_calls
             prompt_cache_key prompt_cache_options prompt_cache_retention reasoning safety_identifier
-            service_tier store temperature text tool_choice top_logprobs top_p user;
+            service_tier store stream_options temperature text tool_choice top_logprobs top_p user;
             item: apply_patch_call_output configuration_update tool_search_call""",
         "omitted": """field: access_programs background_options context_management image include
             storage_routing truncation; item: clock_call clock_call_output code_interpreter_call
             computer_call_output file_search_call image_generation_call mcp_approval_request
             mcp_approval_response mcp_call mcp_list_tools program program_output reasoning_deadline
             web_search_call""",
-        "refused": """field: background conversation moderation previous_response_id prompt
-            stream_options; part: input_audio input_file input_image input_video_reference;
+        "refused": """field: background conversation moderation previous_response_id prompt;
+            part: input_audio input_file input_image input_video_reference;
             item: compaction compaction_trigger function_call_output item_reference
             video_metadata_call video_metadata_call_output video_read_call
             video_read_call_output""",

@@ -163,5 +163,5 @@ def test_the_work_for_a_requests_tools_is_bounded(agent):
 
     namespace = {"type": "namespace", "name": "n"}
     box = Toolbox([namespace | {"tools": [TOOL | {"name": f"t{n}"} for n in range(100)]}])
-    choice = box.choice({"type": "allowed_tools", "mode": "auto", "tools": [namespace] * 2000})
-    assert len(choice["allowed_tools"]["tools"]) == 100
+    choice = box.choosing({"type": "allowed_tools", "mode": "auto", "tools": [namespace] * 2000})
+    assert len(choice.allowed) == 100

@@ -1,4 +1,4 @@
-"""Calls and thinking as each family writes them. `python -m tests.templates` has the real ones."""
+"""Calls and thinking as each family writes them. `python -m checks.templates` has the real ones."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.agents import HERMES, HERMES_CALL, LAMP, template, tool, voca
 from tests.support.calls import Reciter, recite, vocabulary_for
 from tests.support.schemas import record, response_format
 from tests.support.server import running, user
-from tests.templates.calls import check
+from tests.support.templates.calls import check
 
 EACH = "{% for k, v in f.arguments.items() %}"
 VALUE = "{{ v if v is string else v | tojson }}"

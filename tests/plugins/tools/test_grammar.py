@@ -11,7 +11,7 @@ from llguidance import LLMatcher, grammar_from
 from gateway_structured_output.sources import source_of
 from gateway_structured_output.vocabulary import build_tables
 from gateway_tools.families import FALLBACK, KNOWN
-from gateway_tools.fields import Fields, read_offer
+from gateway_tools.fields import Fields, read_offer, read_toolset
 from gateway_tools.grammar import constraint_for, read_arguments
 from gateway_tools.parser import CallParser
 from tests.support.agents import tool
@@ -99,7 +99,7 @@ def test_every_call_that_the_grammar_admits_is_valid_however_it_is_cut(format):
     for seed in range(30):
         chance = random.Random(seed)
         schema = random_object(chance, 2) | {"$defs": DEFINITIONS}
-        offer = read_offer(Fields(tools=[tool("f", schema, strict=True)]))
+        offer = read_offer(read_toolset(Fields(tools=[tool("f", schema, strict=True)]), None))
         shapes = read_arguments(offer, format)
         constraint = constraint_for(
             offer, shapes, format, tokenizer, is_rigid=False, may_answer_freely=False

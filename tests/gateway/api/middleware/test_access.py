@@ -110,7 +110,7 @@ def cached(client, key, prompt="A secret plan", **fields):
 
 @pytest.mark.parametrize("can_trim", [True, False])
 def test_the_prefix_cache_is_shared_only_where_that_is_asked_for(serve, can_trim):
-    client = keyed(serve, "a", "b", runner=ScriptedRunner(can_trim=can_trim))
+    client = keyed(serve, "a", "b", runner=ScriptedRunner(can_trim=can_trim, can_save=not can_trim))
     assert [cached(client, key) for key in "abab"] == [0, 0, 12, 12]
     assert [cached(client, key, cache_salt="s") for key in "aab"] == [0, 12, 0]
     client = keyed(serve, "a", "b", server={"share_cache": True})

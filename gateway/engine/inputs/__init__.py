@@ -1,0 +1,1 @@
+"""Checks a generation against a model, and makes a request of it."""

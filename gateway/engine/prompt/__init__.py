@@ -1,0 +1,1 @@
+"""A prompt as the model is fed it: tokens, embeddings and media."""

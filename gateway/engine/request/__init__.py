@@ -1,0 +1,1 @@
+"""One request: its state, its search, and the sequences that it feeds."""

@@ -1,0 +1,1 @@
+"""Runs plugins for a `Generator`, which schedules for itself."""
