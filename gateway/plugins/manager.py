@@ -27,6 +27,14 @@ DIALECTS = ("chat", "completions")
 HOOKS = [name for name in vars(hookspecs) if name.startswith("gateway_")]
 
 
+class _Manager(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
+        """pluggy would inspect all that a module imports, which takes most of a start."""
+        if inspect.ismodule(plugin) and not inspect.isroutine(vars(plugin).get(name)):
+            return None
+        return super().parse_hookimpl_opts(plugin, name)
+
+
 class Plugins:
     """A plugin is a module, an object, or a class, which is instantiated once for each app.
 
@@ -34,7 +42,7 @@ class Plugins:
     """
 
     def __init__(self, sections: Sections, extra: Mapping[str, object]) -> None:
-        self._manager = pluggy.PluginManager("gateway")
+        self._manager = _Manager("gateway")
         self._manager.add_hookspecs(hookspecs)
         self.settings: dict[str, BaseModel] = {}
         self.found = discover(sections, extra)

@@ -18,6 +18,7 @@ Ask: TypeAlias = Callable[..., list[str]]
 
 PROMPTS = ("Go on", "One, two, one, two", "abcabcabcabc", "Say more")
 LENGTH = 40
+DELAY = 0.001  # For each pass, so that requests which are sent together do run together.
 
 
 class SelfDrafter(BatchDrafter):
@@ -46,7 +47,7 @@ def check_processor(plugin: object, *, script: Script = babble, **fields: Any) -
     @contextmanager
     def asking(extra: Mapping[str, object] = {}, **capacity: Any) -> Iterator[Ask]:
         plugins = {"checked": plugin, **extra} if plugin else extra
-        runner = ScriptedRunner(script, delay=0.001, **capacity)
+        runner = ScriptedRunner(script, **capacity)
         with serve(runner, plugins=plugins) as url, httpx.Client(trust_env=False) as http:
 
             def ask(prompt: str, own: Mapping[str, Any] = fields, n: int = 1) -> list[str]:
@@ -64,9 +65,10 @@ def check_processor(plugin: object, *, script: Script = babble, **fields: Any) -
         found = {
             "a request leaves nothing behind": _in_turn(ask),
             "its forks are independent": [ask(prompt, n=3)[:1] for prompt in PROMPTS],
-            "a batch changes nothing": _together(ask),
         }
-    with asking(context_length=3 * LENGTH, tokens=3 * LENGTH) as ask:
+    with asking(delay=DELAY) as ask:
+        found["a batch changes nothing"] = _together(ask)
+    with asking(delay=DELAY, context_length=3 * LENGTH, tokens=3 * LENGTH) as ask:
         found["preemption changes nothing"] = _together(ask)
     with asking({"drafter": SelfDrafter(script)}) as ask:
         found["drafts change nothing"] = _in_turn(ask)

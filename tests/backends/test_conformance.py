@@ -3,8 +3,10 @@
 import pytest
 
 from gateway.testing import check
+from tests.support.checkpoints import save_checkpoint
 from tests.support.gguf_files import as_gguf
-from tests.support.reference import GPT2, SMOL
+from tests.support.lazy import transformers
+from tests.support.reference import GPT2
 from tests.support.server import float32
 
 SMALL = {"cache_tokens": 160, "max_sequences": 5, "batch_tokens": 48}
@@ -16,12 +18,13 @@ def skipped(model):
     return [result.name for result in report.results if result.outcome == "skip"]
 
 
-def test_smollm2_passes_the_conformance_suite_on_llama_cpp():
-    assert skipped(float32(SMOL, "llama_cpp", **SMALL)) == []
+def test_smollm2s_layout_and_vocabulary_pass_the_conformance_suite_on_llama_cpp(mini_folder):
+    assert skipped(float32(mini_folder, "llama_cpp", **SMALL)) == []
 
 
-def test_distilgpt2_passes_the_conformance_suite_on_torch():
-    assert skipped(float32(GPT2, "torch", **SMALL)) == []
+def test_gpt2s_layout_and_vocabulary_pass_the_conformance_suite_on_torch(tmp_path):
+    folder = save_checkpoint(tmp_path, transformers.AutoTokenizer.from_pretrained(GPT2), "gpt2")
+    assert skipped(float32(folder, "torch", **SMALL)) == []
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text"])

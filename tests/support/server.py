@@ -5,6 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import cached_property
 from http.client import HTTPResponse
 
 import httpx
@@ -87,8 +88,11 @@ class Client:
         self.url = url
         self.model = model
         self.http = httpx.Client(base_url=url, headers=JSON, timeout=120, verify=TLS)
-        self.sdk = openai.OpenAI(
-            base_url=f"{url}/v1",
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
             api_key="none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(verify=TLS),
@@ -100,7 +104,8 @@ class Client:
 
     def close(self):
         self.http.close()
-        self.sdk.close()
+        if "sdk" in vars(self):
+            self.sdk.close()
 
     def post(self, body):
         return self.http.post(path_for(body), json={"model": self.model, **body})

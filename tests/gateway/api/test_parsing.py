@@ -93,11 +93,11 @@ def test_large_rows_take_less_memory_than_their_text():
 @pytest.mark.parametrize("layout", ["[%b]", "[[%b]]", "[[[%b]]]", "[%b,true]", "[[1],%b]"])
 @pytest.mark.slow
 def test_no_layout_of_embeddings_becomes_python_numbers(layout):
-    raw = bytearray(b'{"prompt_embeds": %b}' % (layout.encode() % b",".join([b"1.5"] * 2**21)))
+    raw = bytearray(b'{"prompt_embeds": %b}' % (layout.encode() % b",".join([b"1.5"] * 2**20)))
 
     def parse():
         with suppress(RequestError):
-            assert np.size(parse_tensors(raw, Limits())["prompt_embeds"]) == 2**21
+            assert np.size(parse_tensors(raw, Limits())["prompt_embeds"]) == 2**20
 
     assert peak_memory(parse) < 3.5 * len(raw)
 

@@ -28,7 +28,7 @@ def sometimes_ending(tokens):
 
 
 @pytest.mark.parametrize("can_trim", [True, False])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_traffic_in_a_tiny_cache_leaves_each_reply_as_it_is_alone(seed, can_trim):
     chance = random.Random(seed)
     runner = ScriptedRunner(

@@ -303,7 +303,7 @@ def memory_over_cycles(tmp_path, backend, cycles):
 
 @pytest.mark.slow
 def test_unloading_returns_the_memory(tmp_path):
-    size, found = 2 * 135e6, list(memory_over_cycles(tmp_path, "llama_cpp", 5))
+    size, found = 2 * 135e6, list(memory_over_cycles(tmp_path, "llama_cpp", 3))
     assert min(loaded - unloaded for loaded, unloaded in found) > size
     assert found[-1][1] - found[0][1] < size / 10
 

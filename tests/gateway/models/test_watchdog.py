@@ -79,10 +79,23 @@ def test_an_unload_does_not_wait_for_the_watchdog(monkeypatch):
         wait_until(lambda: client.post(GO).is_success)
 
 
+HASTY = """
+import gateway.api.server
+
+@gateway.hookimpl
+def gateway_lifespan():
+    gateway.api.server.EXIT_SECONDS = 1
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "status"), [("sleep", 0), ("loop", 1)])
-def test_sigterm_ends_a_hung_server_and_logs_where_it_was(fault, status):
-    with serving_process(config(server={"drain_seconds": 0})) as client:
+def test_sigterm_ends_a_hung_server_and_logs_where_it_was(fault, status, tmp_path):
+    settings = config(server={"drain_seconds": 0})
+    if fault == "loop":  # Only the last resort ends it, which usually comes much later.
+        (path := tmp_path / "hasty.py").write_text(HASTY)
+        settings["plugins"] = settings["plugins"] | {"hasty": {"path": str(path)}}
+    with serving_process(settings) as client:
         with client.unread(**GO, fault=fault), pytest.raises(httpx.ReadTimeout):
             client.http.post(COMPLETIONS, json={"prompt": "Go", "max_tokens": 100}, timeout=0.5)
         client.process.popen.send_signal(signal.SIGTERM)

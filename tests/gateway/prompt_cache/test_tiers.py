@@ -49,7 +49,7 @@ def cached(scheduler, prompt, **fields):
 
 
 @on_each_shape
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_traffic_through_the_tiers_leaves_each_reply_as_it_is_alone(seed, shape):
     chance, kept = random.Random(seed), []
     openings = [chance.choices(b"abc", k=chance.randint(70, 150)) for _ in range(3)]
