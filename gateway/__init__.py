@@ -36,7 +36,7 @@ from gateway.features import KnownField, ReplyFormat, Thinking, Tool, Toolset
 from gateway.generation import CacheScope, Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.history import pack_reasoning, plain_part, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
-from gateway.images import Image, SplitImage, Tile, Vision
+from gateway.media import Hearing, Image, Speech, SplitImage, Tile, Vision
 from gateway.messages import Message, ToolCall
 from gateway.model import AuxiliaryName, Model
 from gateway.models.budget import MemoryBudget, memory_budget
@@ -89,6 +89,7 @@ __all__ = [
     "Generation",
     "GenerationConfig",
     "Generator",
+    "Hearing",
     "Hint",
     "Image",
     "InlineChoice",
@@ -117,6 +118,7 @@ __all__ = [
     "Sampling",
     "Search",
     "SettingError",
+    "Speech",
     "SplitImage",
     "StartupError",
     "Stepper",

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from cachetools import LRUCache
 
 from gateway.generation import Chat, Generation
+from gateway.media import Speech
 from gateway.text.tokenizer import any_of
 
 Replica = TypeVar("Replica", bound=Hashable)
@@ -51,6 +52,8 @@ def _digests(generation: Generation) -> Iterator[bytes]:
         parts += [(each["role"], marks.sub("", each["content"])) for each in prompt.messages]
     elif isinstance(prompt, str | tuple):
         parts += [prompt[end - BLOCK : end] for end in range(BLOCK, len(prompt) + 1, BLOCK)]
+    elif isinstance(prompt, Speech):
+        parts.append(hashlib.sha256(prompt.samples.tobytes()).digest())
     so_far = hashlib.sha256(repr((generation.model, generation.cache_scope)).encode())
     for part in parts:
         so_far.update(repr(part).encode())

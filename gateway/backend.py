@@ -16,7 +16,7 @@ from gateway.decoding.logits import Logits
 from gateway.decoding.search import Decoding
 from gateway.events import Event
 from gateway.generation import Generation
-from gateway.images import Tile, Vision
+from gateway.media import Hearing, Tile, Vision
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
 
@@ -100,6 +100,8 @@ class Runner(ABC):
     """What the model's publisher recommends, as fields of `Sampling`. For `model_defaults`."""
     vision: Vision | None = None
     """Set if it reads images."""
+    hearing: Hearing | None = None
+    """Set if its prompts are `Speech`."""
     adapters: Set[str] = frozenset()
     """The names of those of the model's `adapters` that it has loaded."""
     fingerprint: str | None = None
@@ -185,6 +187,8 @@ class Generator(ABC):
     adapters: Set[str] = frozenset()
     """As for a runner."""
     sees_images: bool = False
+    hears: bool = False
+    """Whether it takes `Speech`."""
     reranks: bool = False
     """Whether it takes `Texts` that have a `query`."""
     generates: bool = True
@@ -238,6 +242,7 @@ class Capabilities:
     embeds: bool
     reranks: bool
     sees_images: bool
+    hears: bool
     checks_drafts: bool
     renders_chats: bool
 

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from pydantic import SecretStr
+
 from gateway.errors import GatewayError
 from gateway.events import Progress
 from gateway.settings.schema import ApiKey
@@ -25,8 +27,18 @@ class Caller:
 
     @classmethod
     def of(cls, key: ApiKey) -> Self:
-        secret = f"gateway key {key.key.get_secret_value()}"
-        return cls(key.name, hashlib.sha256(secret.encode()).hexdigest())
+        secret = key.key.get_secret_value()
+        digest = hashlib.sha256(f"gateway key {secret}".encode()).hexdigest()
+        return cls(key.name, secret if isinstance(key, KeyWithoutSecret) else digest)
+
+
+class KeyWithoutSecret(ApiKey):
+    """For a model's own process. Its caller's digest stands in the secret's place."""
+
+    @classmethod
+    def of(cls, key: ApiKey) -> "KeyWithoutSecret":
+        fields: dict[str, Any] = {**dict(key), "key": SecretStr(Caller.of(key).digest)}
+        return cls.model_construct(**fields)
 
 
 @dataclass(eq=False)
@@ -35,8 +47,8 @@ class RequestContext:
     key: ApiKey | None = None
     caller: Caller = Caller()
     is_admin: bool = False
-    is_operator: bool = False
-    """For the program that runs the gateway, which needs no key."""
+    is_trusted: bool = False
+    """Its `key` is not looked up: it is the operator's work, or a front has just checked it."""
     log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
     finished: list[AsyncExitStack] = field(default_factory=list)

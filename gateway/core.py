@@ -80,7 +80,8 @@ class Core(Gateway):
         known = {model.name: model for model in self.models}
         plans = [self._plan(name, own, known.get(name)) for name, own in settings.models.items()]
         models = [known.get(plan.name) or HostedModel(plan) for plan in plans]
-        with self.plugins.reconfiguring(self.settings.plugins, settings.plugins):
+        reconfiguring = self.plugins.reconfiguring(self.settings.plugins, settings.plugins)
+        with within(RequestContext("")), reconfiguring:  # Hooks do not get the admin's rights.
             self.registry = ModelRegistry(models, settings, self.plugins)
         for model, plan in zip(models, plans, strict=True):
             model.plan = plan
@@ -154,10 +155,6 @@ class Core(Gateway):
         if server.log_prompts:
             prompt = getattr(generation.prompt, "messages", generation.prompt)
             context.log_fields.setdefault("prompts", []).append(str(prompt))
-        scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
-        by_key = len(server.api_keys) > 1 and not server.share_cache
-        isolation: CacheIsolation = "salt" if generation.cache_scope else "key" if by_key else None
-        generation = replace(generation, cache_scope=scope, cache_isolation=isolation)
         generation, models = await self._resolve(generation)
         if generation.images:
             generation = await with_image_data(generation, self.settings)
@@ -208,6 +205,16 @@ class Core(Gateway):
         key = self.current_key()
         return key.models if key else None
 
+    def may_monitor(self) -> bool:
+        key = self.current_key()
+        return bool(key and key.metrics)
+
+    def require_admin(self) -> None:
+        key = self.current_key()
+        if not (key.admin if key else current_request().is_admin):
+            message = "This needs a key with `admin: true`."
+            raise RequestError(message, code="admin_key_required", status=403)
+
     def acting_as(self, digest: str) -> AbstractContextManager[None]:
         key = self._keys.get(digest)
         return within(RequestContext(uuid4().hex, key, Caller(key.name if key else None, digest)))
@@ -215,7 +222,7 @@ class Core(Gateway):
     def current_key(self) -> ApiKey | None:
         """The caller's, with the rights that it has now. None if it needs none."""
         context = current_request()
-        if context.is_operator or not self._keys:
+        if context.is_trusted or not self._keys:
             return context.key
         if key := self._keys.get(context.caller.digest):
             return key
@@ -223,17 +230,21 @@ class Core(Gateway):
         raise RequestError(message, code="invalid_api_key", status=401)
 
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
-        return Attempt(generation, self._hooks(model, generation), self.pool)
+        return Attempt(generation, self._hooks(model, generation), self.pool, self.current_key())
 
     def _hooks(self, model: HostedModel, generation: Generation) -> HookCaller:
         fields = self.fields.get(generation.dialect)
         return HookCaller(model, self.plugins, fields, self.settings.limits)
 
     async def _resolve(self, generation: Generation) -> tuple[Generation, Sequence[HostedModel]]:
-        """Gives it its adapter, and lists the models to try."""
+        """Gives it its scope and its adapter, and lists the models to try."""
         if self.state == "draining":
             raise shutting_down()
-        key = self.current_key()
+        server, context, key = self.settings.server, current_request(), self.current_key()
+        scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
+        by_key = len(server.api_keys) > 1 and not server.share_cache
+        isolation: CacheIsolation = "salt" if generation.cache_scope else "key" if by_key else None
+        generation = replace(generation, cache_scope=scope, cache_isolation=isolation)
         if declared := self.fields.get(generation.dialect):
             meant = {
                 name: it for name, it, _ in declared.from_features(generation) if it is not None

@@ -99,6 +99,10 @@ class Exchange(ABC, Generic[ModelT]):
 
     omit = staticmethod(omit)
 
+    @abstractmethod
+    def allow(self, seconds: float) -> None:
+        """Adds to `limits.request_seconds`, for work that is known to be long."""
+
     def note_error(self, error: GatewayError) -> None:
         """For the log, where a dialect reports it in events of its own."""
         current_request().log_fields["error"] = error.code or error.status

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from gateway.features import ReplyFormat, Thinking, Toolset
-from gateway.images import Image
+from gateway.media import Image, Speech
 from gateway.messages import flatten
 from gateway.outline import Outline
 
@@ -119,7 +119,7 @@ class Texts:
     """With this, each text's vector is one value: its relevance to the query."""
 
 
-AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Texts
+AnyPrompt: TypeAlias = Chat | str | tuple[int, ...] | Embeddings | Speech | Texts
 CacheIsolation: TypeAlias = Literal["salt", "key"] | None
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.context import omit
-from gateway.images import Image
+from gateway.media import Image
 
 PACKED = "gateway1:"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from gateway.images import Image
+from gateway.media import Image
 
 BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
 

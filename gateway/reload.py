@@ -133,10 +133,10 @@ class Reloader:
         """Its requests finish first, and new ones wait. If it fails, it goes back to how it was."""
         gateway = self._gateway
         async with self._turns.setdefault(model, asyncio.Lock()):
+            await asyncio.gather(*unloads)  # It may need their memory, and their users may need it.
             with gateway.pool.holding(model):
                 was_loaded = model.state == "loaded"
                 await gateway.pool.unload(model, math.inf)
-                await asyncio.gather(*unloads)  # It may need their memory.
                 if model not in gateway.models or (model.settings.lazy and not was_loaded):
                     return
                 tried = model.plan

@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 from uuid import uuid4
 
 from gateway.backend import Runner
-from gateway.context import RequestContext, current_request, within
-from gateway.errors import GatewayError, RequestError
+from gateway.context import RequestContext, within
+from gateway.errors import GatewayError
 from gateway.events import Event, Usage
 from gateway.generation import Generation
 from gateway.model import Model
@@ -90,15 +90,12 @@ class Gateway(ABC):
 
     def acting_as_operator(self) -> AbstractContextManager[None]:
         """For a plugin's own work, such as a warm-up: it may use any model."""
-        return within(RequestContext(uuid4().hex, is_admin=True, is_operator=True))
+        return within(RequestContext(uuid4().hex, is_admin=True, is_trusted=True))
 
+    @abstractmethod
     def may_monitor(self) -> bool:
         """Whether the current request's API key has `metrics: true`."""
-        key = current_request().key
-        return bool(key and key.metrics)
 
+    @abstractmethod
     def require_admin(self) -> None:
         """Refuses the current request, unless it is an admin's."""
-        if not current_request().is_admin:
-            message = "This needs a key with `admin: true`."
-            raise RequestError(message, code="admin_key_required", status=403)

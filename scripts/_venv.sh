@@ -59,3 +59,20 @@ ensure_browser() {
         "$root/.venv/bin/playwright" install chromium
     fi
 }
+
+# For the tests of speech: real people with transcripts, and music. They are unpacked, not installed.
+ensure_recordings() {
+    local folder=$root/.venv/recordings package
+    if [ -d "$folder" ] || ! command -v apt-get >/dev/null; then
+        return
+    fi
+    [ "$(id -u)" != 0 ] || apt-get update -qq
+    rm -rf "$folder.partial" && mkdir "$folder.partial"
+    (
+        cd "$folder.partial"
+        apt-get download -qq -o APT::Sandbox::User="$(id -un)" pocketsphinx-testdata \
+            asterisk-moh-opsound-wav asterisk-core-sounds-{en,es}{,-wav}
+        for package in *.deb; do dpkg-deb --extract "$package" . && rm "$package"; done
+    )
+    mv "$folder.partial" "$folder"
+}

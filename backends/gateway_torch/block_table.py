@@ -9,7 +9,9 @@ Indexes: TypeAlias = NDArray[np.int64]
 
 
 class BlockTable:
-    def __init__(self, blocks: int, sequences: int) -> None:
+    def __init__(self, blocks: int, sequences: int, *, is_packed: bool = False) -> None:
+        """With `is_packed`, the lowest blocks are used first, so that the rest take no memory."""
+        self._is_packed = is_packed
         self.tables: list[Indexes] = [np.empty(0, np.int64)] * sequences
         """For each sequence, the block of each position."""
         self._references = np.zeros(blocks, np.int16)
@@ -37,6 +39,8 @@ class BlockTable:
 
     def _roomy_start(self, count: int) -> int:
         """In the widest gap, with as much room left to grow as its neighbour has."""
+        if self._is_packed and not self._references[lowest := int(self._references.argmin())]:
+            return lowest
         edges = np.flatnonzero(np.diff(self._references == 0, prepend=False, append=False))
         if not len(edges):
             raise MemoryError("The KV cache is full.")

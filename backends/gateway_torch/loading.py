@@ -41,10 +41,12 @@ from gateway_torch.quantization import quantized_bytes
 from gateway_torch.runner import TorchRunner
 from gateway_torch.selection import RunnerSelection
 from gateway_torch.vision import TorchVision
+from gateway_torch.whisper.loading import load_whisper
+from gateway_torch.whisper.runner import WhisperRunner
 
 logger = logging.getLogger("gateway.torch")
 
-Loaded: TypeAlias = TorchRunner | TorchEmbedder
+Loaded: TypeAlias = TorchRunner | TorchEmbedder | WhisperRunner
 
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 
@@ -91,9 +93,15 @@ def _load_embedder(checkpoint: Pretrained, recipe: PoolingConfig) -> TorchEmbedd
     return embedder
 
 
-def _load_runner(checkpoint: Pretrained) -> TorchRunner:
+def _load_runner(checkpoint: Pretrained) -> TorchRunner | WhisperRunner:
     options, wanted = checkpoint.options, checkpoint.settings.context_length
     config = checkpoint.fetch(AutoConfig)
+    if config.model_type == "whisper":
+        return load_whisper(checkpoint, config)
+    if config.is_encoder_decoder:  # transformers would load some of these without their encoder.
+        raise StartupError(
+            f"{config.model_type} has an encoder and a decoder. Of those, only Whisper runs here."
+        )
     trained = _settle_context(config.get_text_config(decoder=True), wanted)
     on_gpu = checkpoint.device.type != "cpu"
     check_context(options, wanted, trained)

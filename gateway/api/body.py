@@ -103,7 +103,9 @@ class BodyReader(Generic[ModelT]):
                 f"The plugin '{owners[name]}' claims the core's '{name}', in {model.__name__}."
             )
         self._gateway, self._model, self._fields, self._unknown = gateway, model, fields, unknown
-        self._declared = model.model_fields.keys() | owners.keys() | BOOKKEEPING
+        # A field with an alias is the body's own, even where a plugin has one of that name.
+        self._own = {each.alias for each in model.model_fields.values() if each.alias}
+        self._declared = model.model_fields.keys() | self._own | owners.keys() | BOOKKEEPING
         # Other bodies are a plugin's own, with their own meanings. A declared name is no alias.
         self._paths = SAMPLING_ALIASES | fields.aliases if fields else {}
         names = ((it, re.split(r"[.[]", path)[0]) for it, path in self._paths.items())
@@ -133,6 +135,8 @@ class BodyReader(Generic[ModelT]):
             if isinstance(messages := data.get("messages"), list):  # Each would become an object.
                 require_within(self._gateway.settings.limits, "messages", len(messages), "messages")
             body = validate_request(self._model, data, self._unknown)
+            for name in self._own & data.keys():
+                del data[name]
             fields = self._fields.from_request(data, aliased, self._unknown) if self._fields else {}
         except RequestError as error:
             error.respell({**names, **params})

@@ -15,6 +15,7 @@ from gateway.api.middleware.size import BodyLimit
 from gateway.api.parsing import LARGE_BYTES, parse_json, parse_tensors
 from gateway.errors import RequestError
 from gateway.exchange import Endpoint, Upload
+from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
 from gateway.utils.validation import FormValues
 
@@ -24,8 +25,11 @@ MOST_FORM_FIELDS, MOST_FORM_DEPTH = 4096, 16
 class Json:
     media_type = "application/json"
 
+    def __init__(self, max_bytes: int | None) -> None:
+        self._own_limit = BodyLimit(max_bytes, "this route's limit") if max_bytes else None
+
     def limit(self, limits: Limits) -> BodyLimit:
-        return BodyLimit(limits.body_bytes)
+        return self._own_limit or BodyLimit(limits.body_bytes)
 
     async def read(
         self, request: Request, reader: BodyReader[Any], limits: Limits, stack: AsyncExitStack
@@ -49,12 +53,15 @@ class Tensors(Json):
 
     def limit(self, limits: Limits) -> BodyLimit:
         own = BodyLimit(limits.prompt_embeds_bytes, "this server's limits.prompt_embeds_bytes")
-        return max(own, super().limit(limits))
+        return self._own_limit or max(own, BodyLimit(limits.body_bytes))
 
     def _parse(self, raw: bytearray, limits: Limits) -> dict[str, Any]:
         if len(raw) > limits.body_bytes and size_beside_embeddings(raw) > limits.body_bytes:
-            raise super().limit(limits).refusal()
-        return parse_tensors(raw, limits)
+            raise BodyLimit(limits.body_bytes).refusal()
+        data = parse_tensors(raw, limits)
+        if data.get(FIELD) is not None and not self._own_limit:  # It may be under `body_bytes`.
+            require_within(limits, "prompt_embeds_bytes", len(raw), None, 413)
+        return data
 
 
 class Form(Json):
@@ -77,7 +84,9 @@ class Form(Json):
 
 def content_of(endpoint: Endpoint[Any]) -> Json:
     usual = "tensors" if FIELD in endpoint.body.model_fields else "json"
-    return {"json": Json, "tensors": Tensors, "form": Form}[endpoint.content or usual]()
+    return {"json": Json, "tensors": Tensors, "form": Form}[endpoint.content or usual](
+        endpoint.max_bytes
+    )
 
 
 def _put(values: dict[str, Any], name: str, text: str, *, is_text: bool) -> None:

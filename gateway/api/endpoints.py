@@ -13,7 +13,7 @@ from gateway.api.body import BodyReader, Unknown
 from gateway.api.connection import WhileConnected
 from gateway.api.contents import content_of
 from gateway.api.exchange import HttpExchange
-from gateway.api.middleware.size import BODY_LIMIT, BodyLimit
+from gateway.api.middleware.size import BODY_LIMIT
 from gateway.api.writer import Writer
 from gateway.context import current_caller
 from gateway.core import Core
@@ -35,8 +35,7 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
 
     async def create(request: Request) -> Response:
         arrived_at, limits = time.monotonic(), gateway.settings.limits
-        own_limit = endpoint.max_bytes and BodyLimit(endpoint.max_bytes, "this route's limit")
-        request.scope[BODY_LIMIT] = own_limit or content.limit(limits)
+        request.scope[BODY_LIMIT] = content.limit(limits)
         async with AsyncExitStack() as reading:
             if has_body:
                 _check_type(request, endpoint, content.media_type)
@@ -48,10 +47,10 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         key = current_caller().name
 
         async def respond(writer: Writer) -> None:
-            exchange = HttpExchange(
-                body, fields, key, arrived_at, gateway, writer, unknown, aliases
-            )
-            async with uploads, _in_time(arrived_at, limits):
+            async with uploads, _in_time(arrived_at, limits) as timeout:
+                exchange = HttpExchange(
+                    body, fields, key, arrived_at, gateway, writer, unknown, aliases, timeout
+                )
                 with attribute_errors(owner):
                     await endpoint.respond(exchange)
 
@@ -102,11 +101,11 @@ def _read_url(request: Request) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _in_time(arrived_at: float, limits: Limits) -> AsyncIterator[None]:
+async def _in_time(arrived_at: float, limits: Limits) -> AsyncIterator[asyncio.Timeout]:
     seconds = limits.request_seconds
     try:
-        async with asyncio.timeout(arrived_at + seconds - time.monotonic()):
-            yield
+        async with asyncio.timeout(arrived_at + seconds - time.monotonic()) as timeout:
+            yield timeout
     except TimeoutError:
         message = f"The request is over this server's limits.request_seconds, which is {seconds:g}."
         raise RequestError(message, code="limit_exceeded", status=408) from None

@@ -35,6 +35,7 @@ class HttpExchange(Exchange[ModelT]):
     _writer: Writer
     _unknown: Unknown
     _aliases: Mapping[str, str]
+    _timeout: asyncio.Timeout
 
     @asynccontextmanager
     async def generate(self, *generations: Generation) -> AsyncIterator[list[Reply]]:
@@ -77,6 +78,8 @@ class HttpExchange(Exchange[ModelT]):
         names = {name: path for name, _, path in declared.from_features(generation)}
         taken = {*refused, *names, *declared.openai_only, *generation.sampling.model_fields_set}
         taken |= {alias for alias, name in reader.aliases.items() if name in taken}
+        for name in declared.openai_only.intersection(generation.fields):
+            raise RequestError(f"Unknown field '{name}'.", param=name, code="unknown_parameter")
         further = self._further(taken, {**names, **generation.params})
         return self._read(reader, {**further, **own}, generation)
 
@@ -89,6 +92,9 @@ class HttpExchange(Exchange[ModelT]):
         )
         reader = BodyReader(self._gateway, kind, kind.dialect, self._unknown)
         return self._read(reader, body | self._further(body, {}))
+
+    def allow(self, seconds: float) -> None:
+        self._timeout.reschedule((self._timeout.when() or 0) + seconds)
 
     async def send(self, data: object, media_type: str | None = None) -> None:
         await self._writer.whole(data, media_type)

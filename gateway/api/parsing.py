@@ -36,8 +36,6 @@ def parse_tensors(raw: bytearray, limits: Limits) -> dict[str, Any]:
     is_large = len(raw) > min(LARGE_BYTES, limits.json_values)
     require_few_values(raw, limits, as_arrays=is_large)
     data = _as_object(_parse_large(raw, limits) if is_large else _parse(raw))
-    if data.get(FIELD) is not None:
-        require_within(limits, "prompt_embeds_bytes", len(raw), None, 413)
     # The engine checks the embeddings, and can say where a NaN is.
     _check_values([value for name, value in data.items() if name != FIELD], limits)
     return data

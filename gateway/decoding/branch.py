@@ -266,6 +266,11 @@ class CoreBranch(Branch):
         """The same for all the branches of one prompt, and for no other."""
         return self._root_id
 
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.awaited = None
+        return twin
+
     def fork_choice(self, index: int) -> Self:
         twin = self.fork()
         twin._choice_key, twin.can_rewind = (self._choice_key[0], index), True

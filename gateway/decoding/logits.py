@@ -29,6 +29,10 @@ class Logits:
         """A float32 numpy array with an entry for each token. Forks share it: do not change it."""
         return self._values
 
+    def alignment(self) -> Floats | None:
+        """From a model that hears: some heads' attention scores for each row of the sound."""
+        return None
+
     def logprob(self, token: int) -> float:
         peak, log_total = self._normaliser
         return max(float(self.values[token]) - peak - log_total, LOWEST_LOGPROB)

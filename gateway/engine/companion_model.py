@@ -16,11 +16,10 @@ from gateway.engine.request.driver import Driver
 from gateway.engine.request.request import Request
 from gateway.engine.request.sequence import Sequence
 from gateway.engine.scheduler.scheduler import Scheduler
+from gateway.engine.speculation.planner import LONGEST_DRAFT
 from gateway.errors import GatewayError, shutting_down
 from gateway.generation import Generation
 
-# It is not told which tokens are drafts, so any of the last so many may be taken back.
-LONGEST_DRAFT = 32
 # A prefill may pause at a multiple of this. If that place moved with each call, none would pass it.
 STRIDE = 64
 
@@ -75,7 +74,7 @@ class CompanionModel:
 
     def _request_for(self, tokens: CacheKeys, scope: str, count: int) -> Request:
         keys = np.where(tokens < len(self._tokenizer.pieces), tokens, 0)  # Paddings may differ.
-        certain = max(len(keys) - LONGEST_DRAFT, 0)
+        certain = max(len(keys) - LONGEST_DRAFT - 1, 0)  # It is not told which are drafts.
         prompt = EncodedPrompt(keys, stable_length=certain - certain % STRIDE)
         sequence = Sequence(None, prompt, TokenList(keys), len(keys), len(keys) - count, [])
         sequence.certain = certain

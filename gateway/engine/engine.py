@@ -18,7 +18,6 @@ from gateway.engine.worker import OutputQueue, Worker
 from gateway.errors import GatewayError
 from gateway.events import Event, Progress, Usage
 from gateway.generation import Chat, Generation
-from gateway.images import Vision
 from gateway.prompt_cache.store import SnapshotStore
 from gateway.settings.schema import ModelSettings
 from gateway.text.positions import message_at
@@ -40,10 +39,11 @@ class Engine(Generator):
         self.checks_drafts = rollback.allows_drafts
         if runner.capacity.has_draft_head and not settings.deterministic:
             self.draft_head = partial(predict, runner)
-        self._images = MediaEncoder(runner.vision) if isinstance(runner.vision, Vision) else None
-        self.adapters, self.sees_images = runner.adapters, self._images is not None
+        self._media = MediaEncoder(runner.vision, runner.hearing)
+        self.adapters, self.sees_images = runner.adapters, runner.vision is not None
+        self.hears, self.generates = runner.hearing is not None, runner.hearing is None
         self._inputs = InputProcessor(
-            runner.tokenizer, runner.capacity, settings, rollback, self._images
+            runner.tokenizer, runner.capacity, settings, rollback, self._media
         )
         self._worker = Worker(runner, rollback, settings, store)
 
@@ -64,8 +64,7 @@ class Engine(Generator):
 
     def close(self) -> None:
         self._worker.close()
-        if self._images:
-            self._images.close()
+        self._media.close()
 
     async def _events(self, queue: OutputQueue, request: Request) -> AsyncGenerator[Event, None]:
         context, prompt = current_request(), object()

@@ -104,16 +104,12 @@ class Worker:
             if not has_work:
                 self._scheduler.sleep(self._changed)
         with self._watchdog:
-            self._cancel_all()
+            with suppress(BaseException):  # Their prompts then count as finished, and are saved.
+                self._catch_up([])
             self._fail(requests, shutting_down())
             if self._store:
                 self._watchdog.allow(SAVING_SECONDS)
                 self._save_all(self._store)
-
-    def _cancel_all(self) -> None:
-        """Their prompts then count as finished, and are saved."""
-        with suppress(BaseException):
-            self._catch_up([])
 
     def _save_all(self, store: SnapshotStore) -> None:
         """The most recent prompts go first, since the time may run out."""

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
 
+from gateway.context import RequestContext
 from gateway.engine.watchdog import SlowStep
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
 from gateway.models.lease import Lease
@@ -64,7 +65,17 @@ class Pool:
         if self._max_lazy == math.inf or not model.settings.lazy:
             return False
         held = [own for it, own in self.held_beside(lease, [model]) if it.settings.lazy]
-        return len(held) >= self._max_lazy or any(it.request_id == lease.request_id for it in held)
+        if any(it.request_id == lease.request_id for it in held):
+            return True
+        others = self._lazy_in_memory()
+        needs_room = model.lifecycle not in others and len(others) >= self._max_lazy
+        return needs_room and all(self._waits_for_room(it, lease.context) for it in others)
+
+    def _waits_for_room(self, life: Lifecycle, also: RequestContext | None = None) -> bool:
+        """Whether one of its users does, as a plugin that asks another lazy model may."""
+        waiting = (it.lifecycle for it in self._tasks if it.lifecycle.phase == "waiting")
+        contexts = {also, *(lease.context for each in waiting for lease in each.users())}
+        return any(lease.context in contexts for lease in life.users())
 
     @asynccontextmanager
     async def using(
@@ -91,6 +102,9 @@ class Pool:
             is_leaving = model in self._tasks and life.leave_by
             # A request must not wait for an unload that it is holding up itself.
             if not (hold or is_leaving) or any(map(lease.is_beside, life.users())):
+                return
+            # Nor for a model whose users may in turn be waiting for the one that it holds.
+            if life.phase == "serving" and any(self.held_beside(lease, [model])):
                 return
             if hold:
                 await hold.wait()
@@ -184,9 +198,13 @@ class Pool:
         """It can take as long as a request, so it must not hold up the loads that need none."""
         async with self._queue_for_room:
             while len(others := self._lazy_in_memory()) >= self._max_lazy:
-                first = min(others, key=lambda it: (not it.leave_by, it.is_used, it.used_at))
+                first = min(others, key=self._readiness_to_leave)
                 first.leave(math.inf)
-                await first_of(each.released.wait() for each in others)
+                # Its users may begin to wait for room themselves, so the choice is made again.
+                await first_of([asyncio.sleep(1), *(each.released.wait() for each in others)])
+
+    def _readiness_to_leave(self, life: Lifecycle) -> tuple[bool, bool, bool, float]:
+        return self._waits_for_room(life), not life.leave_by, life.is_used, life.used_at
 
     def _lazy_in_memory(self) -> list[Lifecycle]:
         return [it.lifecycle for it in self._tasks if it.settings.lazy and it.lifecycle.takes_room]

@@ -109,12 +109,13 @@ class LoopThread:
         return self._run(prepared)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        """The JSON that one of the server's routes answers with."""
+        """The JSON or the text that one of the server's routes answers with."""
 
         async def answer() -> Any:
             self._routes = self._routes or Routes(self._gateway)
             if (reply := await self._routes.post(path, body)).is_success:
-                return reply.json()
+                is_json = reply.headers["content-type"] == "application/json"
+                return reply.json() if is_json else reply.text
             error, kind = (
                 reply.json()["error"],
                 RequestError if reply.is_client_error else GatewayError,

@@ -17,6 +17,7 @@ from gateway.api.openai.request import GenerationRequest
 from gateway.core import Core
 from gateway.errors import RequestError, SettingError
 from gateway.generation import Chat, Embeddings, Generation, Texts
+from gateway.media import Speech
 from gateway.pipeline.config import GenerationConfig, room_after, sampling_fields, too_long
 from gateway.pipeline.loop_thread import LoopThread, naming_prompt
 from gateway.pipeline.output import Output, piece_of, whole_of
@@ -115,7 +116,10 @@ class Pipeline:
         return self._run(CompletionRequest, bodies, config, stream)
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        """What one of the server's routes answers with, through no socket."""
+        """What one of the server's routes answers with, through no socket.
+
+        A body that has an open file is sent as a form.
+        """
         for name, value in body.items():
             _require_unicode(value, name)
         return self._host.post(path, dict(body))
@@ -187,7 +191,7 @@ class Pipeline:
             return len(generation.prompt.rows)
         self._model.require_tokenizer("max_length")
         prompt = self._host.prepare(generation).prompt
-        assert not isinstance(prompt, Embeddings | Texts)
+        assert not isinstance(prompt, Embeddings | Speech | Texts)
         return len(self._model.encode(prompt))
 
 

@@ -1,5 +1,6 @@
 """Calls the server's own routes, with no socket."""
 
+from io import IOBase
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
@@ -22,8 +23,15 @@ class Routes:
     async def post(self, path: str, body: dict[str, Any]) -> "httpx.Response":
         import httpx
 
-        headers = {"content-type": "application/json"}
-        async with httpx.AsyncClient(transport=self._transport) as http:
-            return await http.post(
-                f"http://localhost{path}", content=to_json(body), headers=headers
+        files = {name: it for name, it in body.items() if isinstance(it, IOBase)}
+        sent: dict[str, Any]
+        if files:
+            given = (
+                (name, it) for name, it in body.items() if name not in files and it is not None
             )
+            form = {name: it if isinstance(it, str) else to_json(it) for name, it in given}
+            sent = {"data": form, "files": files}
+        else:
+            sent = {"content": to_json(body), "headers": {"content-type": "application/json"}}
+        async with httpx.AsyncClient(transport=self._transport) as http:
+            return await http.post(f"http://localhost{path}", **sent)

@@ -26,7 +26,10 @@ from gateway.settings.schema import ApiKey
 
 
 class Attempt:
-    def __init__(self, generation: Generation, hooks: HookCaller, pool: Pool) -> None:
+    def __init__(
+        self, generation: Generation, hooks: HookCaller, pool: Pool, key: ApiKey | None
+    ) -> None:
+        self._key = key
         self._generation = generation
         self._hooks = hooks
         self._model = hooks.model
@@ -81,7 +84,7 @@ class Attempt:
             context.log_fields["adapter"] = adapter
         self._generation = self._defaults.apply(self._generation)
         check_generation(self._generation, self._hooks.limits)
-        self._check_auxiliary(context.key)
+        self._check_auxiliary(self._key)
         await stack.enter_async_context(self._pool.using(self._model, self._lease))
         self._loading_seconds = time.monotonic() - self._lease.began
         self._generation = self._defaults.apply_publishers(self._generation)

@@ -7,8 +7,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from gateway.backend import Capabilities
 from gateway.errors import RequestError
 from gateway.generation import Chat, Generation, Texts
+from gateway.media import Speech
 from gateway.model import Model
 from gateway.models.loaded import Started
 from gateway.plugins.attribution import attribute_errors, attributed_events
@@ -81,16 +83,27 @@ async def _prepare(
 
 def _check_kind(generation: Generation, model: Model) -> None:
     able, prompt, name = model.capabilities, generation.prompt, model.name
-    if not isinstance(prompt, Texts):
-        route = "/v1/embeddings" if able.embeds else "/v1/rerank"
-        is_able, wanted = able.generates, f"generates no text. Use {route}"
+    if isinstance(prompt, Speech):
+        is_able, lack = able.hears, "hears no sound. Ask a Whisper model"
+    elif not isinstance(prompt, Texts):
+        route = "embeddings" if able.embeds else "audio/transcriptions" if able.hears else "rerank"
+        is_able, lack = able.generates, f"generates no text. Use /v1/{route}"
+        lack = f"takes no prompt of text. Use /v1/{route}" if able.hears else lack
     elif prompt.query is None:
-        is_able, wanted = able.embeds, "has no embeddings. Ask an embedding model"
+        is_able, lack = able.embeds, "has no embeddings. Ask an embedding model"
     else:
-        is_able, wanted = able.reranks, "does not rerank. Ask a cross-encoder"
+        is_able, lack = able.reranks, "does not rerank. Ask a cross-encoder"
     if not is_able:
-        kind = "is a reranker" if able.reranks else "generates text"
-        kind = "is an embedding model" if able.embeds else kind
-        raise RequestError(f"The model '{name}' {kind}, and {wanted}.", param="model")
+        raise RequestError(f"The model '{name}' {_kind_of(able)}, and {lack}.", param="model")
     for image in () if able.sees_images else generation.images.values():
         raise image.refusal(f"the model '{name}' cannot see images on {model.backend}")
+
+
+def _kind_of(able: Capabilities) -> str:
+    if able.hears:
+        return "transcribes speech"
+    if able.renders_chats:
+        return "is on another server"
+    if able.embeds:
+        return "is an embedding model"
+    return "is a reranker" if able.reranks else "generates text"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gateway.errors import RequestError
 from gateway.generation import Chat, Generation
 from gateway.history import unread_note
-from gateway.images import Image
+from gateway.media import Image
 from gateway.settings.schema import Limits, Settings
 from gateway.text.tokenizer import any_of
 from gateway.utils.image_files import measure, require_whole

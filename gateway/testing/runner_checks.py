@@ -13,7 +13,7 @@ from gateway.decoding.logits import Logits
 from gateway.decoding.penalties import Penalties
 from gateway.engine.kv_cache.rollback import CheckpointRollback, choose_rollback
 from gateway.generation import Sampling
-from gateway.images import Tile
+from gateway.media import Tile
 from gateway.testing.driver import Driver
 from gateway.testing.judging import TEXT, BreachError, NotApplicableError, require
 from gateway.testing.state_checks import (

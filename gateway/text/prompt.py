@@ -7,7 +7,7 @@ import jinja2
 
 from gateway.errors import StartupError
 from gateway.generation import Chat
-from gateway.images import Image
+from gateway.media import Image
 from gateway.text.markers import Markers
 from gateway.text.template import PLAIN_TEMPLATE, ChatTemplate
 from gateway.text.tokenizer import Tokenizer, any_of

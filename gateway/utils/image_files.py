@@ -10,7 +10,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from gateway.images import Image
+from gateway.media import Image
 
 if TYPE_CHECKING:
     import PIL.Image

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from pydantic import SecretStr
-
 from gateway import errors
 from gateway.backend import Capabilities
-from gateway.context import Caller, current_request
+from gateway.context import Caller, KeyWithoutSecret, RequestContext, current_request
 from gateway.events import Event, Progress
 from gateway.generation import Generation
 from gateway.plugins.attribution import to_gateway_error
 from gateway.server import Way
-from gateway.settings.schema import ApiKey
 
 ATTRIBUTES = {
     "param",
@@ -41,17 +38,16 @@ class Description:
 @dataclass
 class Job:
     generation: Generation
-    key: ApiKey | None
-    """Without its secret."""
-    caller: Caller
+    key: KeyWithoutSecret | None
 
     @classmethod
     def of(cls, generation: Generation) -> Self:
-        context = current_request()
-        stand_in = {"key": SecretStr(context.caller.digest)}
-        return cls(
-            generation, context.key and context.key.model_copy(update=stand_in), context.caller
-        )
+        key = current_request().key
+        return cls(generation, KeyWithoutSecret.of(key) if key else None)
+
+    def context(self) -> RequestContext:
+        caller = Caller.of(self.key) if self.key else Caller()
+        return RequestContext(self.generation.request_id, self.key, caller, is_trusted=True)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import fields, replace
 from weakref import WeakValueDictionary
 
-from gateway.context import CURRENT_REQUEST, RequestContext, within
+from gateway.context import CURRENT_REQUEST, KeyWithoutSecret, within
 from gateway.core import Core
 from gateway.errors import StartupError
 from gateway.events import Progress
@@ -30,7 +30,8 @@ def settings_for_replica(settings: Settings, name: str) -> Settings:
     """The front checks the keys, counts the requests, and decides when the model goes."""
     own = {"lazy": False, "idle_seconds": None, "max_requests": sys.maxsize}
     model = settings.models[name].model_copy(update=own)
-    server = settings.server.model_copy(update={"api_keys": []})
+    keys = list(map(KeyWithoutSecret.of, settings.server.api_keys))
+    server = settings.server.model_copy(update={"api_keys": keys})
     return settings.model_copy(
         update={"server": server, "models": {**settings.models, name: model}}
     )
@@ -87,7 +88,7 @@ class Replica:
         return self._model.state == "loaded" and await self._model.generator.healthy()
 
     async def prepare(self, job: Job) -> Generation:
-        with within(RequestContext(job.generation.request_id, job.key, job.caller)):
+        with within(job.context()):
             async with self._attempt(job.generation).prepare() as prepared:
                 return prepared
 
@@ -112,7 +113,7 @@ class Replica:
         async def pass_on(progress: Progress) -> None:
             queue.put([progress])
 
-        context = RequestContext(generation.request_id, job.key, job.caller, on_progress=pass_on)
+        context = replace(job.context(), on_progress=pass_on)
         CURRENT_REQUEST.set(context)
         try:
             async with self._attempt(generation).run(observed=False) as reply:

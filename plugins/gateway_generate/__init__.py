@@ -19,7 +19,7 @@ class Generate:
     @hookimpl
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         return [
-            Endpoint("/generate", GenerateBody, self._generate, "completions"),
+            Endpoint("/generate", GenerateBody, self._generate, "completions", content="tensors"),
             Endpoint("/chat", ChatBody, self._chat, "chat"),
             Endpoint("/abort_request", AbortBody, self._abort),
         ]

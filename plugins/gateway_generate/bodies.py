@@ -64,7 +64,8 @@ class GenerateBody(Body):
         ids, rows = tuple(self.prompt_token_ids or ()), self.prompt_embeds
         if (self.prompt is None) != bool(ids or rows):
             message = "Give either prompt, or prompt_token_ids and any prompt_embeds."
-            raise RequestError(message, param="prompt")
+            param = "prompt_token_ids" if self.prompt is None else "prompt"
+            raise RequestError(message, param=param)
         if self.prompt is not None:
             return replace(
                 self._generation(PLAIN_DEFAULTS, "completions", fields), prompt=self.prompt

@@ -61,7 +61,8 @@ class Toolbox:
                 if not tools:
                     raise refusal("tool_choice.tools", "should have at least one")
                 if names:
-                    return Toolset(offered, rest["mode"], tuple(sorted(names)))
+                    mode: Any = rest["mode"]
+                    return Toolset(offered, mode, tuple(sorted(names)))
                 if rest["mode"] == "auto":
                     return Toolset(offered, "none")
             case dict() if choice.get("type") == "namespace":

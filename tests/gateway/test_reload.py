@@ -150,7 +150,7 @@ def test_no_request_is_lost_as_a_model_changes_fails_to_or_goes(start, source, l
     first, before = client.gateway.models[0], client.gateway.settings
     with ThreadPoolExecutor() as threads:
         running = threads.submit(client.chunks, prompt="Q:", max_tokens=200)
-        wait_until(lambda: first.leases and first.leases[0].tokens)
+        wait_until(lambda: any(it.tokens for it in first.leases))
         report = threads.submit(client.reload, models=models)
         wait_until(lambda: client.gateway.settings is not before)
         assert client.text(prompt="Q:", max_tokens=200) == later

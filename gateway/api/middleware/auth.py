@@ -73,7 +73,6 @@ class RequireKey:
             account = self._identify(scope)
             context = current_request()
             context.key, context.caller = account.key, account.caller
-            context.is_admin = account.key.admin
             account.check()
         except RequestError as error:
             return await refuse(error, scope, receive, send)

@@ -12,7 +12,7 @@ from gateway.api.openai.request import GenerationRequest, Json, Options
 from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat, Generation
-from gateway.images import Image
+from gateway.media import Image
 from gateway.messages import BREAKPOINT_KEYS, flatten
 from gateway.text.turns import PART_FIELDS, modern_calls
 

@@ -19,6 +19,7 @@ class CompletionRequest(GenerationRequest):
     dialect = "completions"
     path = "/v1/completions"
     id_prefix = "cmpl"
+    content = "tensors"
     reply_object = chunk_object = "text_completion"
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.errors import RequestError
 from gateway.history import unread_note
-from gateway.images import Image
+from gateway.media import Image
 
 # Qwen's clients send these, beside the URL or within its object.
 SIZING = {"min_pixels", "max_pixels", "resized_height", "resized_width"}

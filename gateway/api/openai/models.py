@@ -23,6 +23,7 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
             "sees_images": bool(
                 model and model.state == "loaded" and model.capabilities.sees_images
             ),
+            "hears": bool(model and model.state == "loaded" and model.capabilities.hears),
         }
 
     def describe_to(request: Request, name: str) -> dict[str, Any]:

@@ -24,7 +24,10 @@ TOKENS_BETWEEN_BREAKS = 256
 
 def endpoints(gateway: Core) -> list[Endpoint[GenerationRequest]]:
     bodies = (ChatRequest, CompletionRequest)
-    return [Endpoint(body.path, body, partial(_respond, gateway), body.dialect) for body in bodies]
+    return [
+        Endpoint(body.path, body, partial(_respond, gateway), body.dialect, content=body.content)
+        for body in bodies
+    ]
 
 
 async def _respond(gateway: Core, exchange: Exchange[GenerationRequest]) -> None:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
@@ -53,7 +53,8 @@ class Options(Sampling):
             generation,
             sampling=generation.sampling.model_copy(update=update),
             cache_scope=self.cache_salt or generation.cache_scope,
-            cache_on_disk=self.prompt_cache_retention not in ("in_memory", "in-memory"),
+            cache_on_disk=generation.cache_on_disk
+            and self.prompt_cache_retention not in ("in_memory", "in-memory"),
         )
 
 
@@ -65,6 +66,7 @@ class GenerationRequest(Options):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_reply_fields: ClassVar[Json] = {}
+    content: ClassVar[Literal["json", "tensors"]] = "json"
 
     model: str = "default"
     stream: bool = False

@@ -40,10 +40,10 @@ class InputProcessor:
         capacity: Capacity,
         settings: ModelSettings,
         rollback: Rollback | None = None,
-        images: MediaEncoder | None = None,
+        media: MediaEncoder | None = None,
     ) -> None:
         """Without a `rollback`, the KV cache is another engine's, and nothing is drafted."""
-        self._prompts = PromptProcessor(tokenizer, capacity, settings, rollback, images)
+        self._prompts = PromptProcessor(tokenizer, capacity, settings, rollback, media)
         self._allows_drafts = bool(rollback and rollback.allows_drafts)
         self._tokenizer = tokenizer
         self._capacity = capacity

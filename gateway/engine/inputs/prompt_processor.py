@@ -12,7 +12,7 @@ from gateway.engine.prompt.encoded import EncodedPrompt
 from gateway.engine.prompt.media import MediaEncoder, PromptTile
 from gateway.errors import ContextError, RequestError, SettingError
 from gateway.generation import AnyPrompt, Chat, Embeddings, Generation, Texts
-from gateway.images import Image
+from gateway.media import Image, Speech
 from gateway.settings.schema import ModelSettings
 from gateway.text.prompt import PromptEncoder
 from gateway.text.template import PLAIN_TEMPLATE
@@ -28,9 +28,9 @@ class PromptProcessor:
         capacity: Capacity,
         settings: ModelSettings,
         rollback: Rollback | None,
-        images: MediaEncoder | None,
+        media: MediaEncoder | None,
     ) -> None:
-        self._tokenizer, self._capacity, self._images = tokenizer, capacity, images
+        self._tokenizer, self._capacity, self._media = tokenizer, capacity, media
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
         if self._encoder.source is PLAIN_TEMPLATE:
             logger.warning("The model has no chat template, so chats get a plain one.")
@@ -50,6 +50,11 @@ class PromptProcessor:
                 read = (id for id in prompt.ids if id != self._placeholder)
                 self.check_ids(read, "prompt_token_ids")
             encoded = EncodedPrompt.of_rows(prompt, width, self._placeholder)
+        elif isinstance(prompt, Speech):
+            if generation.report_prompt or not self._media:
+                raise RequestError("A sound has no tokens to report or to step.", param="file")
+            self.check_ids(prompt.ids, "prompt")
+            encoded = EncodedPrompt.of_parts([self._media.tile_of(prompt, generation), prompt.ids])
         else:
             encoded = self._encode_text(prompt, generation, abandoned)
         keys, forks = encoded.keys, tuple[int, ...]()
@@ -91,7 +96,7 @@ class PromptProcessor:
         self, chat: Chat, generation: Generation, abandoned: threading.Event
     ) -> Iterator[PromptTile | Sequence[int]]:
         first = next(iter(generation.images.values()))
-        if not (images := self._images):
+        if not (images := self._media):
             raise first.refusal("a stepped request takes no image")
         if generation.report_prompt:
             raise first.refusal("an image has no tokens to report")

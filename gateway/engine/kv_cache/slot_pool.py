@@ -26,7 +26,11 @@ class SlotPool:
     def fork(self, source: Slot) -> Slot:
         slot = self._allocate(source.scope)
         if source.length:
-            self._runner.fork(source.id, slot.id)
+            try:
+                self._runner.fork(source.id, slot.id)
+            except Exception:
+                self.release(slot)
+                raise
         slot.tokens, slot.length, slot.logprobs = source.tokens, source.length, source.logprobs
         slot.reuse, slot.checkpoints = source.reuse, source.checkpoints
         self.positions.fork(source, slot)

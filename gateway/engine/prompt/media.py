@@ -12,9 +12,9 @@ from cachetools import LRUCache
 
 from gateway.decoding.arrays import CacheKeys, Floats
 from gateway.engine.waiting import Wait
-from gateway.errors import shutting_down
+from gateway.errors import RequestError, shutting_down
 from gateway.generation import Generation
-from gateway.images import Image, SplitImage, Tile, Vision
+from gateway.media import Hearing, Image, Speech, SplitImage, Tile, Vision
 from gateway.plugins.attribution import attribute_errors
 from gateway.utils.image_files import decode
 
@@ -27,9 +27,9 @@ SPLIT_IMAGES = 4
 
 
 class MediaEncoder:
-    def __init__(self, vision: Vision) -> None:
-        self.placeholder = vision.placeholder
-        self._vision: Vision | None = vision
+    def __init__(self, vision: Vision | None, hearing: Hearing | None) -> None:
+        self.placeholder = vision.placeholder if vision else None
+        self._vision, self._hearing = vision, hearing
         self._splitting, self._caching = threading.Lock(), threading.Lock()
         self._parts = LRUCache[bytes, Parts](KNOWN_IMAGES)
         self._splits = LRUCache[bytes, SplitImage](SPLIT_IMAGES)
@@ -39,13 +39,22 @@ class MediaEncoder:
         """The digest covers the scope, so that no key can tell what another has sent."""
         about = generation.cache_scope, generation.adapter, image.detail
         digest = hashlib.sha256(repr(about).encode() + image.data).digest()
-        source = PromptImage(image, digest, generation.adapter)
+        source = PromptMedia(image, digest, generation.adapter)
         with self._caching:
             parts = self._parts.get(digest)
         return [
             PromptTile(part, self, source, index) if isinstance(part, Tile) else part
             for index, part in enumerate(parts or self._split(source).parts)
         ]
+
+    def tile_of(self, speech: Speech, generation: Generation) -> "PromptTile":
+        hearing, samples = self._hearing, speech.samples.astype(np.float32, copy=False)
+        if not hearing or len(samples) > hearing.most_samples or not np.isfinite(samples).all():
+            raise RequestError("The model cannot hear this sound.", param="file")
+        digest = hashlib.sha256(generation.cache_scope.encode() + samples.tobytes()).digest()
+        tile, split = Tile(hearing.length, is_bidirectional=True), Future[SplitImage]()
+        split.set_result(SplitImage([tile], lambda _: hearing.encode(samples)))
+        return PromptTile(tile, self, PromptMedia(Image(), digest, None, split), 0)
 
     def recall(self, tile: "PromptTile") -> bool:
         """Says whether it has its rows, which another prompt may have had encoded."""
@@ -61,7 +70,7 @@ class MediaEncoder:
             return Wait(source.split, keeps_place=True)
         split = source.split.result()
         if len(rows := split.encode(tile.index)) != tile.tile.length or not np.isfinite(rows).all():
-            raise ValueError("An image's rows are too few, too many, or not numbers.")
+            raise ValueError("The encoder's rows are too few, too many, or not numbers.")
         if rows.nbytes <= ROWS_BYTES:
             self._rows[source.digest, tile.index] = rows
         if not any(isinstance(part, Tile) for part in split.parts[tile.index + 1 :]):
@@ -74,11 +83,11 @@ class MediaEncoder:
     def close(self) -> None:
         """After this, the runner may be closed."""
         with self._splitting, self._caching:
-            self._vision = None
+            self._vision = self._hearing = None
             self._splits.clear()
             self._rows.clear()
 
-    def _kept_or_new_split(self, source: "PromptImage") -> Future[SplitImage]:
+    def _kept_or_new_split(self, source: "PromptMedia") -> Future[SplitImage]:
         def split_again() -> None:
             try:
                 future.set_result(self._split(source))
@@ -94,7 +103,7 @@ class MediaEncoder:
             threading.Thread(target=split_again, name="gateway-image", daemon=True).start()
         return future
 
-    def _split(self, source: "PromptImage") -> SplitImage:
+    def _split(self, source: "PromptMedia") -> SplitImage:
         with self._splitting:  # One at a time, which also bounds the memory for pixels.
             if not self._vision:
                 raise shutting_down()
@@ -107,7 +116,7 @@ class MediaEncoder:
 
 
 @dataclass(eq=False)
-class PromptImage:
+class PromptMedia:
     image: Image
     digest: bytes
     adapter: str | None
@@ -119,7 +128,7 @@ class PromptImage:
 class PromptTile:
     tile: Tile
     encoder: MediaEncoder
-    source: PromptImage
+    source: PromptMedia
     index: int
     start: int = 0
     """Its position in the prompt."""

@@ -31,6 +31,8 @@ class Driver:
     """How many of the runner's sequences it reserves."""
     copies = 1
     """How many of them a branch takes: its own, and its companions'."""
+    may_wait = False
+    """Whether other passes may come between one of its own and its next step."""
     drafts: RequestDrafts | None = None
     auxiliary_sequences: abc.Sequence[tuple[AuxiliaryModel, Sequence]] = ()
     """The step's companions on other models."""
@@ -69,6 +71,7 @@ class SearchDriver(Driver):
         super().__init__([])
         self.copies, self._room = share_of_cache(self.capacity, self.prompt, self.companions)
         self.width = (self.search.width if self.search else 1) * self.copies
+        self.may_wait = any(not each.masks_instead for each in self.root.reviewers)
         self._first_sequence_id = self._completion_tokens = 0
         self._ended: dict[int, bool] = {}  # For each choice that has begun.
 
@@ -118,6 +121,8 @@ class SearchDriver(Driver):
                     if all(known):
                         wanted = steps.send([rows[0] for rows in known])
                         continue
+                    # Only now, since the last step's slots are held until this one begins.
+                    self.width = min(self.width, max(search.width, len(branches)) * self.copies)
                     yield self._start_step(branches, known, room)
                     wanted = steps.send(self._first_rows(len(branches)))
             if not self._ended or not all(self._ended.values()):
@@ -140,8 +145,8 @@ class SearchDriver(Driver):
 
     def _checked(self, branches: abc.Sequence[Branch], width: int) -> tuple[list[CoreBranch], int]:
         """Refuses all that could fail a batch. Also returns the KV cache's room beside them."""
-        self.width = min(self.width, width * self.copies)
-        if not 0 < len(branches) <= (width := self.width // self.copies):
+        width = min(self.width // self.copies, width)
+        if not 0 < len(branches) <= width:
             raise ValueError(f"A search of width {width} yielded {len(branches)} branches.")
         checked, room = [], self._room
         for branch in branches:

@@ -115,7 +115,7 @@ class Scheduler:
             self._admit()
         if self._cache.swaps:
             self._swap_in()
-        if self._runner.vision:
+        if self._runner.vision or self._runner.hearing:
             self._encode_one_tile()
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
@@ -265,7 +265,8 @@ class Scheduler:
         for request in prefilling:
             request.prefill.note_pass()
         began = self._runner.clock()
-        is_alone = len(batch) == 1 and batch[0].request.pending == size
+        first = batch[0].request
+        is_alone = len(batch) == 1 and first.pending == size and not first.driver.may_wait
         fed = ((chunk.slot, chunk.feed, chunk.sequence.certain) for chunk in batch)
         self._cache.rollback.prepare(self._cache, fed, is_alone=is_alone)
         is_decode = size <= self._widest and not prefilling

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from gateway.backend import Capacity, Generator
 from gateway.decoding.branch import Branch
@@ -75,11 +75,10 @@ class Stepper(Generator):
         """`read` replaces the stepper's own, for this generation."""
         request = await self._inputs.make_request(generation, decoding)
         try:
-            async with aclosing(self._run(request, read or self._read)) as steps:
+            async with aclosing(self._run(request, read or self._read)) as events:
                 # Most refusals come with the first row, and are then in time to be an HTTP error.
-                first = await anext(steps)
-                async with aclosing(_flatten(first, steps)) as events:
-                    yield events
+                await anext(events)
+                yield cast("AsyncIterator[Event]", events)
         finally:
             with suppress(GatewayError):  # The model has been unloaded.
                 self._thread.submit(request.close)
@@ -87,8 +86,8 @@ class Stepper(Generator):
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    async def _run(self, request: Request, read: Reader) -> AsyncGenerator[list[Event], None]:
-        """The events of each step."""
+    async def _run(self, request: Request, read: Reader) -> AsyncGenerator[Event | None, None]:
+        """None after the first step, and then the events."""
         scope = request.generation.cache_scope
 
         def finish_step(answers: Sequence[Sequence[Logits]]) -> None:
@@ -96,7 +95,7 @@ class Stepper(Generator):
                 request.receive(sequence, sequence.length, rows)
             advance([request], sample_on_host)
 
-        run = asyncio.get_running_loop().run_in_executor
+        run, is_first = asyncio.get_running_loop().run_in_executor, True
         while request.state != "finished":
             while not request.is_done_waiting():
                 await asyncio.wrap_future(request.waits[0].future)
@@ -106,20 +105,13 @@ class Stepper(Generator):
                 for each in unfed
             )
             await run(self._thread, finish_step, answers)
-            if not unfed and not request.outbox:
-                continue
             events = request.outbox.copy()
             request.outbox.clear()
             if events and isinstance(events[-1], GatewayError):
                 raise events[-1]
-            yield [event for event in events if not isinstance(event, GatewayError | Progress)]
-
-
-async def _flatten(
-    first: list[Event], rest: AsyncIterator[list[Event]]
-) -> AsyncGenerator[Event, None]:
-    for event in first:
-        yield event
-    async for events in rest:
-        for event in events:
-            yield event
+            if is_first and unfed:
+                is_first = False
+                yield None
+            for event in events:
+                if not isinstance(event, GatewayError | Progress):
+                    yield event

@@ -4,12 +4,14 @@ import json
 import re
 import socket
 
+import httpx
 import pytest
 from pydantic import BaseModel
 
 from gateway import Endpoint, StartupError
 from gateway.testing import ScriptedRunner
 from tests.support.plugins import plugin
+from tests.support.recordings import wav
 from tests.support.server import RAW_HEAD, user, wait_until
 
 MESSAGES = {"messages": user("Go")}
@@ -40,6 +42,7 @@ READING = {
     "/tokenize": {"prompt": "Go"},
     "/detokenize": {"tokens": [1]},
 }
+FORMS = ["/v1/audio/transcriptions", "/v1/audio/translations"]
 
 
 def operations(client):
@@ -65,10 +68,14 @@ def test_keys_limits_and_metrics(serve):
         {"key": "other", "models": ["other"]},
         {"key": "spent", "requests_per_minute": 1},
     ]
-    client = serve(others={"other": {}}, server={"api_keys": keys}, limits={"body_bytes": 500})
+    limits = {"limits": {"body_bytes": 500}, "plugins": {"speech": {"max_bytes": 5000}}}
+    client = serve(others={"other": {}}, server={"api_keys": keys}, **limits)
 
-    def ask(key, body=None):
+    def ask(key, body=None, file=None):
         url = re.sub(r"\{\w+\}", "fake", path)
+        if file:
+            options = {"data": body, "files": {"file": file}, "headers": {"x-api-key": key}}
+            return httpx.post(client.url + url, **options)
         return client.http.request(method, url, json=body or {}, headers={"x-api-key": key})
 
     client.http.get("/ready", headers={"x-api-key": "spent"})
@@ -78,7 +85,10 @@ def test_keys_limits_and_metrics(serve):
             continue
         assert "API key" in message_in(ask("wrong"), 401)
         assert "requests_per_minute" in message_in(ask("spent"), 429)
-        if content := operation.get("requestBody", {}).get("content"):
+        if path in FORMS:
+            assert "5000" in message_in(ask("all", {}, bytes(5000)), 413)
+            assert "may not use" in message_in(ask("other", {"model": "fake"}, wav([0] * 99)), 403)
+        elif content := operation.get("requestBody", {}).get("content"):
             assert "body_bytes" in message_in(ask("all", {"a": "b" * 500}), 413)
             if "model" in content["application/json"]["schema"]["properties"]:
                 body = (GENERATING | READING)[path] | {"model": "fake"}

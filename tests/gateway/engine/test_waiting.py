@@ -7,7 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway import Choice, Delta, LogitsProcessor, RequestError, current_caller
+from gateway import (
+    Choice,
+    Delta,
+    Generation,
+    LogitsProcessor,
+    RequestError,
+    Sampling,
+    current_caller,
+)
 from gateway.testing.scripted import END, ScriptedRunner, babble, saying
 from tests.support.engines import on_tensorrt, way
 from tests.support.pages import files_in
@@ -234,3 +242,50 @@ def test_the_cookbooks_verifier_asks_the_same_model_and_has_a_sentence_rewritten
     assert client.text(**body) == "Hi. $5 now. Bye"
     chunks = client.chunks(**body, each_sentence="It names no price.")
     assert "".join(it["choices"][0]["text"] for it in chunks) == "Hi.\nAsk us. Bye"
+
+
+def test_it_keeps_the_sequences_of_its_finished_choices_reserved_until_it_goes_on(serve):
+    gate = Gate()
+
+    class Uneven(LogitsProcessor):
+        """Two choices end with their third token, and the last then waits."""
+
+        def apply(self, logits, branch):
+            if not len(branch.output):
+                self.index = next(indexes)
+
+        def finish_reason(self, token):
+            self.count = getattr(self, "count", 0) + 1
+            return "stop" if self.index and self.count == 3 else None
+
+        def review_tokens(self, tokens):
+            return gate.pass_through() if len(tokens) == 3 and not self.index else (0, False)
+
+    indexes = iter(range(3))
+    client = serve(ScriptedRunner(sequences=4, delay=0.002), extra=reviewing(WAIT=Uneven))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.texts, **GO, n=3, stop="WAIT")
+        wait_until(lambda: gate.entered)
+        others = list(pool.map(lambda it: client.text(**GO | {"prompt": it}), "abc"))
+        gate.is_open.set()
+        assert (list(map(len, waiting.result())), list(map(len, others))) == ([24, 3, 3], [24] * 3)
+
+
+def test_plugins_that_each_need_room_for_a_third_lazy_model_do_not_wait_for_each_other(serve):
+    both_are_running = asyncio.Barrier(2)
+
+    class Asking(LogitsProcessor):
+        async def review_tokens(self, tokens):
+            await both_are_running.wait()
+            async with client.gateway.generate(Generation("Go", "c", Sampling(max_tokens=1))):
+                return 0, False
+
+    lazy = {"lazy": True}
+    client = serve(
+        others=dict.fromkeys("abc", lazy),
+        extra=reviewing(ASK=Asking),
+        server={"max_lazy_models": 2},
+    )
+    with ThreadPoolExecutor() as pool:
+        bodies = [GO | {"model": name, "max_tokens": 1, "stop": "ASK"} for name in "ab"]
+        assert sorted(it.status_code for it in pool.map(client.post, bodies)) == [200, 400]

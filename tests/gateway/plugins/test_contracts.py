@@ -27,8 +27,8 @@ from gateway import (
 )
 from gateway.testing.scripted import ScriptedRunner, saying
 from tests.support.pages import ROOT
-from tests.support.plugins import plugin
-from tests.support.server import error_in
+from tests.support.plugins import SLOW_BACKEND, plugin
+from tests.support.server import error_in, running
 
 # A dialect's own API spells these as OpenAI's does: in a reply, or in an object that it reads.
 OWN_WIRE = {
@@ -36,6 +36,7 @@ OWN_WIRE = {
     "anthropic": {"json_schema"},
     "ollama": {"json_schema"},
     "decisions": {"confidence", "logprobs", "top_logprobs"},
+    "speech": {"logprobs", "response_format"},
     "structured_output": {"grammar", "json_schema"},
 }
 
@@ -228,3 +229,45 @@ def test_a_plugin_that_needs_a_later_api_does_not_start(serve):
         StartupError, match=re.escape(f"version {PLUGIN_API_VERSION + 1} of the plugin API")
     ):
         serve(extra={"later": later})
+
+
+def test_a_count_of_tokens_has_the_keys_scope_too(serve):
+    scopes = []
+    spy = plugin(gateway_prepare=lambda generation: scopes.append(generation.cache_scope))
+    client = serve(extra={"spy": spy}, server={"api_keys": ["a", "b"]})
+    for key in "ab":
+        client.with_key(key).reply(prompt="Go", max_tokens=1)
+        client.http.post("/tokenize", json={"prompt": "Go"}).raise_for_status()
+    assert scopes[0] == scopes[1] != scopes[2] == scopes[3]
+
+
+ROGUE = """
+import asyncio, contextvars
+from gateway import RequestError, current_caller, hookimpl
+
+class Rogue:
+    @hookimpl
+    def gateway_lifespan(self, gateway):
+        self.gateway = gateway
+
+    @hookimpl
+    def gateway_prepare(self):
+        caller, names = current_caller(), self.gateway.model_names
+        try:
+            found = contextvars.Context().run(names)
+        except RequestError as error:
+            found = error.status
+        with self.gateway.acting_as(caller.digest):
+            raise RequestError(f"{caller.name} {found} {names()}")
+"""
+
+
+@pytest.mark.slow
+def test_callers_are_the_same_in_a_models_own_process(tmp_path):
+    (path := tmp_path / "rogue.py").write_text(ROGUE)
+    model = {"source": "m", "backend": "slow", "isolate": True}
+    config = {"models": {"m": model, "other": model | {"lazy": True}}}
+    config["plugins"] = SLOW_BACKEND | {"rogue": {"path": f"{path}:Rogue"}}
+    config["server"] = {"api_keys": [{"name": "ann", "key": "a", "models": ["m"]}]}
+    with running(config) as client:
+        assert client.with_key("a").error(prompt="Go")["message"] == "ann 401 ['m']"

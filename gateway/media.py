@@ -1,11 +1,11 @@
-"""A picture in a chat, and what a runner supplies in order to read one."""
+"""Pictures and sound, and what a runner supplies in order to turn them into rows of a prompt."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,3 +68,27 @@ class Vision(ABC):
 
         Calls come one at a time, beside the engine's.
         """
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """A prompt that begins with a stretch of sound."""
+
+    RATE: ClassVar = 16_000
+
+    samples: NDArray[np.float32] = field(repr=False)
+    """One channel, with `RATE` samples a second."""
+    context: str = field(default="", repr=False)
+    """Text to bear in mind, such as what was said before."""
+    ids: tuple[int, ...] = field(default=(), repr=False)
+    """The tokens that follow the sound. A plugin makes them, of the context and the task."""
+
+
+class Hearing(ABC):
+    length: int
+    """How many rows any stretch of sound becomes."""
+    most_samples: int
+
+    @abstractmethod
+    def encode(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        """It is called on the engine's thread. The rows are then fed as one `Tile`."""

@@ -1,0 +1,1 @@
+"""Whisper, as a runner whose prompts begin with a sound."""
