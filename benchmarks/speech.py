@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from uuid import uuid4
 
 import jiwer
 import numpy as np
@@ -69,6 +70,7 @@ class Peers:
     def ours(self, file, kind="json", keywords=()):
         fields = {"use_beam_search": True, "best_of": self._beams} if self._beams > 1 else {}
         fields |= {"keywords": keywords} if keywords else {}
+        fields["cache_salt"] = uuid4().hex  # Or a second round would skip the encoder.
         create = partial(self._sdk.audio.transcriptions.create, model="default", extra_body=fields)
         return create(file=("speech.wav", file), response_format=kind).text
 
@@ -110,7 +112,7 @@ def main():
         if "short" in flags.parts:
             clips = recordings.sentences() + recordings.announcements()[:3]
             race("one sentence", clips[:1], both, flags.rounds, error_rate)
-            runs = {"ours": peers.ours, "a worker a core": peers.on_workers}
+            runs = both | {"a worker a core": peers.on_workers}
             race("eight at once", clips, runs, flags.rounds, error_rate)
         if "errors" in flags.parts:
             clips = recordings.sentences() + recordings.cards() + recordings.announcements()[::5]

@@ -105,9 +105,7 @@ class SpeechToText:
             return Dictation(align.tokens)
         if not (task := generation.attached(Decode)):
             return None
-        vocabulary = self._vocabularies[model]
-        may_have_marks = task.may_annotate or generation.outline.answer
-        return vocabulary.only_text if may_have_marks else vocabulary.only_words
+        return self._vocabularies[model].rules(task, has_format=bool(generation.outline.answer))
 
     @hookimpl
     def gateway_search(self, generation: Generation, model: Model) -> Search | None:

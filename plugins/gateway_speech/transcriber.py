@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gateway import Delta, Gateway, Generation, Sampling, Speech
+from gateway_speech.loops import ends_in_a_loop
 from gateway_speech.transcript import (
     Heard,
-    compression_ratio,
     mean_logprob,
     timed_words,
     without_annotations,
@@ -26,7 +26,6 @@ DOUBTFUL, UNLIKELY, RULED_OUT = 0.3, 0.6, 0.9
 LEAST_CLARITY = 0.75
 # In doubt, words need a mean logprob of this plus the chance of no speech. Invented ones have less.
 LEAST_LOGPROB = -1.4
-LOOP_RATIO = 2.4
 SHORTEST_TO_HALVE = 4  # Seconds.
 RETRY = {"temperature": 0.4, "frequency_penalty": 0.5, "seed": 0}
 # A window must be this long and this sure, to have another language than the one before it.
@@ -138,4 +137,6 @@ def _is_in_doubt(found: Detected) -> bool:
 
 
 def _is_a_loop(whole: Delta) -> bool:
-    return whole.finish_reason != "stop" or compression_ratio(whole.text) > LOOP_RATIO
+    return whole.finish_reason != "stop" or ends_in_a_loop(
+        token.id for token in whole.tokens if token.visible
+    )

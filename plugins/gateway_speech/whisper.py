@@ -14,13 +14,13 @@ from gateway import (
     Delta,
     Logits,
     LogitsProcessor,
-    MaskProcessor,
     RequestError,
     Tokenizer,
     omit,
 )
 from gateway_speech.alignment import token_starts
 from gateway_speech.languages import NAMES
+from gateway_speech.loops import ends_in_a_loop
 
 MOST_CONTEXT_TOKENS = 223
 MULTILINGUAL_VOCABULARY = 51_865
@@ -93,28 +93,35 @@ class Vocabulary:
                 message = f"language: this model does not know {NAMES[code].title()}."
                 raise RequestError(message, param="language")
 
-    @cached_property
-    def only_text(self) -> "Suppression":
-        special = {*self._tokenizer.markers.values()} - self._tokenizer.end_tokens
-        return Suppression(special, len(self._tokenizer.pieces))
+    def rules(self, task: Decode, *, has_format: bool) -> "Rules":
+        if has_format:
+            return Rules(self._markers, None)
+        forbidden = self._markers if task.may_annotate else self._markers_and_marks
+        return Rules(forbidden, self._tokenizer.markers["<|endoftext|>"])
 
     @cached_property
-    def only_words(self) -> "Suppression":
-        pieces = self._tokenizer.pieces
-        marks = (at for at, it in enumerate(pieces) if it.lstrip().startswith(ANNOTATION_MARKS))
-        return Suppression({*self.only_text.tokens.tolist(), *marks}, len(pieces))
+    def _markers(self) -> NDArray[np.intp]:
+        return np.array(sorted({*self._tokenizer.markers.values()} - self._tokenizer.end_tokens))
+
+    @cached_property
+    def _markers_and_marks(self) -> NDArray[np.intp]:
+        pieces = enumerate(self._tokenizer.pieces)
+        marks = [token for token, piece in pieces if piece.lstrip().startswith(ANNOTATION_MARKS)]
+        return np.union1d(self._markers, marks)
 
 
-class Suppression(MaskProcessor):
-    def __init__(self, tokens: set[int], size: int) -> None:
-        self.tokens = np.array(sorted(tokens))
-        self._bitmask = np.packbits(~np.isin(np.arange(size), self.tokens), bitorder="little")
-
-    def bitmask(self, branch: Branch) -> NDArray[np.uint8]:
-        return self._bitmask
+@dataclass
+class Rules(LogitsProcessor):
+    forbidden: NDArray[np.intp]
+    end_token: int | None
+    """With one, a loop ends at once. That costs its beam nothing, so the loop is seen."""
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
-        logits[self.tokens] = -np.inf
+        if self.end_token is not None and ends_in_a_loop(branch.output.tolist()):
+            logits[:] = -np.inf
+            logits[self.end_token] = 0
+        else:
+            logits[self.forbidden] = -np.inf
 
     def fork(self) -> Self:
         return self

@@ -90,5 +90,6 @@ def _if_audible(window: Window) -> Iterator[Window]:
 def _quietest(samples: Samples, start: int, end: int) -> int:
     power = 10 ** (levels(samples[start:end]) / 10)
     pauses = 10 * np.log10(np.convolve(power, np.ones(PAUSE_FRAMES), "valid"))
+    pauses = pauses.clip(min=pauses.max() - BELOW_LOUDEST)  # A pause is a pause, however quiet.
     seconds = np.arange(len(pauses)) * FRAME / Speech.RATE
     return start + (int((pauses - LATENESS * seconds).argmin()) + PAUSE_FRAMES // 2) * FRAME

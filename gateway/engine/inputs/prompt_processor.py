@@ -32,7 +32,7 @@ class PromptProcessor:
     ) -> None:
         self._tokenizer, self._capacity, self._media = tokenizer, capacity, media
         self._encoder = PromptEncoder(tokenizer, settings.chat_template)
-        if self._encoder.source is PLAIN_TEMPLATE:
+        if self._encoder.source is PLAIN_TEMPLATE and not (media and media.hears):
             logger.warning("The model has no chat template, so chats get a plain one.")
         self._placeholder = _token_id(settings.placeholder_token, tokenizer)
         self._rollback = rollback

@@ -29,7 +29,7 @@ SPLIT_IMAGES = 4
 class MediaEncoder:
     def __init__(self, vision: Vision | None, hearing: Hearing | None) -> None:
         self.placeholder = vision.placeholder if vision else None
-        self._vision, self._hearing = vision, hearing
+        self._vision, self._hearing, self.hears = vision, hearing, hearing is not None
         self._splitting, self._caching = threading.Lock(), threading.Lock()
         self._parts = LRUCache[bytes, Parts](KNOWN_IMAGES)
         self._splits = LRUCache[bytes, SplitImage](SPLIT_IMAGES)
