@@ -112,6 +112,9 @@ plugins:                          # every installed plugin is on unless it is fa
     # path: responses.db          # default: ~/.local/state/gateway/responses.db
     max_age_seconds: 2592000
     max_bytes: 268435456
+  speech:
+    max_bytes: 4294967296
+    max_seconds: 43200
   structured_output:
     item_separator: ", "
     key_separator: ": "

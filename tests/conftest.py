@@ -53,6 +53,7 @@ MODEL_PATHS = [
     "gateway/pipeline",
     "gateway/workers",
     "plugins/dialects",
+    "plugins/speech",
     "plugins/test_embeddings.py",
     "plugins/test_matrix.py",
     "plugins/test_playground.py",

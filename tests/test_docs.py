@@ -32,6 +32,7 @@ from gateway.testing.scripted import ScriptedRunner, saying
 from gateway_beam_search import BeamSearch
 from gateway_responses import Responses
 from gateway_routing import Routing
+from gateway_speech import SpeechToText
 from gateway_structured_output import StructuredOutput
 from gateway_tools.formats import ToolFormat
 from tests.support.checkpoints import save_checkpoint
@@ -45,7 +46,7 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 
 def test_the_readmes_client_gets_an_answer(serve, capsys):
     client = serve(ScriptedRunner(saying("Far away.")))
-    code, decision, _ = examples("README.md", "python")
+    code, decision, *_ = examples("README.md", "python")
     exec(code.replace("http://127.0.0.1:8000", client.url), names := {})
     assert capsys.readouterr().out == "Far away.\n"
     exec(decision, names)
@@ -248,6 +249,7 @@ def test_every_setting_is_documented(model, where):
         (gateway_tensorrt_llm.Options, "gpu"),
         (Routing.Settings, "scaling"),
         (Responses.Settings, "responses"),
+        (SpeechToText.Settings, "speech"),
         (gateway_token_details.Fields, "api"),
         (ApiKey, "access"),
         (Limits, "access"),
@@ -280,6 +282,7 @@ def test_a_plugins_fields_and_settings_are_documented(plugin, where):
         "contrast",
         "filters",
         "guidance",
+        "keywords",
         "loop_breaker",
         "repetition",
         "token_healing",

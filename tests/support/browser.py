@@ -11,11 +11,13 @@ OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disabl
 
 
 @contextmanager
-def chromium():
+def chromium(*arguments):
     """`CHROMIUM` names the program. With none on the path, it is Playwright's own."""
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
     with (
         sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=path, args=OFFLINE)) as browser,
+        closing(
+            playwright.chromium.launch(executable_path=path, args=[*OFFLINE, *arguments])
+        ) as browser,
     ):
         yield browser

@@ -1,18 +1,20 @@
 """Recordings of real people, and music, from Debian's packages. `scripts/test` unpacks them."""
 
+import difflib
 import gzip
 import io
 import re
 import shutil
 import wave
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.support.pages import ROOT
 
-RATE = 16_000
+RATE, WHISPER = 16_000, "openai/whisper-tiny"
 SHARE = ROOT / ".venv/recordings/usr/share"
 SPHINX = SHARE / "pocketsphinx/test/data"
 needs_recordings = pytest.mark.skipif(
@@ -72,3 +74,33 @@ def music():
 def _transcribed(listing):
     pairs = re.findall(r"<s> (.*?) +</s> \((.*)\)", listing.read_text())
     return [(read(listing.parent / f"{name}.wav"), text) for text, name in pairs]
+
+
+def words(text):
+    text = text.lower().replace("mr.", "mister").replace("10", "ten")
+    return re.findall(r"[\w']+", text)
+
+
+def errors(said, heard):
+    """Words that must be added, removed or changed."""
+    matcher = difflib.SequenceMatcher(None, words(said), words(heard), autojunk=False)
+    changes = (it for it in matcher.get_opcodes() if it[0] != "equal")
+    return sum(max(end - start, stop - begin) for _, start, end, begin, stop in changes)
+
+
+def encoded(samples, container, codec, *, rate=48_000, has_video=False, is_live=False):
+    """In stereo. A live file is written without seeking, as a browser's is."""
+    import av
+
+    file = io.BytesIO()
+    target = SimpleNamespace(write=file.write) if is_live else file
+    with av.open(target, "w", container) as writer:
+        video = writer.add_stream("mpeg4", 1, width=32, height=32) if has_video else None
+        stream = writer.add_stream(codec, rate, layout="stereo")
+        if video:
+            picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+            writer.mux([*video.encode(picture), *video.encode(None)])
+        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        writer.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -27,21 +28,25 @@ def attend(
     Keys of another type than the queries are float16, which the kernels read.
     """
     heads, count, width = queries.shape
-    queries = queries[None] if cells is None else queries.transpose(0, 1)[:, :, None]
-    mask = None if mask is None else mask[:, None, None]
-    kernel = None
-    if keys.dtype != queries.dtype:
-        shape = {"key_width": width, "value_width": width, "group": 1, "scale": width**-0.5}
-        is_sparse = cells is not None
-        kernel = attention_for(queries.shape[2], **shape, has_mask=is_sparse, has_cells=is_sparse)
-    if kernel:
+    is_sparse = cells is not None
+    shape = {"key_width": width, "value_width": width, "group": 1, "scale": width**-0.5}
+    if keys.dtype != queries.dtype and (
+        kernel := attention_for(
+            1 if is_sparse else count, **shape, has_mask=is_sparse, has_cells=is_sparse
+        )
+    ):
+        # Where each query has its own cells, it is a sequence of its own.
+        queries = queries.transpose(0, 1)[:, :, None] if is_sparse else queries[None]
+        mask = None if mask is None else mask[:, None, None]
         output = queries.new_empty(len(queries), queries.shape[2], heads, width)
         run_on_torchs_threads(kernel, output, queries, keys, values, mask, None, cells)
         return output.view(count, -1)
-    keys, values = (
-        (it[None] if cells is None else it[:, cells].transpose(0, 1)).to(queries.dtype)
-        for it in (keys, values)
-    )
-    mask = None if mask is None else mask.to(queries.dtype)
-    output = scaled_dot_product_attention(queries, keys, values, mask)
+    if cells is not None and mask is not None:
+        # All read the union of the cells. A copy for each query would grow with the square.
+        used, places = torch.unique(cells, return_inverse=True)
+        hidden = queries.new_full((count, len(used)), -torch.inf)
+        mask = hidden.scatter_reduce(1, places, mask.to(queries.dtype), "amax")
+        keys, values = keys[:, used], values[:, used]
+    keys, values = (it[None].to(queries.dtype) for it in (keys, values))
+    output = scaled_dot_product_attention(queries[None], keys, values, mask)
     return output.transpose(1, 2).reshape(count, -1)

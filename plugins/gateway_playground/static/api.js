@@ -15,9 +15,10 @@ function down(message) {
 
 export async function call(path, key, { body, signal } = {}) {
   if (/[^ -~]/.test(key)) throw new ApiError("A key has only ASCII characters.", 401);
-  const headers = { "content-type": "application/json" };
+  const isForm = body instanceof FormData;
+  const headers = isForm ? {} : { "content-type": "application/json" };
   if (key) headers.authorization = `Bearer ${key}`;
-  const options = body ? { method: "POST", body: stringify(body) } : {};
+  const options = body ? { method: "POST", body: isForm ? body : stringify(body) } : {};
   const response = await fetch(`${BASE_URL}/${path}`, { headers, signal, ...options }).catch(() => {
     throw down("The server cannot be reached.");
   });

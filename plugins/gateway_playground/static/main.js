@@ -4,7 +4,8 @@ import { attach, attached, picture, withImages } from "./images.js";
 import { requireJson } from "./json.js";
 import { Reply } from "./reply.js";
 import { makeRequest } from "./request.js";
-import { meetServer, noteFailure } from "./server.js";
+import { meetServer, noteFailure, suitModelToMode } from "./server.js";
+import { finishRecording, transcribe, whenRecorded } from "./speech.js";
 
 const EXAMPLES = {
   plain: { prompt: "Why is the sea salty?", mode: "chat", max_tokens: 96 },
@@ -64,11 +65,29 @@ async function send(prompt) {
   setRunning(null);
 }
 
+async function hear(file) {
+  const reply = element("article", "reply");
+  transcript.append(element("p", "asked", file.name), element("div", "replies", reply));
+  transcript.scrollTop = transcript.scrollHeight;
+  const { signal } = setRunning(new AbortController());
+  const error = await transcribe(file, reply, signal);
+  if (error && !signal.aborted) noteFailure(error);
+  byId("announcer").textContent = reply.textContent;
+  setRunning(null);
+}
+
 function setRunning(controller) {
   if (["send", "stop"].includes(document.activeElement.id)) byId("prompt").focus();
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-  return (running = controller);
+  running = controller;
+  reflectButtons();
+  return running;
+}
+
+function reflectButtons() {
+  const isSpeech = form.mode.value === "speech";
+  byId("send").hidden = Boolean(running) || isSpeech;
+  byId("choose").hidden = byId("record").hidden = Boolean(running) || !isSpeech;
+  byId("stop").hidden = !running;
 }
 
 function keepingTheEndInView(change) {
@@ -80,10 +99,14 @@ function keepingTheEndInView(change) {
 function reflectSettings() {
   const mode = form.mode.value;
   byId("system-field").hidden = mode !== "chat";
-  byId("attach").hidden = byId("attached").hidden = mode === "completion";
+  byId("attach").hidden = byId("attached").hidden = ["completion", "speech"].includes(mode);
+  for (const id of ["prompt", "rival-field", "welcome"]) byId(id).hidden = mode === "speech";
+  for (const id of ["hearing", "speech-welcome"]) byId(id).hidden = mode !== "speech";
+  if (mode !== "speech") finishRecording();
+  reflectButtons();
   // Disabled too, or what is out of sight could keep the form from being valid.
   byId("deciding").hidden = byId("deciding").disabled = mode !== "decision";
-  byId("writing").hidden = byId("writing").disabled = mode === "decision";
+  byId("writing").hidden = byId("writing").disabled = ["decision", "speech"].includes(mode);
   byId("schema-field").hidden = !form.constrain.checked;
   for (const name of ["temperature", "top_p", "seed"]) form[name].disabled = form.beams.valueAsNumber > 1;
   reflectFields(mode === "chat" ? "chat" : "completions");
@@ -127,5 +150,7 @@ settings.onsubmit = (event) => event.preventDefault();
 document.oninput = reflectSettings;
 form.constrain.onchange = () => byId("schema-field").scrollIntoView({ block: "nearest" });
 form.key.onchange = meetServer;
+for (const radio of form.mode) radio.onchange = suitModelToMode;
+whenRecorded(hear);
 reflectSettings();
 meetServer();

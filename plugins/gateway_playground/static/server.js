@@ -7,6 +7,7 @@ const RETRY_MS = 1000;
 const form = byId("settings").elements;
 let retry = null;
 let latest = null;
+let hearing = new Set();
 
 export async function meetServer() {
   const attempt = (latest = {});
@@ -16,6 +17,8 @@ export async function meetServer() {
     const { data, gateway_fields } = await get("models");
     if (attempt !== latest) return;
     const names = data.map(({ id }) => new Option(id));
+    hearing = new Set(data.filter((model) => model.hears).map(({ id }) => id));
+    if (!form.model.length && data[0]?.hears) form.mode.value = "speech";
     offer(form.model, names);
     offer(form.rival, [new Option("Nothing", ""), ...names.map((option) => option.cloneNode(true))]);
     byId("notice").textContent = "";
@@ -26,6 +29,11 @@ export async function meetServer() {
     byId("notice").textContent = error.message;
     noteFailure(error);
   }
+}
+
+export function suitModelToMode() {
+  const suits = ({ value }) => hearing.has(value) === (form.mode.value === "speech");
+  if (!suits(form.model)) form.model.value = ([...form.model.options].find(suits) ?? form.model).value;
 }
 
 export function noteFailure(error) {
