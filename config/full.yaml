@@ -28,6 +28,8 @@ limits:
   images: 64
   image_bytes: 33554432
   image_pixels: 67108864
+  documents: 64
+  document_bytes: 67108864
   n: 128
   stop_strings: 64
   stop_length: 256
@@ -102,8 +104,18 @@ models:
 plugins:                          # every installed plugin is on unless it is false here
   echo: true
   logprobs: true
+  batches:
+    # path: files.db              # default: ~/.local/state/gateway/files.db
+    max_age_seconds: 2592000
+    file_bytes: 536870912
+    bytes_per_key: 4294967296
+    lines_at_once: 64
   beam_search:
     max_width: 32
+  documents:
+    max_pages: 1000
+    max_scanned_pages: 64
+    max_seconds: 30
   metrics:
     admin_only: false
   reasoning:

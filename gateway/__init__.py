@@ -7,6 +7,7 @@ from gateway.affinity import Affinity
 from gateway.api.body import Hint, RequestObject, read_object, read_tool
 from gateway.api.tensors import read_embeddings
 from gateway.backend import Backend, Capabilities, Capacity, Feed, Fit, Generator, Runner
+from gateway.batching import BatchClient, BatchRequest
 from gateway.context import Caller, current_caller, omit
 from gateway.decoding.branch import Branch
 from gateway.decoding.choice import Choice
@@ -36,7 +37,7 @@ from gateway.features import KnownField, ReplyFormat, Thinking, Tool, Toolset
 from gateway.generation import CacheScope, Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.history import pack_reasoning, plain_part, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
-from gateway.media import Hearing, Image, Speech, SplitImage, Tile, Vision
+from gateway.media import Attachment, Document, Hearing, Image, Speech, SplitImage, Tile, Vision
 from gateway.messages import Message, ToolCall
 from gateway.model import AuxiliaryName, Model
 from gateway.models.budget import MemoryBudget, memory_budget
@@ -47,10 +48,11 @@ from gateway.pipeline.pipeline import Pipeline
 from gateway.plugins.manager import PLUGIN_API_VERSION
 from gateway.schemas import follow_reference
 from gateway.server import Gateway, Outcome, Reply
-from gateway.settings.schema import ModelSettings
+from gateway.settings.schema import ModelSettings, state_directory
 from gateway.text.tokenizer import Tokenizer
 from gateway.text.turns import PART_FIELDS
 from gateway.utils.concurrency import interleave
+from gateway.utils.database import open_database, transaction
 
 __all__ = [
     "PART_FIELDS",
@@ -58,10 +60,13 @@ __all__ = [
     "Affinity",
     "Alternative",
     "Aside",
+    "Attachment",
     "AuxiliaryModel",
     "AuxiliaryName",
     "Backend",
+    "BatchClient",
     "BatchDrafter",
+    "BatchRequest",
     "Branch",
     "CacheScope",
     "Caller",
@@ -75,6 +80,7 @@ __all__ = [
     "ContextError",
     "Decoding",
     "Delta",
+    "Document",
     "Draft",
     "Drafter",
     "Draw",
@@ -143,11 +149,14 @@ __all__ = [
     "interleave",
     "memory_budget",
     "omit",
+    "open_database",
     "pack_reasoning",
     "plain_part",
     "read_embeddings",
     "read_object",
     "read_tool",
+    "state_directory",
+    "transaction",
     "unpack_reasoning",
     "unread_note",
 ]

@@ -49,6 +49,10 @@ class RequestContext:
     is_admin: bool = False
     is_trusted: bool = False
     """Its `key` is not looked up: it is the operator's work, or a front has just checked it."""
+    is_flex: bool = False
+    """Its generations give way to all others."""
+    is_admitted: bool = False
+    """Its later generations may then start, even past its key's budget or during a drain."""
     log_fields: dict[str, Any] = field(default_factory=dict)
     """For the request's line in the log."""
     finished: list[AsyncExitStack] = field(default_factory=list)
@@ -98,6 +102,8 @@ class RequestContext:
         return hashlib.sha256(both).hexdigest() if secret or salt else ""
 
 
+OWN_CONTEXT = "gateway.context"
+"""In the scope of a request that the server makes of itself, which needs no header to say whose."""
 CURRENT_REQUEST: ContextVar[RequestContext] = ContextVar("request")
 
 

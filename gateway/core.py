@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import (
+    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     ExitStack,
@@ -15,7 +16,7 @@ from contextlib import (
 )
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 from uuid import uuid4
 
 from gateway.backend import Backend, Runner
@@ -36,11 +37,18 @@ from gateway.plugins.fields import PluginFields
 from gateway.plugins.manager import DIALECTS, Plugins, starting
 from gateway.prompt_cache.cache import SnapshotCache
 from gateway.request.attempt import Attempt
+from gateway.request.documents import with_documents_read
 from gateway.request.executor import LocalExecutor
 from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data, without_results_images
+from gateway.request.own_routes import post_to
 from gateway.server import Gateway, Reply
-from gateway.settings.schema import ApiKey, ModelSettings, Settings
+from gateway.settings.schema import ApiKey, ModelSettings, Settings, state_directory
+from gateway.usage import Ledger
+
+if TYPE_CHECKING:
+    from httpx import Response
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger("gateway")
 
@@ -72,6 +80,9 @@ class Core(Gateway):
         self.load_model: Loader = self._load_here
         """Isolation and Ray replace it, for the models that they put in other processes."""
         self.after_reload: list[Callable[[], Awaitable[None]]] = []
+        self.ledger = Ledger()
+        self.app: ASGIApp | None = None
+        self.batch_routes: dict[str, dict[str, Any]] = {}
         self._loading = threading.RLock()  # transformers changes global state while it loads.
         self.pool = Pool(self._open, settings.server.max_lazy_models)
 
@@ -106,6 +117,24 @@ class Core(Gateway):
                     await stack.enter_async_context(context)
             stack.push_async_callback(self.pool.close)
             yield
+
+    def recording_usage(self) -> AbstractAsyncContextManager[None]:
+        has_budgets = any(key.tokens_per_day for key in self.settings.server.api_keys)
+        return self.ledger.opened(state_directory() / "usage.db", has_budgets=has_budgets)
+
+    async def post(
+        self, path: str, body: Mapping[str, Any], *, is_flex: bool = False
+    ) -> "Response":
+        assert self.app
+        own = current_request()
+        context = RequestContext(
+            uuid4().hex, own.key, own.caller, own.is_admin, own.is_trusted, is_flex=is_flex
+        )
+        try:
+            context.key = self.current_key()
+        except RequestError:
+            return await post_to(self.app, path, body, None)  # The route refuses it in its own way.
+        return await post_to(self.app, path, body, context)
 
     async def start(self, only: HostedModel | None = None) -> None:
         """Loads the models that are not lazy. It fails only if no model is left to serve."""
@@ -151,11 +180,15 @@ class Core(Gateway):
 
     @asynccontextmanager
     async def generate(self, generation: Generation) -> AsyncIterator[Reply]:
-        server, context = self.settings.server, current_request()
+        server, context, key = self.settings.server, current_request(), self.current_key()
+        if key and key.tokens_per_day and not context.is_admitted:
+            self.ledger.require_budget(context.caller, key.tokens_per_day)
+        generation = await with_documents_read(generation, self.plugins, self.settings.limits)
         if server.log_prompts:
             prompt = getattr(generation.prompt, "messages", generation.prompt)
             context.log_fields.setdefault("prompts", []).append(str(prompt))
         generation, models = await self._resolve(generation)
+        context.is_admitted = bool(context.cancel)  # Only a client's request has an end.
         if generation.images:
             generation = await with_image_data(generation, self.settings)
         errors: list[GatewayError] = []
@@ -178,6 +211,7 @@ class Core(Gateway):
     @asynccontextmanager
     async def prepare(self, generation: Generation) -> AsyncIterator[tuple[Generation, Model]]:
         """The first model that would be tried, and what the plugins would give it."""
+        generation = await with_documents_read(generation, self.plugins, self.settings.limits)
         generation = without_results_images(generation)
         for image in generation.images.values():
             raise image.refusal("an image's tokens are counted only in a reply's usage")
@@ -230,7 +264,8 @@ class Core(Gateway):
         raise RequestError(message, code="invalid_api_key", status=401)
 
     def attempt(self, generation: Generation, model: HostedModel) -> Attempt:
-        return Attempt(generation, self._hooks(model, generation), self.pool, self.current_key())
+        hooks = self._hooks(model, generation)
+        return Attempt(generation, hooks, self.pool, self.current_key(), self.ledger)
 
     def _hooks(self, model: HostedModel, generation: Generation) -> HookCaller:
         fields = self.fields.get(generation.dialect)
@@ -238,13 +273,16 @@ class Core(Gateway):
 
     async def _resolve(self, generation: Generation) -> tuple[Generation, Sequence[HostedModel]]:
         """Gives it its scope and its adapter, and lists the models to try."""
-        if self.state == "draining":
+        if self.state == "draining" and not current_request().is_admitted:
             raise shutting_down()
         server, context, key = self.settings.server, current_request(), self.current_key()
         scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
         by_key = len(server.api_keys) > 1 and not server.share_cache
         isolation: CacheIsolation = "salt" if generation.cache_scope else "key" if by_key else None
-        generation = replace(generation, cache_scope=scope, cache_isolation=isolation)
+        is_flex = generation.is_flex or context.is_flex
+        generation = replace(
+            generation, cache_scope=scope, cache_isolation=isolation, is_flex=is_flex
+        )
         if declared := self.fields.get(generation.dialect):
             meant = {
                 name: it for name, it, _ in declared.from_features(generation) if it is not None

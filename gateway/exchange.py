@@ -109,7 +109,7 @@ class Exchange(ABC, Generic[ModelT]):
 
     @abstractmethod
     async def send(self, data: object, media_type: str | None = None) -> None:
-        """The whole response: JSON, or with a `media_type`, a text or bytes as they are."""
+        """The whole response: JSON, or with a `media_type`, a text, bytes or a stream of bytes."""
 
     @abstractmethod
     def stream(
@@ -133,7 +133,7 @@ class Endpoint(Generic[ModelT]):
     """Whose plugins' fields it also takes: "chat" or "completions"."""
     _: KW_ONLY
     method: Literal["POST", "GET", "DELETE"] = "POST"
-    """Except for a POST, `body` is read from the strings of the path and the query."""
+    """`body` is read from the path and the query, except for a POST with fields beyond its path."""
     error_body: Callable[[GatewayError], dict[str, Any]] | None = None
     """The JSON for any error on this route. By default it is OpenAI's."""
     is_lenient: bool = False
@@ -142,3 +142,5 @@ class Endpoint(Generic[ModelT]):
     """The kind of body. "tensors" is JSON with `prompt_embeds`, and is the default for that."""
     max_bytes: int | None = None
     """By default, the server's limit for that kind."""
+    is_batchable: bool = False
+    """Whether a batch may call it. Its whole reply must be JSON."""

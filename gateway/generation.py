@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from gateway.features import ReplyFormat, Thinking, Toolset
-from gateway.media import Image, Speech
+from gateway.media import Document, Image, Speech
 from gateway.messages import flatten
 from gateway.outline import Outline
 
@@ -171,8 +171,12 @@ class Generation:
     """The name of one of the model's `adapters`."""
     images: Mapping[str, Image] = field(default_factory=dict)
     """By the mark that stands for each in the text of a chat's messages."""
+    documents: Mapping[str, Document] = field(default_factory=dict)
+    """By their marks too. The core has replaced them with their contents before any hook runs."""
     cache_on_disk: bool = True
     """False if its state may be kept only in memory."""
+    is_flex: bool = False
+    """True for bulk work, which uses what other generations leave."""
     omits_hints: bool = False
     """True if a hint that the model cannot take, such as an effort, is left out and not refused."""
     compares_branches: bool = False
@@ -200,9 +204,9 @@ class Generation:
         cls, messages: Iterable[Mapping[str, Any]], *, continues: bool = False, **rest: Any
     ) -> Self:
         """From messages whose content may be a list of text parts and `Image`s."""
-        flat, images, marked = flatten(messages)
+        flat, images, documents, marked = flatten(messages)
         chat = Chat(flat, not continues, continues, cache_breakpoints=marked)
-        return cls(chat, dialect="chat", images=images, **rest)
+        return cls(chat, dialect="chat", images=images, documents=documents, **rest)
 
     def attach(self, value: object) -> Self:
         """A copy that carries a plugin's private value. Only its class can find it again."""

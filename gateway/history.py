@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.context import omit
-from gateway.media import Image
+from gateway.media import Attachment, Document, Image
 
 PACKED = "gateway1:"
 
@@ -17,8 +17,8 @@ def unread_note(what: str) -> str:
     return f"[The result has a part of the type '{what[:64]}' here, which cannot be shown to you.]"
 
 
-def plain_part(part: Mapping[str, Any], path: str) -> str | Image | None:
-    """What a part of any API's plainly is. None if it is neither text nor an image."""
+def plain_part(part: Mapping[str, Any], path: str) -> str | Attachment | None:
+    """What a part of any API's plainly is. None if it is not text, an image or a file."""
     match part:
         case {"type": str(kind), "text": str(text)} if kind.endswith("text"):
             return text
@@ -31,7 +31,26 @@ def plain_part(part: Mapping[str, Any], path: str) -> str | Image | None:
             "source": {"data": str(data)},
         }:
             return Image(f"data:;base64,{data}", path)
+        case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
+            name = str(file.get("filename") or "")
+            return _document(
+                path, name, file.get("file_id"), file.get("file_data") or file.get("file_url")
+            )
+        case {"type": "document", "source": {"type": "base64" | "file" | "url"} as source}:
+            return _document(
+                path, "", source.get("file_id"), source.get("data") or source.get("url")
+            )
+        case {"type": "input_image", "file_id": str(id)} | {
+            "type": "image",
+            "source": {"file_id": str(id)},
+        }:
+            return Document(path, file_id=id)
     return None
+
+
+def _document(path: str, name: str, id: object, encoded: object) -> Document:
+    id, encoded = (it if isinstance(it, str) else "" for it in (id, encoded))
+    return Document(path, name, id, encoded)
 
 
 def pack_reasoning(text: str) -> str:

@@ -21,6 +21,7 @@ from gateway.events import Transform
 from gateway.exchange import Endpoint
 from gateway.features import KnownField
 from gateway.generation import Generation
+from gateway.media import Document, Image
 from gateway.model import Model
 from gateway.outline import Constraint
 from gateway.server import Gateway, Outcome
@@ -80,6 +81,16 @@ def gateway_model_lifespan(model: Model) -> AbstractContextManager[object] | Non
 @hookspec
 def gateway_model_names(configured: Sequence[str]) -> Sequence[str] | None:
     """Add to the list of models the names that this plugin's `gateway_choose_model` answers to."""
+
+
+@hookspec(firstresult=True)
+def gateway_find_file(file_id: str, max_bytes: int) -> Document | None:
+    """Supply the name and the data of a file that the caller has stored. It may be `async`."""
+
+
+@hookspec(firstresult=True)
+def gateway_read_document(document: Document) -> Sequence[str | Image] | None:
+    """Supply what the model should read in place of a file in a chat. It may be `async`."""
 
 
 @hookspec(firstresult=True)

@@ -1,11 +1,11 @@
-"""Pictures and sound, and what a runner supplies in order to turn them into rows of a prompt."""
+"""Pictures, documents and sound, and what a runner supplies to turn them into rows of a prompt."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,15 +25,47 @@ class Image:
     """The bytes of its file."""
     is_result: bool = field(default=False, kw_only=True)
     """In a tool's result. If the model cannot read it, it is told so, and the request goes on."""
+    origin: str = field(default="", kw_only=True)
+    """For errors, if the client did not send it as an image: "page 2 is a scan"."""
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         return cls(data=Path(path).read_bytes())
 
     def refusal(self, problem: str, code: str = "invalid_image") -> RequestError:
-        error = RequestError(f"{self.param}: {problem}.", param=self.param, code=code)
-        error.is_clients_spelling = True
-        return error
+        return _refusal(
+            self.param, f"{self.origin}, and {problem}" if self.origin else problem, code
+        )
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file among a message's parts. By the time that hooks see it, it has its `data`."""
+
+    param: str = ""
+    name: str = ""
+    file_id: str = ""
+    encoded: str = field(default="", repr=False)
+    """Base64, bare or as a `data:` URL."""
+    data: bytes = field(default=b"", repr=False)
+    is_result: bool = False
+    """In a tool's result. If it cannot be read, the model is told so, and the request goes on."""
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(name=Path(path).name, data=Path(path).read_bytes())
+
+    def refusal(self, problem: str, code: str = "invalid_file") -> RequestError:
+        return _refusal(self.param, problem, code)
+
+
+Attachment: TypeAlias = Image | Document
+
+
+def _refusal(param: str, problem: str, code: str) -> RequestError:
+    error = RequestError(f"{param}: {problem}.", param=param, code=code)
+    error.is_clients_spelling = True
+    return error
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from gateway.media import Image
+from gateway.media import Attachment, Document, Image
 
 BREAKPOINT_KEYS = ("prompt_cache_breakpoint", "cache_control")
 
@@ -39,7 +39,7 @@ class Message(dict[str, Any]):
     def __init__(
         self,
         role: str,
-        content: str | Sequence[Mapping[str, Any] | Image] = "",
+        content: str | Sequence[Mapping[str, Any] | Attachment] = "",
         *,
         reasoning: str = "",
         tool_calls: Sequence[ToolCall] = (),
@@ -59,25 +59,28 @@ class Message(dict[str, Any]):
 class Flattened(NamedTuple):
     messages: tuple[dict[str, Any], ...]
     images: dict[str, Image]
+    documents: dict[str, Document]
     marked_texts: tuple[str, ...]
     """Those of the parts after which the client wants a checkpoint."""
 
 
 def flatten(messages: Iterable[Mapping[str, Any]]) -> Flattened:
-    """Makes one text of each message's parts, with a mark in the place of each image."""
-    flat, images, marked = [], {}, []
+    """Makes one text of each message's parts, with a mark in the place of each attachment."""
+    flat, images, documents, marked = [], {}, {}, []
     for at, message in enumerate(messages):
         if isinstance(message["content"], str):
             flat.append(dict(message))
             continue
         texts, gap = list[str](), ""
         for index, part in enumerate(message["content"]):
-            if isinstance(part, Image):
-                # Digits come through any template unchanged, and nobody can guess these.
-                mark = f"{secrets.randbits(128):040}"
+            if isinstance(part, Attachment):
+                mark = new_mark()
                 param = part.param or f"messages[{at}].content[{index}]"
                 is_result = part.is_result or message["role"] in ("tool", "function")
-                images[mark] = replace(part, param=param, is_result=is_result)
+                if isinstance(part, Image):
+                    images[mark] = replace(part, param=param, is_result=is_result)
+                else:
+                    documents[mark] = replace(part, param=param, is_result=is_result)
                 texts.append(mark)
                 gap = ""
                 continue
@@ -86,4 +89,9 @@ def flatten(messages: Iterable[Mapping[str, Any]]) -> Flattened:
             if part.get("text") and any(map(part.get, BREAKPOINT_KEYS)):
                 marked.append(part["text"])
         flat.append({**message, "content": "".join(texts)})
-    return Flattened(tuple(flat), images, tuple(marked))
+    return Flattened(tuple(flat), images, documents, tuple(marked))
+
+
+def new_mark() -> str:
+    """Digits come through any template unchanged, and nobody can guess these."""
+    return f"{secrets.randbits(128):040}"

@@ -1,10 +1,10 @@
 """A running server and its replies, as hooks see them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from uuid import uuid4
 
 from gateway.backend import Runner
@@ -13,6 +13,9 @@ from gateway.errors import GatewayError
 from gateway.events import Event, Usage
 from gateway.generation import Generation
 from gateway.model import Model
+
+if TYPE_CHECKING:
+    from httpx import Response
 
 Way: TypeAlias = Literal["native", "stepped"]
 
@@ -52,6 +55,16 @@ class Gateway(ABC):
     models: Sequence[Model]
     public_paths: set[str]
     """Anyone may GET these. Every other route needs a key, if there are any."""
+    is_server: bool = False
+    """False in a pipeline, in a command such as `gateway batch`, and in a model's own process."""
+    batch_routes: Mapping[str, Mapping[str, Any]]
+    """Those that a batch may call, each with the fields that make its reply whole."""
+
+    @abstractmethod
+    async def post(
+        self, path: str, body: Mapping[str, Any], *, is_flex: bool = False
+    ) -> "Response":
+        """Calls one of the server's routes as the current caller, outside its key's rate limits."""
 
     @abstractmethod
     def generate(self, generation: Generation) -> AbstractAsyncContextManager[Reply]:

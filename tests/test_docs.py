@@ -29,7 +29,9 @@ from gateway.settings.schema import ApiKey, Limits, PromptCacheSettings, ServerS
 from gateway.settings.sources import Sources
 from gateway.testing import check
 from gateway.testing.scripted import ScriptedRunner, saying
+from gateway_batches import FilesAndBatches
 from gateway_beam_search import BeamSearch
+from gateway_documents import Documents
 from gateway_responses import Responses
 from gateway_routing import Routing
 from gateway_speech import SpeechToText
@@ -56,6 +58,7 @@ def test_the_readmes_client_gets_an_answer(serve, capsys):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        ("batches", "BatchRequestCounts(completed=2, failed=0"),
         ("decoders", "-"),
         ("decisions", ("shipping", "billing")),
         ("structured-output", "name="),
@@ -250,6 +253,8 @@ def test_every_setting_is_documented(model, where):
         (Routing.Settings, "scaling"),
         (Responses.Settings, "responses"),
         (SpeechToText.Settings, "speech"),
+        (FilesAndBatches.Settings, "batches"),
+        (Documents.Settings, "images"),
         (gateway_token_details.Fields, "api"),
         (ApiKey, "access"),
         (Limits, "access"),

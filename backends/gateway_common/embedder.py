@@ -3,7 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence, Set
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,7 @@ class Embedder(Generator):
         self._recipe, self._steps = recipe, list(map(load_step, recipe.modules))
         self.architecture = {"max_length": self._context_length}
         self._thread = ModelThread(settings)
+        self._flex_turn = asyncio.Lock()  # All flex requests together take one turn.
 
     @abstractmethod
     def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
@@ -93,7 +94,7 @@ class Embedder(Generator):
             inputs, starts = await asyncio.to_thread(pairs.encode, texts, cuts)
         else:
             inputs, starts = await asyncio.to_thread(self._encode, texts, cuts.get(TRUNCATE)), []
-        async with aclosing(self._events(inputs, starts)) as events:
+        async with aclosing(self._events(inputs, starts, is_flex=generation.is_flex)) as events:
             yield events
 
     def close(self) -> None:
@@ -110,12 +111,13 @@ class Embedder(Generator):
         return self.tokenizer.read(text.lower() if self._recipe.lowercases else text)
 
     async def _events(
-        self, inputs: list[Sequence[int]], starts: list[int]
+        self, inputs: list[Sequence[int]], starts: list[int], *, is_flex: bool
     ) -> AsyncGenerator[Event, None]:
         """`starts` has the first window of each document, which gets the score of its best."""
         run, found = asyncio.get_running_loop().run_in_executor, dict[int, NDArray[np.float32]]()
         for places in self._batches(inputs):
-            rows = await run(self._thread, self._vectors, [inputs[at] for at in places])
+            async with self._flex_turn if is_flex else nullcontext():
+                rows = await run(self._thread, self._vectors, [inputs[at] for at in places])
             if not np.isfinite(rows).all():
                 raise GatewayError("The model's vectors are not numbers. Try a wider precision.")
             found.update(zip(places, rows, strict=True))

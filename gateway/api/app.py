@@ -59,4 +59,10 @@ def with_middleware(api: FastAPI, gateway: Core) -> ASGIApp:
     if server.cors_origins:
         shown = ["x-request-id", "x-gateway-path", "x-gateway-omitted", "retry-after"]
         app = CORSMiddleware(app, server.cors_origins, ["*"], ["*"], expose_headers=shown)
-    return AccessLog(app, gateway.plugins)
+    gateway.app = AccessLog(app, gateway.plugins)
+    return gateway.app
+
+
+def add_own_routes(gateway: Core) -> None:
+    """For `Gateway.post`, where no server runs."""
+    with_middleware(create_app(gateway), gateway)

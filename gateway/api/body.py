@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 
 from gateway.api.aliases import SAMPLING_ALIASES, resolve_aliases
-from gateway.context import omit
+from gateway.context import current_request, omit
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError, nearest
 from gateway.features import KnownField, Tool
@@ -123,6 +123,8 @@ class BodyReader(Generic[ModelT]):
     def validate(self, given: dict[str, Any], names: Mapping[str, str] = {}) -> Read[ModelT]:
         """`names` are the client's, for values that it gave elsewhere than at the top."""
         data, known = type(given)(without_nulls(given)), self._gateway.plugins.known_fields
+        if data.get("service_tier") == "flex":
+            current_request().is_flex = True
         aliased = resolve_aliases(data, self.aliases, known, is_lenient=self._unknown != "refuse")
         params: dict[str, str] = {}
         for name, alias in aliased.items():

@@ -13,7 +13,7 @@ from gateway.api.body import BodyReader, Read
 from gateway.api.measuring import FIELD, size_beside_embeddings
 from gateway.api.middleware.size import BodyLimit
 from gateway.api.parsing import LARGE_BYTES, parse_json, parse_tensors
-from gateway.errors import RequestError
+from gateway.errors import GatewayError, RequestError
 from gateway.exchange import Endpoint, Upload
 from gateway.request.limits import require_within
 from gateway.settings.schema import Limits
@@ -74,7 +74,14 @@ class Form(Json):
     ) -> Read[Any]:
         parsing = request.form(max_files=1, max_fields=MOST_FORM_FIELDS, max_part_size=2**16)
         values = FormValues()
-        for name, value in (await stack.enter_async_context(parsing)).multi_items():
+        try:
+            form = await stack.enter_async_context(parsing)
+        except OSError as error:
+            message = (
+                f"The server cannot hold the upload in its temporary folder: {error.strerror}."
+            )
+            raise GatewayError(message, code="storage_full", status=507) from None
+        for name, value in form.multi_items():
             if isinstance(value, UploadFile):
                 values[name] = Upload(value.filename or name, value.file)
             else:

@@ -31,7 +31,11 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
         )
     declared = gateway.fields[endpoint.dialect] if endpoint.dialect else None
     reader = BodyReader(gateway, endpoint.body, endpoint.dialect, unknown)
-    has_body, content = endpoint.method == "POST", content_of(endpoint)
+    content, own = content_of(endpoint), endpoint.body.model_fields
+    is_all_in_the_path = bool(own) and all(f"{{{name}}}" in endpoint.path for name in own)
+    has_body = endpoint.method == "POST" and not is_all_in_the_path
+    if endpoint.is_batchable:
+        gateway.batch_routes[endpoint.path] = {"stream": False} if "stream" in own else {}
 
     async def create(request: Request) -> Response:
         arrived_at, limits = time.monotonic(), gateway.settings.limits

@@ -22,7 +22,7 @@ def error_body(error: GatewayError) -> dict[str, Any]:
         return context.error_body(error)
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     if error.status == 429:
-        kind = "rate_limit_error"
+        kind = "insufficient_quota" if error.code == "insufficient_quota" else "rate_limit_error"
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
@@ -32,6 +32,8 @@ def error_response(error: GatewayError) -> JSONResponse:
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     if error.retry_after is not None or error.status == 429:
         headers["Retry-After"] = str(math.ceil(error.retry_after or 1))
+    if error.code == "insufficient_quota":
+        headers["X-Should-Retry"] = "false"  # The vendors' SDKs obey it.
     return JSONResponse(error_body(error), error.status, headers)
 
 

@@ -1,22 +1,28 @@
-"""The routes for operators: liveness, readiness, the models' states, and reloading."""
+"""The routes for operators: liveness, readiness, the models' states, usage, and reloading."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from datetime import date, timedelta
+from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Query
 
+from gateway.context import current_caller
 from gateway.core import Core
 from gateway.errors import GatewayError, RequestError, StartupError
 from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
 from gateway.models.registry import may_use
 from gateway.reload import Reloader
+from gateway.usage import today
 
 logger = logging.getLogger("gateway")
+
+Days = Annotated[int, Query(ge=1, le=36_500)]
+USUAL_DAYS = 30
 
 
 def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
@@ -54,6 +60,20 @@ def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
         allowed = (model for model in gateway.models if may_use(key, model.name))
         return {"data": list(map(_describe, allowed))}
 
+    @app.get("/admin/usage", dependencies=admin)
+    async def everyones_usage(days: Days = USUAL_DAYS) -> dict[str, Any]:
+        rows, key = await gateway.ledger.report(_first_of(days), None), gateway.current_key()
+        return {"data": [row for row in rows if may_use(key, row["model"])]}
+
+    @app.get("/v1/usage")
+    async def own_usage(days: Days = USUAL_DAYS) -> dict[str, Any]:
+        caller, key = current_caller(), gateway.current_key()
+        return {
+            "data": await gateway.ledger.report(_first_of(days), caller.digest),
+            "tokens_today": gateway.ledger.spent_today(caller),
+            "tokens_per_day": key.tokens_per_day if key else None,
+        }
+
     @app.post("/admin/models/{name:path}/load", dependencies=admin)
     async def load_model(name: str) -> dict[str, Any]:
         try:
@@ -67,6 +87,10 @@ def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
     async def unload_model(name: str) -> dict[str, Any]:
         await gateway.unload(model := gateway.registry.find(name, gateway.current_key()))
         return _describe(model)
+
+
+def _first_of(days: int) -> date:
+    return today() - timedelta(days - 1)
 
 
 async def _any_can_serve(models: Sequence[HostedModel]) -> bool:

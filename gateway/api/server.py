@@ -55,6 +55,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, gateway: Core, read: Callable[[], Sources] | None = None) -> None:
         """`read` gives the configuration as it is now, for a reload."""
+        gateway.is_server = True
         self._reloader = Reloader(gateway, read)
         self._reloads: set[asyncio.Task[None]] = set()
         self._is_reload_due, self._has_terminal = False, os.isatty(2)
@@ -148,6 +149,7 @@ class Server(uvicorn.Server):
         async with AsyncExitStack() as stack:
             state = None
             try:
+                await stack.enter_async_context(self._gateway.recording_usage())
                 state = await stack.enter_async_context(inner(app))
             except StartupError as error:
                 self._failure, self.should_exit = error, True

@@ -45,9 +45,14 @@ class Writer:
         self._written_at = time.monotonic()
 
     async def whole(self, data: Any, media_type: str | None) -> None:
+        kind = (b"content-type", (media_type or "application/json").encode())
+        if isinstance(data, AsyncIterator):
+            await self.start(200, [kind])
+            async for block in data:
+                await self._write(block)
+            return
         body = data if media_type else to_json(data)
         body = body.encode() if isinstance(body, str) else body
-        kind = (b"content-type", (media_type or "application/json").encode())
         await self.start(200, [kind, (b"content-length", b"%d" % len(body))])
         await self._write(body)
 

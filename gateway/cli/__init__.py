@@ -23,6 +23,7 @@ from gateway.cli import (
     pull,
     rm,
     serve,
+    usage,
 )
 from gateway.errors import StartupError
 from gateway.plugins.manager import starting
@@ -33,6 +34,7 @@ COMMANDS = (
     chat,
     connect,
     ps,
+    usage,
     batch,
     pull,
     models,

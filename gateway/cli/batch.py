@@ -1,48 +1,29 @@
 """`gateway batch`. Each line goes through the server's own routes, with no socket."""
 
 import asyncio
-import random
 import signal
 import sys
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from gateway.cli.batch_files import Line, read_lines, resuming
+from gateway.batching import BatchClient, BatchRequest
+from gateway.cli.batch_files import read_lines, resuming
 from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.pipeline.loop_thread import most_at_once
-from gateway.pipeline.routes import Routes
 from gateway.utils.concurrency import run_all
-from gateway.utils.validation import validate_request
 from gateway.workers.isolated import isolate_models
 
 Json = dict[str, Any]
 MOST_MODELS = 256
 # A line that gets a 429 is sent again, until the server has taken none for this long.
 PATIENCE_SECONDS = 300
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 30
-
-
-class BatchRequest(BaseModel, strict=True, extra="forbid"):
-    custom_id: str
-    method: Literal["POST"] = "POST"
-    url: Literal[
-        "/v1/chat/completions",
-        "/v1/completions",
-        "/v1/responses",
-        "/v1/embeddings",
-        "/v1/rerank",
-        "/v1/decisions",
-    ]
-    body: Json
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
@@ -80,7 +61,7 @@ def run(flags: Namespace) -> int:
                 bar.update()
 
             if len(done) < len(wanted):
-                asyncio.run(_run_all(gateway, _pending(flags.input, done), record))
+                asyncio.run(_run_all(gateway, _pending(gateway, flags.input, done), record))
     except asyncio.CancelledError:
         return 128 + signal.SIGTERM
     except OSError as error:
@@ -112,38 +93,34 @@ def _model_names(path: Path) -> set[str]:
     names = set()
     for line in read_lines(path):
         with suppress(RequestError):
-            if isinstance(name := _read(line).body.get("model"), str) and name != "default":
+            if (
+                isinstance(name := BatchRequest.read(line.text).body.get("model"), str)
+                and name != "default"
+            ):
                 names.add(name)
     if len(names) > MOST_MODELS:
         raise StartupError(f"{path} names over {MOST_MODELS} models.")
     return names
 
 
-def _pending(path: Path, done: dict[str, bool]) -> Iterator[tuple[Json, BatchRequest | None]]:
+def _pending(
+    gateway: Core, path: Path, done: dict[str, bool]
+) -> Iterator[tuple[Json, BatchRequest | None]]:
     """Each result so far, with its request unless the line is bad."""
     for line in read_lines(path):
         name = None if line.is_repeat else line.custom_id
         result: Json = {"id": line.id, "custom_id": name, "response": None, "error": None}
+        request = None
         try:
-            request = _read(line)
+            read = BatchRequest.read(line.text)
+            read.require_route(gateway)
+            if line.is_repeat:
+                raise RequestError(f"custom_id: an earlier line has {read.custom_id!r} too.")
+            request = read
         except RequestError as error:
             result["error"] = {"code": "invalid_line", "message": f"Line {line.number}: {error}"}
-            request = None
         if line.id not in done:
             yield result, request
-
-
-def _read(line: Line) -> BatchRequest:
-    try:
-        data = from_json(line.text, allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"it is not JSON in UTF-8: {error}.") from None
-    request = validate_request(BatchRequest, data)
-    if request.body.get("stream"):
-        raise RequestError("body.stream: a batch has only whole replies.")
-    if line.is_repeat:
-        raise RequestError(f"custom_id: an earlier line has {request.custom_id!r} too.")
-    return request
 
 
 async def _run_all(
@@ -151,42 +128,17 @@ async def _run_all(
     pending: Iterator[tuple[Json, BatchRequest | None]],
     record: Callable[[Json], None],
 ) -> None:
-    answered_at = time.monotonic()
-
-    async def answer(request: BatchRequest) -> Json:
-        nonlocal answered_at
-        wait = FIRST_WAIT_SECONDS
-        while (result := await _answer(routes, request))["response"]["status_code"] == 429:
-            if time.monotonic() - answered_at > PATIENCE_SECONDS:
-                return result
-            await asyncio.sleep(random.uniform(wait / 2, wait))
-            wait = min(2 * wait, LONGEST_WAIT_SECONDS)
-        answered_at = time.monotonic()
-        return result
+    from gateway.api.app import add_own_routes
 
     async def work() -> None:
         for result, request in pending:
-            record(result | await answer(request) if request else result)
+            record(result | await client.answer(request) if request else result)
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     isolate_models(gateway)
-    routes = Routes(gateway)
+    add_own_routes(gateway)
     async with gateway.serving():
         await gateway.start()
+        client = BatchClient(gateway, PATIENCE_SECONDS)
         await run_all(work() for _ in range(most_at_once(gateway)))
-
-
-async def _answer(routes: Routes, request: BatchRequest) -> Json:
-    try:
-        reply = await routes.post(request.url, request.body)
-    finally:
-        # A route answers its own cancellation with a 503, which must not count as a result.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError
-    body, id = reply.json(), reply.headers["x-request-id"]
-    error = None if reply.is_success else {key: body["error"][key] for key in ("code", "message")}
-    return {
-        "response": {"status_code": reply.status_code, "request_id": id, "body": body},
-        "error": error,
-    }

@@ -1,6 +1,5 @@
 """The two files of `gateway batch`. The output is also its record of what has been done."""
 
-import codecs
 import fcntl
 import hashlib
 import json
@@ -15,7 +14,8 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 from pydantic_core import from_json
 
-from gateway.errors import StartupError
+from gateway.batching import BatchRequest
+from gateway.errors import RequestError, StartupError
 
 logger = logging.getLogger("gateway")
 
@@ -38,15 +38,15 @@ class Line(NamedTuple):
 def read_lines(path: Path) -> Iterator[Line]:
     seen = Counter[str | bytes]()
     with path.open("rb") as file:
-        for number, raw in enumerate(file, 1):
-            if number == 1 and raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise StartupError(f"{path} is UTF-16. Save it as UTF-8.")
-            if text := raw.removeprefix(codecs.BOM_UTF8).strip():
+        try:
+            for number, text in BatchRequest.lines_of(file):
                 content, name = _identify(text)
                 digest = hashlib.sha256(content).hexdigest()[:24]
                 seen[key := content if name is None else name] += 1
                 id = f"{PREFIX}{digest}_{seen[key]}"
                 yield Line(number, id, text, name, name is not None and seen[key] > 1)
+        except RequestError as error:
+            raise StartupError(f"{path} {error}") from None
 
 
 def _identify(text: bytes) -> tuple[bytes, str | None]:

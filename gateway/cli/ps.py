@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from gateway.cli.flags import Commands
-from gateway.cli.remote import KEY_ADVICE, USUAL_URL, connected, read
+from gateway.cli.remote import KEY_ADVICE, USUAL_URL, connected, print_table, read
 
 WAITING_SECONDS = 10
 MODELS = ("MODEL", "STATE", "WEIGHTS", "KV CACHE", "SAVED", "ON DISK", "CONTEXT", "HIT RATE")
@@ -24,11 +24,11 @@ def add_parser(commands: Commands) -> ArgumentParser:
 def run(flags: Namespace) -> int:
     with connected(flags.url, WAITING_SECONDS) as http:
         models = read(http.get("/admin/models"), "data")["data"]
-    _print([MODELS, *map(_row, models)])
+    print_table([MODELS, *map(_row, models)])
     requests = [_request_row(each, model["id"]) for model in models for each in model["running"]]
     if requests:
         print()
-        _print([REQUESTS, *requests])
+        print_table([REQUESTS, *requests])
     return 0
 
 
@@ -64,9 +64,3 @@ def _request_row(request: dict[str, Any], model: str) -> tuple[str, ...]:
         f"{progress['processed']}/{progress['total']}" if progress else "-",
         str(request["tokens"]),
     )
-
-
-def _print(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

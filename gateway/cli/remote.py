@@ -48,3 +48,9 @@ def read(response: "httpx.Response", *needed: str) -> dict[str, Any]:
     raise StartupError(
         f"{response.url} answered {response.status_code}, and not as a gateway does."
     )
+
+
+def print_table(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -16,7 +16,6 @@ from gateway.errors import GatewayError, RequestError
 from gateway.events import Delta, Progress
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
-from gateway.pipeline.routes import Routes
 from gateway.plugins.attribution import to_gateway_error
 from gateway.utils.concurrency import run_all
 
@@ -46,7 +45,6 @@ class LoopThread:
         self._serving = AsyncExitStack()
         self._lock = threading.Lock()
         self._closed = False
-        self._routes: Routes | None = None
         self._process = os.getpid()
         with ExitStack() as stack:
             self._loop = asyncio.new_event_loop()
@@ -112,8 +110,13 @@ class LoopThread:
         """The JSON or the text that one of the server's routes answers with."""
 
         async def answer() -> Any:
-            self._routes = self._routes or Routes(self._gateway)
-            if (reply := await self._routes.post(path, body)).is_success:
+            if not self._gateway.app:
+                from gateway.api.app import add_own_routes
+
+                add_own_routes(self._gateway)
+            with self._gateway.acting_as_operator():
+                reply = await self._gateway.post(path, body)
+            if reply.is_success:
                 is_json = reply.headers["content-type"] == "application/json"
                 return reply.json() if is_json else reply.text
             error, kind = (

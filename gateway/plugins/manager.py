@@ -157,7 +157,8 @@ def _check_signature(hook: str, implementation: pluggy.HookImpl) -> None:
     offered = inspect.signature(getattr(hookspecs, hook)).parameters
     if implementation.wrapper or implementation.hookwrapper:
         raise StartupError(f"{hook} cannot be a hook wrapper.")
-    if inspect.iscoroutinefunction(implementation.function) and "generation" not in offered:
+    is_awaited = not offered.keys().isdisjoint({"generation", "document", "file_id"})
+    if inspect.iscoroutinefunction(implementation.function) and not is_awaited:
         raise StartupError(f"{hook} cannot be async.")
     for name, parameter in inspect.signature(implementation.function).parameters.items():
         needs_a_value = name in offered or parameter.default is parameter.empty

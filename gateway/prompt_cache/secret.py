@@ -4,15 +4,15 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
-from pathlib import Path
+
+from gateway.settings.schema import state_directory
 
 HEADER = "gateway prompts secret 1\n"
 
 
 def read_secret() -> str:
     """It is made once, in the state folder, so a copy of the cache does not have it."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    path = Path(state) / "gateway" / "prompts.secret"
+    path = state_directory() / "prompts.secret"
     if not path.exists():
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:

@@ -23,13 +23,19 @@ from gateway.request.limits import check_generation
 from gateway.request.log_fields import log_outcome
 from gateway.server import Outcome, Reply
 from gateway.settings.schema import ApiKey
+from gateway.usage import Ledger
 
 
 class Attempt:
     def __init__(
-        self, generation: Generation, hooks: HookCaller, pool: Pool, key: ApiKey | None
+        self,
+        generation: Generation,
+        hooks: HookCaller,
+        pool: Pool,
+        key: ApiKey | None,
+        ledger: Ledger,
     ) -> None:
-        self._key = key
+        self._key, self._ledger = key, ledger
         self._generation = generation
         self._hooks = hooks
         self._model = hooks.model
@@ -155,6 +161,8 @@ class Attempt:
             )
         log_outcome(outcome, self._loading_seconds)
         if usage := outcome.usage:
+            name = self._generation.adapter or self._model.name
+            self._ledger.add(self._lease.context.caller, name, usage)
             self._model.prompt_tokens += usage.prompt_tokens
             self._model.cached_tokens += max(usage.cached_tokens, 0)
         for observer in self._hooks.plugins.implementations("gateway_finished"):

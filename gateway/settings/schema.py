@@ -23,6 +23,7 @@ class ApiKey(Section):
     models: list[str] | None = None
     requests_per_minute: int | None = Field(None, ge=1, le=10**7)
     concurrent_requests: int | None = Field(None, ge=1)
+    tokens_per_day: int | None = Field(None, ge=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -99,6 +100,8 @@ class Limits(Section):
     images: int = Field(64, ge=0)
     image_bytes: int = Field(2**25, ge=1)
     image_pixels: int = Field(2**26, ge=1, le=2**26 + 2**24)
+    documents: int = Field(64, ge=0)
+    document_bytes: int = Field(2**26, ge=1)
     n: int = Field(128, ge=1, le=128)
     stop_strings: int = Field(64, ge=0)
     stop_length: int = Field(256, ge=1)
@@ -123,6 +126,12 @@ class PromptCacheSettings(Section):
 
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gateway"
+
+
+def state_directory() -> Path:
+    """For what must outlast a restart, and is no cache."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state) / "gateway"
 
 
 class Replicas(Section):

@@ -23,7 +23,7 @@ ERROR_TYPES = {
 def gateway_endpoints() -> list[Endpoint[Any]]:
     route = partial(Endpoint, error_body=_error_body, is_lenient=True)
     return [
-        route("/v1/messages", MessagesRequest, _respond),
+        route("/v1/messages", MessagesRequest, _respond, is_batchable=True),
         route("/v1/messages/count_tokens", CountRequest, _count),
     ]
 

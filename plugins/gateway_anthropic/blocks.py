@@ -41,6 +41,7 @@ class Source(RequestObject):
     media_type: str = Field("", description="The file itself says.")
     data: str = ""
     url: str = ""
+    file_id: str = ""
     content: "Content" = []
 
 

@@ -10,7 +10,7 @@ from typing import Literal, Self, TypeAlias
 from pydantic import model_validator
 
 from gateway import (
-    Image,
+    Attachment,
     Message,
     RequestError,
     RequestObject,
@@ -37,7 +37,7 @@ from gateway_anthropic.blocks import (
     ToolUse,
 )
 
-Part: TypeAlias = Json | Image
+Part: TypeAlias = Json | Attachment
 
 # Claude Code begins its system prompt with this. It changes, so no prefix would ever be reused.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -108,8 +108,8 @@ class HistoryReader:
         said = self._parts(it for it in blocks if not isinstance(it[1], Thinking | ToolUse))
         texts = []
         for part in said:
-            if isinstance(part, Image):
-                raise refusal(part.param, "an image belongs in a message of the user")
+            if isinstance(part, Attachment):
+                raise refusal(part.param, "an image or a file belongs in a message of the user")
             texts.append(part["text"])
         text = "\n".join(texts)
         return Message(
@@ -123,7 +123,7 @@ class HistoryReader:
             match block:
                 case Text():
                     yield _text(block.text) | {"cache_control": block.cache_control}
-                case Picture():
+                case Picture(source=source) if source.type != "file":
                     yield replace(block.as_image(path), is_result=is_result)
                 case SearchResult():
                     yield _text(f"{block.title}\n{block.source}")
@@ -140,7 +140,11 @@ class HistoryReader:
                     yield from map(_text, filter(None, [block.content]))
                 case ToolChange():
                     pass  # The request's tools have been changed to match.
-                case Other() if (part := plain_part(block.model_dump(), path)) is not None:
+                case Other() | Picture() | Document() if (
+                    part := plain_part(block.model_dump(exclude_defaults=True), path)
+                ) is not None:
+                    if isinstance(block, Document):
+                        yield from map(_text, filter(None, (block.title, block.context)))
                     yield (
                         _text(part) if isinstance(part, str) else replace(part, is_result=is_result)
                     )

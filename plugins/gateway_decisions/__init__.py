@@ -54,7 +54,7 @@ class Decisions:
 
     @hookimpl
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
-        return [Endpoint("/v1/decisions", DecisionRequest, self._respond)]
+        return [Endpoint("/v1/decisions", DecisionRequest, self._respond, is_batchable=True)]
 
     @hookimpl
     def gateway_pipeline_methods(self) -> dict[str, Callable[..., Any]]:

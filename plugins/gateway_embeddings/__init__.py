@@ -41,7 +41,7 @@ class EmbeddingRequest(BaseModel, strict=True):
 
 @hookimpl
 def gateway_endpoints() -> list[Endpoint[Any]]:
-    return [Endpoint("/v1/embeddings", EmbeddingRequest, _respond)]
+    return [Endpoint("/v1/embeddings", EmbeddingRequest, _respond, is_batchable=True)]
 
 
 @hookimpl

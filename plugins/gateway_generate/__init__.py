@@ -19,8 +19,15 @@ class Generate:
     @hookimpl
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         return [
-            Endpoint("/generate", GenerateBody, self._generate, "completions", content="tensors"),
-            Endpoint("/chat", ChatBody, self._chat, "chat"),
+            Endpoint(
+                "/generate",
+                GenerateBody,
+                self._generate,
+                "completions",
+                content="tensors",
+                is_batchable=True,
+            ),
+            Endpoint("/chat", ChatBody, self._chat, "chat", is_batchable=True),
             Endpoint("/abort_request", AbortBody, self._abort),
         ]
 

@@ -29,7 +29,7 @@ def gateway_request_fields(dialect: str) -> type[BaseModel] | None:
 
 @hookimpl
 def gateway_endpoints() -> list[Endpoint[Any]]:
-    return [Endpoint("/infill", InfillRequest, respond)]
+    return [Endpoint("/infill", InfillRequest, respond, is_batchable=True)]
 
 
 # First, so that the other plugins see the prompt that the model will.

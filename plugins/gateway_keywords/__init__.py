@@ -41,11 +41,14 @@ class Node:
 
 
 class KeywordBias(LogitsProcessor):
-    """Shallow fusion with a prefix tree. Only a whole keyword keeps its gain."""
+    """Shallow fusion with a prefix tree. In a search, only a whole keyword keeps its gain."""
 
     request_field = FIELD
 
-    def __init__(self, keywords: Iterable[str], bias: float, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, keywords: Iterable[str], bias: float, tokenizer: Tokenizer, *, has_rivals: bool
+    ) -> None:
+        """Without rival beams no gain is given back. That would only force a keyword's end."""
         self._bias = bias
         self._root = self._node = Node()
         self._has_just_ended = False
@@ -54,7 +57,8 @@ class KeywordBias(LogitsProcessor):
             for token in tokenizer.encode(f" {keyword.strip()}", control=False):
                 node = node.children.setdefault(token, Node())
             node.is_whole = True
-        self._count_gains(self._root, FIRST_SHARE * bias)
+        if has_rivals:
+            self._count_gains(self._root, FIRST_SHARE * bias)
 
     def apply(self, logits: NDArray[np.float32], branch: Branch) -> None:
         node = self._node
@@ -104,4 +108,5 @@ async def gateway_logits_processor(generation: Generation, model: Model) -> Keyw
     if not generation.fields.get(FIELD):
         return None
     fields, tokenizer = Fields.model_validate(generation.fields), model.require_tokenizer(FIELD)
-    return await asyncio.to_thread(KeywordBias, fields.keywords, fields.keyword_bias, tokenizer)
+    keywords, bias, has_rivals = fields.keywords, fields.keyword_bias, generation.compares_branches
+    return await asyncio.to_thread(KeywordBias, keywords, bias, tokenizer, has_rivals=has_rivals)

@@ -71,6 +71,7 @@ class Ollama:
                 method=method,
                 error_body=_error_body,
                 is_lenient=True,
+                is_batchable=respond in (self._generate, self._embed),
             )
 
         return [

@@ -42,7 +42,9 @@ class RerankRequest(BaseModel, strict=True):
 @hookimpl
 def gateway_endpoints() -> list[Endpoint[Any]]:
     return [
-        Endpoint(f"/v{version}/rerank", RerankRequest, partial(_respond, version == 1))
+        Endpoint(
+            f"/v{version}/rerank", RerankRequest, partial(_respond, version == 1), is_batchable=True
+        )
         for version in (1, 2)
     ]
 

@@ -33,7 +33,9 @@ class Responses:
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         self._has_routes = True
         return [
-            Endpoint("/v1/responses", ResponseRequest, self._respond, is_lenient=True),
+            Endpoint(
+                "/v1/responses", ResponseRequest, self._respond, is_lenient=True, is_batchable=True
+            ),
             Endpoint("/v1/responses/input_tokens", ResponseRequest, self._count, is_lenient=True),
             *stored_routes(self._store, lambda id: self._gateway.forget(id)),
         ]

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from gateway import (
+    Attachment,
     Image,
     Message,
     RequestError,
@@ -39,7 +40,7 @@ ITEM_KEYS = {
     *("type", "id", "status", "role", "content", "summary", "encrypted_content"),
     *("call_id", "name", "namespace", "arguments", "input", "output"),
 }
-PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs", "image_url", "detail"}
+PART_KEYS = {"type", "text", "refusal", "annotations", "logprobs", "image_url", "detail", "file_id"}
 # The tools that OpenAI defines and the client runs. Their calls and outputs are history.
 CLIENTS_CALLS = {
     f"{it}_call" for it in ("shell", "local_shell", "apply_patch", "computer", "tool_search")
@@ -62,7 +63,7 @@ class Turn:
     """An item, or several that make one message."""
 
     role: str
-    pieces: list[str | Image] = field(default_factory=list)
+    pieces: list[str | Attachment] = field(default_factory=list)
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
@@ -90,14 +91,14 @@ def with_paths(earlier: list[Json], own: list[Json]) -> Iterator[tuple[str, Json
     yield from ((f"input[{at}]", item) for at, item in enumerate(own))
 
 
-def _joined(pieces: list[str | Image]) -> str | list[Json | Image]:
+def _joined(pieces: list[str | Attachment]) -> str | list[Json | Attachment]:
     runs = groupby(pieces, lambda piece: isinstance(piece, str))
-    parts: list[Json | Image] = []
+    parts: list[Json | Attachment] = []
     for is_text, run in runs:
         parts += (
             [{"type": "text", "text": "".join(map(str, run))}]
             if is_text
-            else [it for it in run if isinstance(it, Image)]
+            else [it for it in run if isinstance(it, Attachment)]
         )
     return parts or ""
 
@@ -202,12 +203,12 @@ def _read_built_in(item: Json, path: str) -> Turn:
     return Turn("tool", [json.dumps(own or item.get("status"), ensure_ascii=False)], call_id=id)
 
 
-def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str | Image]:
+def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str | Attachment]:
     if isinstance(parts := item.get(key), str):
         return [parts]
     if not isinstance(parts, list):
         raise refusal(f"{path}.{key}", "should be a string or a list of parts")
-    pieces: list[str | Image] = []
+    pieces: list[str | Attachment] = []
     for at, part in enumerate(parts):
         kind, place = part.get("type") if isinstance(part, dict) else None, f"{path}.{key}[{at}]"
         if not isinstance(kind, str):
@@ -220,11 +221,11 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
         elif (
             kind == "input_image"
             and keys is TEXT_KEYS
-            and (key != "output" or part.get("image_url"))
+            and (part.get("image_url") or not (key == "output" or part.get("file_id")))
         ):
             pieces.append(_image(part, place))
             continue
-        elif isinstance(text := plain_part(part, place), Image) and keys is not THOUGHT_KEYS:
+        elif isinstance(text := plain_part(part, place), Attachment) and keys is not THOUGHT_KEYS:
             pieces.append(text)
             continue
         elif not isinstance(text, str):
@@ -238,5 +239,5 @@ def _pieces(item: Json, key: str, path: str, keys: dict[str, str]) -> list[str |
 
 def _image(part: Json, path: str) -> Image:
     if not isinstance(url := part.get("image_url"), str):
-        raise refusal(path, "it needs an `image_url`, since this server keeps no files")
+        raise refusal(path, "it needs an `image_url` or a `file_id`")
     return Image(url, path, "low" if part.get("detail") == "low" else "auto")

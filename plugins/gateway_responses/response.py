@@ -96,6 +96,7 @@ class ResponseWriter:
 
     async def events(self, reply: Reply) -> AsyncIterator[Json]:
         self.response["model"] = reply.model_name
+        self.response["service_tier"] = "flex" if reply.generation.is_flex else "default"
         self.response |= reply.generation.sampling.model_dump(include=SAMPLING)
         yield self.created()
         yield self.in_progress()

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 from pydantic_core import to_json
 
-from gateway import GatewayError, StartupError
-from gateway_responses.database import connect, default_path, transaction
+from gateway import GatewayError, StartupError, state_directory, transaction
+from gateway_responses.database import connect
 from gateway_responses.items import Json, as_listed
 from gateway_responses.tables import Item, Tables
 
@@ -32,7 +32,8 @@ class Store:
 
     def __init__(self, path: str | None, max_age_seconds: float, max_bytes: int) -> None:
         self._is_default = not path
-        self._path: Path | None = Path(os.path.expanduser(path or default_path())).absolute()
+        given = os.path.expanduser(path or state_directory() / "responses.db")
+        self._path: Path | None = Path(given).absolute()
         if path == ":memory:" or not (path or max_bytes):
             self._path = None
         self._max_age_seconds, self._max_bytes = max_age_seconds, max_bytes

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from itertools import groupby
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ FORMATS = "aac,aiff,amr,asf,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wa
 OPTIONS = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
 MISSING_SECONDS = 1.0  # Encoders pad, and headers round.
 MOST_BAD_PACKETS = 8  # Many files have one at their start or their end.
+JUMP_SECONDS = 0.1  # In the timestamps. The resampler evens out a smaller one.
 LONGEST_OGG_PAGE = 65_307
 
 
@@ -29,14 +29,14 @@ def measure(file: BinaryIO, max_seconds: float) -> float:
         raise _refusal("it is empty")
     _require_whole(file, size)
     with _audio_of(file) as (container, stream):
-        start, end = None, 0.0
+        seconds, expected = 0.0, (container.start_time or 0) / 1e6
         for packet in container.demux(stream):
             length = float((packet.duration or 0) * stream.time_base)
-            time = end if packet.pts is None else float(packet.pts * stream.time_base)
-            start, end = time if start is None else start, max(end, time + length)
-            if end - start > max_seconds:
+            time = expected if packet.pts is None else float(packet.pts * stream.time_base)
+            jump, expected = time - expected, time + length
+            seconds += length + (jump if jump > -JUMP_SECONDS else 0)
+            if seconds > max_seconds:
                 raise _too_long(max_seconds)
-        seconds = end - (start or 0)
         declared = _declared_seconds(container, stream)
     if seconds < declared - MISSING_SECONDS:
         raise _refusal(f"it is cut short: it has {seconds:.1f} of its {declared:.1f} seconds")
@@ -47,8 +47,7 @@ def decode(file: BinaryIO, max_seconds: float) -> Iterator[Samples]:
     """About a second at a time, in one channel. Gaps become silence, so times do not drift."""
     count = 0
     with _audio_of(file) as (container, stream):
-        for frame in _resampled(_frames(container, stream)):
-            samples = np.nan_to_num(frame.to_ndarray()[0], posinf=0, neginf=0).clip(-8, 8)
+        for samples in _resampled(_frames(container, stream), (container.start_time or 0) / 1e6):
             count += len(samples)
             if count > (max_seconds + MISSING_SECONDS) * Speech.RATE:
                 raise _too_long(max_seconds)
@@ -94,17 +93,24 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
                 raise
 
 
-def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
-    """Files that were joined may change their rate or their channels on the way."""
-    for _, run in groupby(frames, lambda it: (it.sample_rate, it.layout.name, it.format.name)):
-        graph = None
-        for frame in run:
-            graph = graph or _graph_for(frame)
-            graph.push(frame)
-            yield from _drained(graph)
-        if graph:
-            graph.push(None)
-            yield from _drained(graph)
+def _resampled(frames: Iterator[Any], expected: float) -> Iterator[Samples]:
+    """Files that were joined may change their rate or their channels, or start their times again.
+
+    `expected` is the time at which the file begins, which may be before its sound does.
+    """
+    graph, last_kind = None, None
+    for frame in frames:
+        kind = frame.sample_rate, frame.layout.name, frame.format.name
+        time = expected if frame.time is None else frame.time
+        jump, expected = time - expected, time + frame.samples / frame.sample_rate
+        if not graph or kind != last_kind or abs(jump) > JUMP_SECONDS:
+            yield from _filtered(graph, None) if graph else ()
+            gap = round(jump * Speech.RATE) if jump > JUMP_SECONDS else 0
+            for left in range(gap, 0, -Speech.RATE):
+                yield np.zeros(min(left, Speech.RATE), np.float32)
+            graph, last_kind = _graph_for(frame), kind
+        yield from _filtered(graph, frame)
+    yield from _filtered(graph, None) if graph else ()
 
 
 def _graph_for(frame: Any) -> Any:
@@ -127,10 +133,12 @@ def _graph_for(frame: Any) -> Any:
     return graph
 
 
-def _drained(graph: Any) -> Iterator[Any]:
+def _filtered(graph: Any, frame: Any) -> Iterator[Samples]:
+    """None is the end."""
+    graph.push(frame)
     with suppress(BlockingIOError, EOFError):
         while True:
-            yield graph.pull()
+            yield np.nan_to_num(graph.pull().to_ndarray()[0], posinf=0, neginf=0).clip(-8, 8)
 
 
 def _declared_seconds(container: Any, stream: Any) -> float:

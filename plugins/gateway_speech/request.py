@@ -10,8 +10,15 @@ from gateway_speech.languages import code_of
 
 Language = Annotated[str, AfterValidator(code_of)]
 TIMED_FORMATS = ("srt", "vtt", "verbose_json")
-# They would cut each window's text, or give it more than one.
-NOT_FOR_SPEECH = ("n", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")
+# Other values would cut each window's text, or give it more than one. No default replaces these.
+UNCUT: dict[str, Any] = {
+    "n": 1,
+    "max_tokens": None,
+    "min_tokens": 0,
+    "stop": [],
+    "stop_token_ids": [],
+    "ignore_eos": False,
+}
 
 
 class AudioRequest(Sampling):
@@ -33,7 +40,7 @@ class AudioRequest(Sampling):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for name in self.model_fields_set.intersection(NOT_FOR_SPEECH):
+        for name in self.model_fields_set.intersection(UNCUT):
             advice = " For the number of beams, give best_of." if name == "n" else ""
             raise _refusal(name, f"it does not apply to a transcription.{advice}")
         for name in self.model_fields_set & {"known_speaker_names", "known_speaker_references"}:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gateway import Exchange, Gateway, Generation, Speech
 from gateway_speech import audio, formats
-from gateway_speech.request import TIMED_FORMATS, AudioRequest
+from gateway_speech.request import TIMED_FORMATS, UNCUT, AudioRequest
 from gateway_speech.transcriber import Transcriber
 from gateway_speech.transcript import Heard
 from gateway_speech.windows import LONGEST, windows_of
@@ -32,7 +32,7 @@ async def respond(
     asked = Generation(
         Speech(np.empty(0, np.float32), body.prompt),
         body.model,
-        body.extract(temperature=0.0).model_copy(update={"n": 1}),
+        body.extract(temperature=0.0).model_copy(update=UNCUT),
         fields=exchange.fields,
         stream=False,
         cache_scope=body.cache_salt,

@@ -9,6 +9,7 @@ import numpy as np
 
 from gateway import Delta, Gateway, Generation, Sampling, Speech
 from gateway_speech.loops import ends_in_a_loop
+from gateway_speech.request import UNCUT
 from gateway_speech.transcript import (
     Heard,
     mean_logprob,
@@ -28,9 +29,9 @@ LEAST_CLARITY = 0.75
 LEAST_LOGPROB = -1.4
 SHORTEST_TO_HALVE = 4  # Seconds.
 RETRY = {"temperature": 0.4, "frequency_penalty": 0.5, "seed": 0}
-# A window must be this long and this sure, to have another language than the one before it.
-SWITCH_SECONDS, SWITCH_CERTAINTY = 5, 0.95
-ONE_CHOICE = Sampling(n=1, best_of=1, max_tokens=None, min_tokens=0, stop=[], stop_token_ids=[])
+# A window keeps the language of the one before it, unless that has less than this chance.
+LEAST_CHANCE = 0.02
+ONE_CHOICE = Sampling(best_of=1, **UNCUT)
 
 
 @dataclass
@@ -72,16 +73,17 @@ class Transcriber:
         async def hear() -> list[Heard]:
             found = await self._detect(window)
             language = await before if before else None
-            is_sure = window.seconds > SWITCH_SECONDS and found.certainty > SWITCH_CERTAINTY
-            if not _is_in_doubt(found) and (is_sure or not language):
+            if not _is_in_doubt(found) and found.chances.get(language or "", 0) < LEAST_CHANCE:
                 language = found.language
             own.set_result(language)
-            return await self._decode(window, language or found.language, found)
+            if not language or found.chances[language] < LEAST_CHANCE:
+                language = found.language
+            return await self._decode(window, language, found)
 
         return asyncio.create_task(hear())
 
     async def _detect(self, window: Window) -> Detected:
-        return Detected(**(await self._ask(window, Detect(self.languages))).extra)
+        return Detected(**(await self._ask(window, Detect(self.languages))).extra["detected"])
 
     async def _decode(self, window: Window, language: str, found: Detected) -> list[Heard]:
         no_speech, sampling = found.no_speech, self.asked.sampling
@@ -90,19 +92,22 @@ class Transcriber:
         task = Decode(language, self.translates, _is_in_doubt(found), self.is_whole)
         whole = await self._ask(window, task, sampling)
         is_free = not whole.extra.get(FORMATTED)
-        if is_free and _is_a_loop(whole):
+        if is_stuck := is_free and _is_a_loop(whole):
             if window.seconds > SHORTEST_TO_HALVE:
                 halves = [
                     await self._decode(half, language, await self._detect(half))
                     for half in window.halves()
                 ]
                 return [*halves[0], *halves[1]]
+            # It may be no loop, but a long word said twice, so this time it runs to its own end.
             sampling = sampling.model_copy(update=RETRY)
-            whole = await self._ask(window, task, sampling)
+            again = await self._ask(window, replace(task, ends_loops=False), sampling)
+            is_stuck = again.finish_reason != "stop"
+            whole = whole if is_stuck else again
         tokens = tuple(token for token in whole.tokens if token.visible)
         if is_free and _is_in_doubt(found):
             tokens = without_annotations(tokens)
-            if _is_a_loop(whole) or mean_logprob(whole.tokens) < LEAST_LOGPROB + no_speech:
+            if is_stuck or mean_logprob(whole.tokens) < LEAST_LOGPROB + no_speech:
                 return []
         elif no_speech > UNLIKELY:
             return []

@@ -12,7 +12,7 @@ from gateway import Speech, Token
 from gateway_speech.languages import WITHOUT_SPACES
 from gateway_speech.windows import BELOW_LOUDEST, FRAME, Window, levels
 
-ANNOTATION = re.compile(r"\s*(\[[^\]]*\]?|\([^)]*\)?|\{[^}]*\}?|\*[^*]*\*?|[♪♫♬♩]+)")
+ANNOTATION = re.compile(r"\s*((?<![\w*])(\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\*[^*]+\*)|[♪♫♬♩]+)")
 SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)[.!?。！？…][\"'”’]?$")  # noqa: RUF001
 LONGEST_SEGMENT, LONGEST_SECONDS, PAUSE_SECONDS = 84, 7.0, 1.0
 

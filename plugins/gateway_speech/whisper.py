@@ -1,7 +1,7 @@
 """What is asked of Whisper about a window, and how each task becomes tokens and a search."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Self
@@ -37,12 +37,15 @@ class Detect:
 
 @dataclass(frozen=True)
 class Detected:
-    language: str
-    certainty: float
-    """Of that language, among the candidates."""
+    chances: dict[str, float]
+    """Of each language that is a candidate."""
     clarity: float
     """Of the likeliest of all languages. Music is in none."""
     no_speech: float
+
+    @property
+    def language(self) -> str:
+        return max(self.chances, key=self.chances.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Decode:
     """Whether the model may write a note such as [Music], in place of inventing words."""
     is_whole: bool
     """Whether the window is the whole recording."""
+    ends_loops: bool = True
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,8 @@ class Vocabulary:
         if has_format:
             return Rules(self._markers, None)
         forbidden = self._markers if task.may_annotate else self._markers_and_marks
-        return Rules(forbidden, self._tokenizer.markers["<|endoftext|>"])
+        end_token = self._tokenizer.markers["<|endoftext|>"]
+        return Rules(forbidden, end_token if task.ends_loops else None)
 
     @cached_property
     def _markers(self) -> NDArray[np.intp]:
@@ -140,20 +145,18 @@ class Detection:
     ) -> Generator[Sequence[Branch], list[Logits], None]:
         known = self.vocabulary.languages
         scores = {code: logits.logprob(token) for code, token in known.items()}
-        candidates = {code: scores[code] for code in self.task.languages or known}
         found = Detected(
-            language=max(candidates, key=candidates.__getitem__),
-            certainty=_share_of_the_best(candidates.values()),
-            clarity=_share_of_the_best(scores.values()),
+            chances=_shares({code: scores[code] for code in self.task.languages or known}),
+            clarity=max(_shares(scores).values()),
             no_speech=float(np.exp(logits.logprob(self.vocabulary.no_speech))),
         )
-        emit(Delta(finish_reason="stop", extra=asdict(found)))
+        emit(Delta(finish_reason="stop", extra={"detected": asdict(found)}))
         yield from ()
 
 
-def _share_of_the_best(logprobs: Iterable[float]) -> float:
-    values = np.fromiter(logprobs, float)
-    return float(1 / np.exp(values - values.max()).sum())
+def _shares(logprobs: dict[str, float]) -> dict[str, float]:
+    total = np.logaddexp.reduce([*logprobs.values()])
+    return {code: float(np.exp(logprob - total)) for code, logprob in logprobs.items()}
 
 
 class Dictation(LogitsProcessor):

@@ -30,10 +30,15 @@ def test_a_keyword_wins_a_close_call_and_no_other(serve, search):
     assert serve(between(" Cathrin", " Kathryn", 1)).text(**body, keyword_bias=0) == " Cathrin"
 
 
+def test_a_long_shared_start_does_not_force_a_keywords_end(serve):
+    client = serve(between(" Saint Paul", " Saint Pete", 3))
+    assert client.text(prompt=":", temperature=0, keywords=["Saint Pete"]) == " Saint Paul"
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_text_keeps_a_gain_only_for_its_whole_keywords(seed):
     words = np.random.default_rng(seed).choice(["ab", "abc", "abcd", "abx", "a", "x"], 8)
-    processor, total = KeywordBias(["abc", "abcde"], 2, TOKENIZER), 0
+    processor, total = KeywordBias(["abc", "abcde"], 2, TOKENIZER, has_rivals=True), 0
     for token in "".join(f" {word}." for word in words).encode():
         logits = np.zeros(len(TOKENIZER.pieces), np.float32)
         processor.apply(logits, None)

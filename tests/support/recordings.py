@@ -88,7 +88,7 @@ def errors(said, heard):
     return sum(max(end - start, stop - begin) for _, start, end, begin, stop in changes)
 
 
-def encoded(samples, container, codec, *, rate=48_000, has_video=False, is_live=False):
+def encoded(samples, container, codec, *, rate=48_000, has_video=False, is_live=False, delay=0):
     """In stereo. A live file is written without seeking, as a browser's is."""
     import av
 
@@ -101,6 +101,6 @@ def encoded(samples, container, codec, *, rate=48_000, has_video=False, is_live=
             picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
             writer.mux([*video.encode(picture), *video.encode(None)])
         frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
-        frame.sample_rate, frame.pts = RATE, 0
+        frame.sample_rate, frame.pts = RATE, delay * RATE
         writer.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

@@ -39,11 +39,12 @@ def make_request(
     request_id=None,
     key="",
     search=None,
+    flex=False,
     **fields,
 ):
     sampling = Sampling(**{"seed": 1, "max_tokens": 8, **fields})
     generation = Generation(tuple(prompt), sampling=sampling, logprobs=1, report_prompt=score)
-    generation = replace(generation, request_id=request_id or generation.request_id)
+    generation = replace(generation, request_id=request_id or generation.request_id, is_flex=flex)
     encoded = EncodedPrompt.of_tokens(list(prompt))
     if rows:
         encoded = EncodedPrompt.of_rows(Embeddings(runner.embed(prompt)), 2)

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.context import RequestContext, within
+from gateway.context import OWN_CONTEXT, RequestContext, within
 from gateway.errors import GatewayError
 from gateway.plugins.manager import Plugins, ask_one
 
@@ -31,7 +31,8 @@ class AccessLog:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         given = dict(scope["headers"]).get(HEADER, b"").decode("latin-1")
-        context = RequestContext(given if PLAIN.fullmatch(given) else uuid4().hex)
+        id = given if PLAIN.fullmatch(given) else uuid4().hex
+        context: RequestContext = scope.get(OWN_CONTEXT) or RequestContext(id)
         status, began = 0, time.monotonic()
 
         async def send_with_id(message: Message) -> None:

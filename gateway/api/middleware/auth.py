@@ -10,7 +10,7 @@ from hmac import compare_digest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.errors import refuse
-from gateway.context import Caller, RequestContext, current_request
+from gateway.context import OWN_CONTEXT, Caller, RequestContext, current_request
 from gateway.core import Core
 from gateway.errors import RequestError
 from gateway.settings.schema import ApiKey
@@ -64,6 +64,8 @@ class RequireKey:
         gateway.after_reload.append(self._update)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get(OWN_CONTEXT):
+            return await self._app(scope, receive, send)
         if not self._accounts:
             return await self._without_keys(scope, receive, send)
         is_reading = scope.get("method") in ("GET", "HEAD")

@@ -12,7 +12,7 @@ from gateway.api.openai.request import GenerationRequest, Json, Options
 from gateway.errors import RequestError
 from gateway.events import Delta
 from gateway.generation import Chat, Generation
-from gateway.media import Image
+from gateway.media import Attachment
 from gateway.messages import BREAKPOINT_KEYS, flatten
 from gateway.text.turns import PART_FIELDS, modern_calls
 
@@ -22,12 +22,12 @@ USUAL_PART_KEYS = {"type", "text", *BREAKPOINT_KEYS}
 
 def _check_parts(content: object) -> object:
     for index, part in enumerate(content) if isinstance(content, list) else ():
-        if isinstance(part, Image):
+        if isinstance(part, Attachment):
             continue
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in TEXT_PARTS:
             raise ValueError(
-                f"part {index} has the type {kind!r}, and only text and images are supported"
+                f"part {index} has the type {kind!r}, and only text, images and files are supported"
             )
         if not isinstance(part.get(kind), str):
             raise ValueError(f"part {index} needs a string as its '{kind}'")

@@ -1,18 +1,18 @@
-"""Reads the images in OpenAI's messages."""
+"""Reads the images and files in OpenAI's messages."""
 
 from contextlib import suppress
 from typing import Any
 
 from gateway.errors import RequestError
-from gateway.history import unread_note
-from gateway.media import Image
+from gateway.history import plain_part, unread_note
+from gateway.media import Attachment, Image
 
 # Qwen's clients send these, beside the URL or within its object.
 SIZING = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 
 
 def with_images(message: Any, at: int) -> Any:
-    """A message of a body that has yet to be validated, with an `Image` for each such part."""
+    """A message of a body that has yet to be validated, with an `Attachment` for each such part."""
     if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
         return message
     read = _read_result if message.get("role") in ("tool", "function") else _read
@@ -22,7 +22,7 @@ def with_images(message: Any, at: int) -> Any:
 
 def _read_result(part: Any, path: str) -> Any:
     with suppress(RequestError):
-        if isinstance(read := _read(part, path), Image):
+        if isinstance(read := _read(part, path), Attachment):
             return read
     match part:
         case {"type": str(kind)} if kind not in ("text", "refusal"):
@@ -44,4 +44,6 @@ def _read(part: Any, path: str) -> Any:
             return Image(url, path, detail)
         case {"type": "image_url"}:
             raise Image(param=path).refusal("it needs a string as its `image_url.url`")
+        case {"type": "file", "file": dict()}:
+            return plain_part(part, path)
     return part

@@ -25,7 +25,14 @@ TOKENS_BETWEEN_BREAKS = 256
 def endpoints(gateway: Core) -> list[Endpoint[GenerationRequest]]:
     bodies = (ChatRequest, CompletionRequest)
     return [
-        Endpoint(body.path, body, partial(_respond, gateway), body.dialect, content=body.content)
+        Endpoint(
+            body.path,
+            body,
+            partial(_respond, gateway),
+            body.dialect,
+            content=body.content,
+            is_batchable=True,
+        )
         for body in bodies
     ]
 
@@ -54,6 +61,8 @@ async def _respond(gateway: Core, exchange: Exchange[GenerationRequest]) -> None
                 merge(joined[choice["index"]], choice)
             whole = [body.whole_choice(joined[index]) for index in sorted(joined)]
             head |= body.whole_reply_fields
+            if replies[0].generation.is_flex:
+                head["service_tier"] = "flex"
             await exchange.send({**head, "choices": whole, "usage": usage.total(), **once})
             return
         options = body.stream_options or StreamOptions()

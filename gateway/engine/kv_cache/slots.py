@@ -23,6 +23,8 @@ class Reuse:
     """Where else they may diverge."""
     written_as: str | None = ""
     """The request whose deletion removes it from the disk. None if it may not go there."""
+    is_flex: bool = False
+    """Bulk work is not saved, or it would push out the saved conversations."""
 
 
 @dataclass(slots=True, eq=False)

@@ -49,6 +49,8 @@ class Swapper:
 
         Its snapshot could go back to `prefixes`. Another slot has `elsewhere` of its tokens.
         """
+        if slot.reuse.is_flex:
+            return True
         stable_length = prefixes[bisect_right(prefixes, slot.reuse.stable_length) - 1]
         if elsewhere >= stable_length or slot.length - elsewhere < SHORTEST_PREFIX:
             return True

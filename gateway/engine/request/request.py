@@ -32,7 +32,7 @@ class Request:
     ) -> None:
         """`key` stands for the API key whose share of the sequences it uses."""
         self.generation, self.driver, self.key = generation, driver, key
-        self.scope = CacheScope.of(generation)
+        self.scope, self.is_flex = CacheScope.of(generation), generation.is_flex
         self.prefill = Prefill(generation, prompt, tokenizer)
         self.state: Literal["prefilling", "decoding", "finished"] = "prefilling"
         self.waits: list[Wait] = []

@@ -56,8 +56,9 @@ class Allocator:
                 request.unallocated += [] if [prefill] in request.unallocated else [[prefill]]
         for first, *others in list(request.unallocated):
             prefix = first.tokens.array[: first.common_prefix]
-            written_as = request.generation.request_id if request.generation.cache_on_disk else None
-            reuse = Reuse(first.prompt.stable_length, first.prompt.forks, written_as)
+            asked, prompt = request.generation, first.prompt
+            written_as = asked.request_id if asked.cache_on_disk else None
+            reuse = Reuse(prompt.stable_length, prompt.forks, written_as, asked.is_flex)
             first.slot = self.cache.acquire(prefix, scope, reuse, first.slot)
             if first.slot.length >= first.common_prefix:
                 for sequence in others:

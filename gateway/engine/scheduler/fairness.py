@@ -1,7 +1,7 @@
-"""Orders requests so that API keys take turns, and within a key its requests do."""
+"""Orders requests so that keys take turns, and within a key its requests do. Flex comes last."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import count
 
 from gateway.engine.request.request import Request
@@ -16,7 +16,7 @@ class FairOrder:
     def __init__(self) -> None:
         self._arrivals: dict[Request, None] = {}
         self._by_request = _RoundRobin(lambda request: request.generation.request_id)
-        self._by_key = _RoundRobin(lambda request: request.key)
+        self._by_key = _RoundRobin(lambda request: (request.key, request.is_flex))
         self._order: list[Request] | None = None
 
     def add(self, request: Request) -> None:
@@ -29,7 +29,7 @@ class FairOrder:
             level.places.pop(request, None)
 
     def reorder(self) -> None:
-        """After a request has begun or ceased to give way."""
+        """After a request has begun or ceased to give way, or to be flex."""
         self._order = None
 
     def __contains__(self, request: Request) -> bool:
@@ -40,7 +40,8 @@ class FairOrder:
 
     def __iter__(self) -> Iterator[Request]:
         if self._order is None:
-            self._order = self._by_key.merge(self._by_request.merge(self._arrivals))
+            merged = self._by_key.merge(self._by_request.merge(self._arrivals))
+            self._order = sorted(merged, key=lambda request: request.is_flex)
         return iter(self._order)
 
 
@@ -72,13 +73,13 @@ class _RoundRobin:
     waits only for those that were heads before it, and none can starve.
     """
 
-    def __init__(self, group_of: Callable[[Request], str]) -> None:
+    def __init__(self, group_of: Callable[[Request], Hashable]) -> None:
         self.places: dict[Request, tuple[int, int]] = {}
         self._group_of = group_of
         self._clock = count()
 
     def merge(self, requests: Iterable[Request]) -> list[Request]:
-        ahead = Counter[str]()
+        ahead = Counter[Hashable]()
         for request in requests:
             rank = ahead[group := self._group_of(request)]
             ahead[group] += 0 if request.gives_way else request.driver.width

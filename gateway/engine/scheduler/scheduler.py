@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from gateway.engine.request.step import advance
 from gateway.engine.scheduler.allocator import Allocator
 from gateway.engine.scheduler.batch import Chunk, plan_batch
 from gateway.engine.scheduler.fairness import FairOrder, PreemptionGuard
+from gateway.engine.scheduler.flex import FlexShare
 from gateway.engine.speculation.costs import FixedCosts, PassCosts
 from gateway.engine.speculation.planner import DraftPlanner
 from gateway.engine.waiting import Wait
@@ -55,6 +57,7 @@ class Scheduler:
         self._waiting: dict[Request, None] = {}  # Those that have `waits`, running or not.
         self._just_asked: list[Future[Any]] = []
         self._guard = PreemptionGuard()
+        self._flex = FlexShare(self._capacity.batch_tokens)
         self._widest = min(self._capacity.batch_tokens, self._capacity.batch_logits)
         self._costs = (FixedCosts if deterministic else PassCosts)(self._widest)
         self._planner = DraftPlanner(self._costs, runner.clock, rollback)
@@ -65,6 +68,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self._order.add(request)
+        self._flex.add(request, self._runner.clock())
         self._advance([request])
 
     def cancel(self, request: Request) -> None:
@@ -107,6 +111,8 @@ class Scheduler:
         """Plans a batch, runs it and samples it. False if there is nothing to do but `sleep`."""
         if self._waiting:
             self._end_waits()
+        if self._flex.requests and self._flex.promote_one(self._runner.clock()):
+            self._order.reorder()
         for request in self._running:
             if request.unallocated or request.state == "prefilling":
                 self._allocator.allocate(request)
@@ -115,18 +121,40 @@ class Scheduler:
             self._admit()
         if self._cache.swaps:
             self._swap_in()
+        ready = [request for request in self._running if not request.waits]
+        has_run = self._share_pass(ready) if self._flex.requests else self._pass(ready)
+        return has_run or not all(request.waits for request in self._running or self._order)
+
+    def _share_pass(self, ready: list[Request]) -> bool:
+        began, fed = self._runner.clock(), self._clock
+        chosen, tokens = self._flex.choose(ready, began)
+        is_flex = bool(chosen) and chosen[0].is_flex
+        # The size of a pass could change a deterministic model's bits.
+        is_short = tokens < self._capacity.batch_tokens and not self._deterministic
+        has_run = is_short and self._pass(chosen, tokens)
+        has_run = has_run or self._pass(chosen)  # An image's tile may not fit a short one.
+        if not has_run and len(chosen) < len(ready):
+            is_flex = not is_flex
+            has_run = self._pass([request for request in ready if request.is_flex == is_flex])
+        self._flex.note_pass(self._clock - fed, began, self._runner.clock(), is_flex=is_flex)
+        return has_run
+
+    def _pass(self, requests: list[Request], most_tokens: int | None = None) -> bool:
+        """Says whether any of them had something to feed."""
         if self._runner.vision or self._runner.hearing:
-            self._encode_one_tile()
+            self._encode_one_tile(requests)
+            requests = [it for it in requests if it in self._running and not it.waits]
+        decoding, capacity = [it for it in requests if it.state == "decoding"], self._capacity
+        if most_tokens:
+            capacity = replace(capacity, batch_tokens=most_tokens)
+        else:
+            self._add_drafts(decoding)
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
-        in_turn = [request for request in self._running if not request.waits]
-        decoding = [request for request in in_turn if request.state == "decoding"]
-        self._add_drafts(decoding)
-        in_turn.sort(key=lambda request: self._running[request] + request.pending)
-        if batch := plan_batch(in_turn, self._capacity, is_decoding=bool(decoding)):
+        requests.sort(key=lambda request: self._running[request] + request.pending)
+        if batch := plan_batch(requests, capacity, is_decoding=bool(decoding and not most_tokens)):
             self._advance(self._forward(batch))
-            return True
-        return not all(request.waits for request in self._running or self._order)
+        return bool(batch)
 
     def _end_waits(self) -> None:
         futures.wait(self._just_asked, QUICK_ANSWER_SECONDS)
@@ -145,10 +173,10 @@ class Scheduler:
             self._allocator.allocate(request)
         self._preempt_to_fit()  # One that failed has lost the prefix that it shared.
 
-    def _encode_one_tile(self) -> None:
+    def _encode_one_tile(self, requests: list[Request]) -> None:
         """So that no stream waits for more than one."""
         is_spent = False
-        for request in [it for it in self._running if not it.waits]:
+        for request in [it for it in requests if it in self._running]:
             reached = (it.prompt.tile_at(it.slot.length) for it in request.sequences if it.slot)
             for tile in filter(None, reached):
                 if tile.encoder.recall(tile) or is_spent:
@@ -329,6 +357,7 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         self._order.remove(request)
+        self._flex.remove(request, self._runner.clock())
         self._running.pop(request, None)
         self._waiting.pop(request, None)
         self._allocator.free(request, keep=True)

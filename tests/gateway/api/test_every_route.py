@@ -68,12 +68,15 @@ def test_keys_limits_and_metrics(serve):
         {"key": "other", "models": ["other"]},
         {"key": "spent", "requests_per_minute": 1},
     ]
-    limits = {"limits": {"body_bytes": 500}, "plugins": {"speech": {"max_bytes": 5000}}}
+    limits = {
+        "limits": {"body_bytes": 500},
+        "plugins": {"speech": {"max_bytes": 5000}, "batches": {"file_bytes": 5000}},
+    }
     client = serve(others={"other": {}}, server={"api_keys": keys}, **limits)
 
     def ask(key, body=None, file=None):
         url = re.sub(r"\{\w+\}", "fake", path)
-        if file:
+        if file is not None:
             options = {"data": body, "files": {"file": file}, "headers": {"x-api-key": key}}
             return httpx.post(client.url + url, **options)
         return client.http.request(method, url, json=body or {}, headers={"x-api-key": key})
@@ -85,7 +88,13 @@ def test_keys_limits_and_metrics(serve):
             continue
         assert "API key" in message_in(ask("wrong"), 401)
         assert "requests_per_minute" in message_in(ask("spent"), 429)
-        if path in FORMS:
+        if path == "/v1/files" and method == "post":
+            assert "5000" in message_in(ask("all", {}, bytes(5000)), 413)
+        elif path == "/v1/messages/batches" and method == "post":
+            assert "requests" in message_in(
+                ask("all", {"a": "b" * 500}), 400
+            )  # It has its own limit.
+        elif path in FORMS:
             assert "5000" in message_in(ask("all", {}, bytes(5000)), 413)
             assert "may not use" in message_in(ask("other", {"model": "fake"}, wav([0] * 99)), 403)
         elif content := operation.get("requestBody", {}).get("content"):

@@ -12,7 +12,7 @@ from gateway_speech import audio
 from gateway_speech.alignment import warp
 from gateway_speech.formats import as_subtitles
 from gateway_speech.loops import ends_in_a_loop
-from gateway_speech.transcript import Heard, Word
+from gateway_speech.transcript import Heard, Word, text_of, without_annotations
 from gateway_speech.windows import windows_of
 from tests.support.recordings import RATE, encoded, silence, wav
 from tests.support.upstream import mock_upstream
@@ -67,6 +67,26 @@ def test_a_bad_file_is_named(data, problem):
     with pytest.raises(RequestError, match=problem) as caught:
         read(data)
     assert caught.value.param == "file"
+
+
+def test_joined_files_keep_both_parts_and_a_late_sound_keeps_its_time():
+    seconds, samples = read(2 * encoded(TONE, "mpegts", "aac"))
+    assert (seconds, len(samples) / RATE) == pytest.approx((12, 12), abs=0.2)
+    assert abs(samples[9 * RATE : 11 * RATE]).max() > 0.1
+    seconds, samples = read(encoded(TONE, "matroska", "flac", has_video=True, delay=3))
+    assert (seconds, (abs(samples) > 0.1).argmax() / RATE) == pytest.approx((9, 5), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        (" [Music] Hello (sighs) there *cough* ♪", " Hello there"),
+        *((it, it) for it in (" Oh sh*t, a 401(k) and f***ing more.", " One (two and three")),
+    ],
+)
+def test_only_whole_notes_are_removed(written, said):
+    tokens = [Token(0, letter.encode()) for letter in written]
+    assert text_of(without_annotations(tokens)) == said
 
 
 def test_a_playlist_opens_nothing(tmp_path, monkeypatch):

@@ -79,6 +79,12 @@ def test_a_language_is_detected_given_or_translated(whisper):
     assert {"the", "please", "your"} & {*words(english)}
 
 
+def test_speech_after_a_long_pause_is_heard(whisper):
+    (first, one), (second, two) = recordings.sentences()[1:3]
+    heard = transcribe(whisper, np.concatenate([first, silence(15), second])).text
+    assert errors(f"{one} {two}", heard) <= 3
+
+
 def test_silence_noise_and_music_give_no_words(whisper):
     noise = np.random.default_rng(0).normal(size=12 * RATE)
     tunes = [piece[10 * RATE : 38 * RATE] for piece in recordings.music()[1::3]]
@@ -127,7 +133,8 @@ def test_a_third_partys_processor_applies_and_a_loop_is_decoded_again():
     (first, one), (second, two) = recordings.sentences()[1:3]
     samples = np.concatenate([silence(1), first, silence(0.6), second])
     extra = {"stuck": plugin(gateway_logits_processor=processor)}
-    with running({"models": {"m": {"source": WHISPER}}}, extra) as client:
+    defaults = {"stop": ["not"], "max_tokens": 3}  # They must cut nothing.
+    with running({"models": {"m": {"source": WHISPER, "defaults": defaults}}}, extra) as client:
         assert errors(f"{one} {two}", transcribe(client, samples).text) <= 3
     assert seen[0] == sum(seen[1:]) == len(samples)
 
