@@ -6,6 +6,7 @@ import random
 import time
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal, Self, TypeAlias
 
@@ -18,7 +19,6 @@ from gateway.utils.validation import validate_request
 
 Json: TypeAlias = dict[str, Any]
 
-LONGEST_LINE = 2**28
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 30
 OUTAGES = (502, 503, 504)
 # In the order in which they reach a prompt, whichever API has them.
@@ -33,13 +33,13 @@ class BatchRequest(BaseModel, strict=True, extra="forbid"):
     body: Json
 
     @staticmethod
-    def lines_of(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    def lines_of(file: IO[bytes], longest: int) -> Iterator[tuple[int, bytes]]:
         """Those that are not blank, with their numbers."""
-        for number, raw in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1):
+        for number, raw in enumerate(iter(lambda: file.readline(longest), b""), 1):
             if number == 1 and raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise RequestError("is UTF-16. Save it as UTF-8.")
-            if len(raw) == LONGEST_LINE:
-                raise RequestError(f"has over {LONGEST_LINE} bytes in line {number}.")
+            if len(raw) == longest:
+                raise RequestError(f"has over {longest} bytes in line {number}.")
             if text := raw.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, text
 
@@ -75,19 +75,23 @@ class BatchClient:
     outage_seconds: float = 0
     """A 502, 503 or 504 counts once its line has had them for this long."""
     is_flex: bool = False
+    turns: AbstractAsyncContextManager[object] = field(default_factory=nullcontext)
+    """Held while a line runs, and not while it waits to be sent again."""
     _answered_at: float = field(default_factory=time.monotonic)
 
     async def answer(self, request: BatchRequest) -> Json:
         """The `response` and the `error` of its line in the output."""
         wait, failed_at = FIRST_WAIT_SECONDS, None
         while True:
-            result, now = await self._send(request), time.monotonic()
-            status = result["response"]["status_code"]
+            async with self.turns:
+                result = await self._send(request)
+            status, now = result["response"]["status_code"], time.monotonic()
             if status == 429:
-                is_final = now - self._answered_at > self.busy_seconds
+                is_final, failed_at = now - self._answered_at > self.busy_seconds, None
             elif status in OUTAGES:
                 failed_at = failed_at or now
-                is_final = now - failed_at >= self.outage_seconds
+                is_stopping = self.gateway.state == "draining"
+                is_final = now - failed_at >= self.outage_seconds and not is_stopping
             else:
                 is_final, self._answered_at = True, now
             if is_final:

@@ -16,7 +16,7 @@ from contextlib import (
 )
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 from uuid import uuid4
 
 from gateway.backend import Backend, Runner
@@ -65,7 +65,7 @@ class Core(Gateway):
     def __init__(self, settings: Settings, plugins: Mapping[str, object] | None = None) -> None:
         """`plugins` are used beside the installed ones."""
         self.settings = settings
-        self.state: Literal["starting", "serving", "draining"] = "starting"
+        self.state = "starting"
         self.public_paths = {"/health"}
         self.given_plugins = plugins or {}
         self.plugins = Plugins(settings.plugins, self.given_plugins)

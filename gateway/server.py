@@ -55,6 +55,7 @@ class Gateway(ABC):
     models: Sequence[Model]
     public_paths: set[str]
     """Anyone may GET these. Every other route needs a key, if there are any."""
+    state: Literal["starting", "serving", "draining"]
     is_server: bool = False
     """False in a pipeline, in a command such as `gateway batch`, and in a model's own process."""
     batch_routes: Mapping[str, Mapping[str, Any]]

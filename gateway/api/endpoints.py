@@ -15,7 +15,7 @@ from gateway.api.contents import content_of
 from gateway.api.exchange import HttpExchange
 from gateway.api.middleware.size import BODY_LIMIT
 from gateway.api.writer import Writer
-from gateway.context import current_caller
+from gateway.context import OWN_CONTEXT, current_caller
 from gateway.core import Core
 from gateway.errors import RequestError, StartupError
 from gateway.exchange import Endpoint
@@ -52,6 +52,8 @@ def add_endpoint(app: FastAPI, gateway: Core, endpoint: Endpoint[Any], owner: st
 
         async def respond(writer: Writer) -> None:
             async with uploads, _in_time(arrived_at, limits) as timeout:
+                if (own := request.scope.get(OWN_CONTEXT)) and own.is_flex:
+                    timeout.reschedule(None)  # A batch's line gives way for as long as it must.
                 exchange = HttpExchange(
                     body, fields, key, arrived_at, gateway, writer, unknown, aliases, timeout
                 )

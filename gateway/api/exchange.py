@@ -94,7 +94,8 @@ class HttpExchange(Exchange[ModelT]):
         return self._read(reader, body | self._further(body, {}))
 
     def allow(self, seconds: float) -> None:
-        self._timeout.reschedule((self._timeout.when() or 0) + seconds)
+        if deadline := self._timeout.when():
+            self._timeout.reschedule(deadline + seconds)
 
     async def send(self, data: object, media_type: str | None = None) -> None:
         await self._writer.whole(data, media_type)

@@ -19,6 +19,7 @@ from gateway.errors import RequestError, StartupError
 
 logger = logging.getLogger("gateway")
 
+LONGEST_LINE = 2**28
 PREFIX = "batch_req_"
 LINE_START = f'{{"id":"{PREFIX}'.encode()
 Wanted: TypeAlias = Mapping[str, str | None]
@@ -39,7 +40,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     seen = Counter[str | bytes]()
     with path.open("rb") as file:
         try:
-            for number, text in BatchRequest.lines_of(file):
+            for number, text in BatchRequest.lines_of(file, LONGEST_LINE):
                 content, name = _identify(text)
                 digest = hashlib.sha256(content).hexdigest()[:24]
                 seen[key := content if name is None else name] += 1

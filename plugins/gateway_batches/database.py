@@ -51,7 +51,8 @@ class Database:
             try:
                 yield
             finally:
-                self._thread.submit(self._close)
+                if self._db:
+                    self._thread.submit(self._db.close)
 
     async def rows(self, query: str, *values: object) -> list[Any]:
         if not self.path.exists():
@@ -86,10 +87,6 @@ class Database:
                 raise _full() from None
             logger.error("The store of files and batches, %s, failed: %s", self.path, error)
             raise GatewayError("The store of files failed. See the server's log.") from None
-
-    def _close(self) -> None:
-        if self._db:
-            self._db.close()
 
 
 def _create(db: sqlite3.Connection, version: int) -> None:

@@ -44,7 +44,7 @@ class Files:
         self._database, self._bytes_per_key = database, bytes_per_key
 
     def require_room(self, db: sqlite3.Connection, owner: str, size: int) -> None:
-        query = "SELECT count(*), total(size) FROM files WHERE owner = ? AND expires > ?"
+        query = "SELECT count(*), total(size) FROM files WHERE owner = ? AND size AND expires > ?"
         count, used = db.execute(query, (owner, time.time())).fetchone()
         if used + size > self._bytes_per_key:
             limit = f"plugins.batches.bytes_per_key of {self._bytes_per_key}"

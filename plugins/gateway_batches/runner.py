@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from gateway import BatchClient, Gateway, GatewayError, RequestError
+from gateway import BatchClient, Gateway, GatewayError, RequestError, current_caller
 from gateway_batches.files import Files
 from gateway_batches.store import Batch, Batches, Json, Line
 from gateway_batches.validation import model_meant
@@ -59,6 +59,10 @@ class BatchRunner:
 
     async def _look(self) -> None:
         unfinished = await self._batches.unfinished()
+        if not self._tasks:  # Half of a model's queue is left for other requests.
+            queues = (model.settings.max_requests // 2 for model in self._gateway.models)
+            self._width = max(min(self._lines_at_once, *queues), 1)
+            self._turns = asyncio.Semaphore(self._width)
         running = Counter(batch.owner for batch in unfinished if batch.id in self._tasks)
         for batch in unfinished:
             is_cancelling, task = batch.status == "cancelling", self._tasks.get(batch.id)
@@ -68,7 +72,7 @@ class BatchRunner:
                 continue
             if is_cancelling:
                 self._cancelling.add(batch.id)
-            elif running[batch.owner] == BATCHES_PER_KEY or not self._suits(batch):
+            elif running[batch.owner] >= BATCHES_PER_KEY or not self._suits(batch):
                 continue
             running[batch.owner] += 1
             self._tasks[batch.id] = task = asyncio.create_task(self._run(batch), name=batch.id)
@@ -87,7 +91,9 @@ class BatchRunner:
         is_served = False
         with self._gateway.acting_as(batch.owner), suppress(RequestError):
             meant = {name: model_meant(self._gateway, name) for name in batch.models}
-            is_served = meant == batch.models and batch.endpoint in self._gateway.batch_routes
+            has_key = bool(current_caller().name or not batch.owner)
+            has_route = batch.endpoint in self._gateway.batch_routes
+            is_served = has_key and has_route and meant == batch.models
         if is_served:
             self._held_back.discard(batch.id)
         elif batch.id not in self._held_back:
@@ -107,11 +113,13 @@ class BatchRunner:
 
     async def _answer_all(self, batch: Batch) -> None:
         """It stops early if a reload has taken away what the batch needs."""
-        client = BatchClient(self._gateway, math.inf, OUTAGE_SECONDS, is_flex=True)
+        client = BatchClient(
+            self._gateway, math.inf, OUTAGE_SECONDS, is_flex=True, turns=self._turns
+        )
         lines, running = self._batches.pending(batch.id), dict[asyncio.Task[Json], Line]()
         try:
             while self._suits(batch):
-                while len(running) < self._share() and (line := await anext(lines, None)):
+                while len(running) < self._width and (line := await anext(lines, None)):
                     running[asyncio.create_task(client.answer(line.request))] = line
                 if not running:
                     return
@@ -121,11 +129,6 @@ class BatchRunner:
                     await self._record(batch, results)
         finally:
             await _cancel(list(running))
-
-    def _share(self) -> int:
-        """Half of a model's queue is left for other requests."""
-        queues = (model.settings.max_requests // 2 for model in self._gateway.models)
-        return max(min(self._lines_at_once, *queues) // len(self._tasks), 1)
 
     async def _record(self, batch: Batch, results: list[tuple[Line, Json]]) -> None:
         """On a full disk, the results wait in memory, and no more lines start."""

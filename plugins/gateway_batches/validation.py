@@ -11,12 +11,12 @@ from gateway_batches.store import Batch, Batches
 Read: TypeAlias = tuple[int, BatchRequest | RequestError]
 
 MOST_LINES, MOST_MODELS, MOST_PROBLEMS = 1_000_000, 256, 100
-LONGEST_ID = 512
+LONGEST_ID, LONGEST_LINE = 512, 2**24
 
 
 async def submit(gateway: Gateway, batches: Batches, batch: Batch, lines: IO[bytes]) -> None:
     """It is then in progress, or has failed with its `problems`, and has run no line."""
-    size, reader = lines.tell(), BatchRequest.lines_of(lines)
+    size, reader = lines.tell(), BatchRequest.lines_of(lines, LONGEST_LINE)
     lines.seek(0)
     try:
         await batches.begin(batch, size)

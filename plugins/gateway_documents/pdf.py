@@ -14,7 +14,7 @@ from pypdfium2 import raw
 
 MEMORY_BYTES, MOST_CHARACTERS = 2**31, 2**24
 LONGEST_SIDE = 1536
-# A page is mostly a picture if it has no more text than a caption, and images cover this share.
+# A page is mostly a picture if it has no more text than a caption, and shapes cover this share.
 CAPTION_LENGTH, COVERED = 200, 0.5
 
 
@@ -42,13 +42,18 @@ def read(data: bytes, max_pages: int, max_scanned_pages: int) -> list[dict[str, 
         if (characters := characters + len(text)) > MOST_CHARACTERS:
             raise LimitError(f"it has over {MOST_CHARACTERS} characters")
         objects = list(page.get_objects()) if len(text) <= CAPTION_LENGTH else []
-        covered = sum(_area(it.get_bounds()) for it in objects if it.type == raw.FPDF_PAGEOBJ_IMAGE)
+        # Only those at the top have their bounds in the page's own coordinates.
+        drawn = (it for it in objects if not it.level and it.type != raw.FPDF_PAGEOBJ_TEXT)
+        covered = sum(_area(it.get_bounds()) for it in drawn)
         is_picture = covered > COVERED * math.prod(page.get_size()) or (objects and not text)
-        if is_picture and (pictures := pictures + 1) > max_scanned_pages:
+        is_scan = not text and any(it.type == raw.FPDF_PAGEOBJ_IMAGE for it in objects)
+        if is_picture and (pictures := pictures + 1) > max_scanned_pages and is_scan:
             limit = f"plugins.documents.max_scanned_pages of {max_scanned_pages}"
             raise LimitError(f"page {len(pages) + 1} is a scan, and is over this server's {limit}")
-        picture = _rendered(page) if is_picture else None
-        pages.append({"text": text, "picture": picture, "is_scan": bool(covered and not text)})
+        picture = _rendered(page) if is_picture and pictures <= max_scanned_pages else None
+        if is_picture and not picture:
+            text += "\n[This page has a picture, which cannot be shown to you.]"
+        pages.append({"text": text, "picture": picture, "is_scan": is_scan})
         page.close()
     return pages
 

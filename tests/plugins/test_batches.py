@@ -138,6 +138,16 @@ def test_cancelling_keeps_what_was_answered_and_names_the_rest(serve):
     assert not client.gateway.models[0].load
 
 
+def test_batches_share_their_room_and_outlast_a_requests_time(serve):
+    loads = []
+    observer = plugin(gateway_finished=lambda model: loads.append(model.load))
+    config = {"plugins": {"batches": {"lines_at_once": 4}}, "limits": {"request_seconds": 0.5}}
+    client = serve(ScriptedRunner(delay=0.01), extra={"observer": observer}, **config)
+    batches = [submit(client.sdk, jsonl(prompts(n, max_tokens=60))) for n in (4, 3, 1)]
+    assert [waited(client.sdk, it).request_counts.completed for it in batches] == [4, 3, 1]
+    assert max(loads) < 4
+
+
 @pytest.mark.slow
 def test_a_batch_outlasts_two_kills():
     model = {"source": "fake", "backend": "slow", "options": {"delay": 0.03}}
@@ -159,15 +169,18 @@ def test_a_batch_outlasts_two_kills():
     assert {name: it["error"] for name, it in found.items()} == dict.fromkeys(map(str, range(300)))
 
 
-def test_a_server_with_another_model_leaves_it_and_two_with_the_same_share_none():
-    def server(name, delay=0):
+def test_a_server_with_another_model_or_no_key_leaves_it_and_two_with_the_same_share_none():
+    def server(name, delay=0, keys=("none",)):
         runner = ScriptedRunner(delay=delay)
         models = {name: {"source": name, "backend": "scripted"}}
-        config = {"models": models, "server": {"drain_seconds": 0}}
+        config = {"models": models, "server": {"drain_seconds": 0, "api_keys": [*keys]}}
         return running(config, {"scripted": ScriptedBackend(**{name: runner})})
 
     with server("first", 0.05) as client:
         batch = submit(client.sdk, jsonl(prompts(200)))
+    with server("first", keys=()) as keyless:
+        waited(keyless.sdk, submit(keyless.sdk, jsonl(prompts(1))))
+        assert keyless.gateway.models[0].prompt_tokens < 20
     with server("second") as other:
         waited(other.sdk, submit(other.sdk, jsonl(prompts(1))))
         assert not ended(other.sdk, batch)

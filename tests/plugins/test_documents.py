@@ -95,6 +95,20 @@ def test_a_scan_is_seen_or_named(serve, path):
     assert "cannot be shown" in blind.read.pop()
 
 
+def test_a_scan_within_a_form_under_a_stamp_is_seen(serve):
+    import pypdfium2
+
+    document = pypdfium2.PdfDocument(pdf("Scanned by X"))
+    form = pypdfium2.PdfDocument(SCAN).page_as_xobject(0, document).as_pageobject()
+    form.transform(pypdfium2.PdfMatrix().scale(200, 1))
+    (page := document[0]).insert_obj(form)
+    page.gen_content()
+    document.save(file := io.BytesIO())
+    client = serve(Seeing(length=1))
+    assert ask(client, CHAT, part(CHAT, file.getvalue())).status_code == 200
+    assert client.runner.vision.seen
+
+
 def test_an_image_by_its_file_id(serve):
     client = serve(Seeing())
     id = client.sdk.files.create(file=letters("abc"), purpose="vision").id

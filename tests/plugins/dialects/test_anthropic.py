@@ -166,11 +166,11 @@ PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
 UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
 BAD = [
     ({"max_tokens": None}, "max_tokens: this is required"),
-    ({"messages": user([PDF])}, "messages[0].content[0]: no model here reads"),
+    ({"messages": user([PDF])}, "messages[0].content[0]: the PDF is damaged"),
     ({"messages": user([{"type": "text", "text": 1}])}, "messages[0].content[0].text: should"),
     ({"messages": user([{"type": "thinking"}])}, "messages[0]: a thinking block belongs"),
     ({"messages": user("a" * 9000)}, "prompt is too long"),
-    ({"system": [PDF]}, "system[0]: no model here reads"),
+    ({"system": [PDF]}, "system[0]: the PDF is damaged"),
     ({"tools": [SEARCH, TOOL | {"name": ""}]}, "tools[1].name: "),
     ({"tools": [TOOL | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema: "),
     ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice: it demands"),

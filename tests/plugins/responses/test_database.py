@@ -14,7 +14,8 @@ from contextlib import closing
 
 import pytest
 
-from gateway_responses.database import connect, default_path, transaction
+from gateway import state_directory, transaction
+from gateway_responses.database import connect
 from gateway_responses.store import Store
 from gateway_responses.tables import Tables
 from tests.support.pages import ROOT
@@ -40,6 +41,10 @@ def mortal(*given, real=sqlite3.connect, **more):
 sqlite3.connect = mortal
 connect(Path(sys.argv[1]))
 """
+
+
+def default_path():
+    return state_directory() / "responses.db"
 
 
 def test_by_default_a_response_outlasts_its_server_in_a_private_file(serve):

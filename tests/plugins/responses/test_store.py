@@ -9,7 +9,7 @@ import pytest
 from openai.types import responses
 
 from gateway import StartupError
-from gateway_responses import database, history, store
+from gateway_responses import history, store
 from tests.support import replies
 from tests.support.agents import THINKER
 from tests.support.pages import ROOT
@@ -170,7 +170,7 @@ def test_a_file_of_the_first_format_opens_whole(serve, tmp_path):
         (None, "not a database"),
         ("CREATE TABLE notes (text)", "another program's"),
         (
-            f"CREATE TABLE a (b); PRAGMA application_id = {database.APPLICATION_ID};"
+            f"CREATE TABLE a (b); PRAGMA application_id = {int.from_bytes(b'GWrs')};"
             "PRAGMA user_version = 4",
             "needs a newer release",
         ),
