@@ -108,6 +108,8 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
         f"bad_words {origin}\n"
         "  hooks:  gateway_logits_processor, gateway_request_fields\n"
         "  fields: bad_words\n"
+        f"batches {origin}\n"
+        "  hooks:  gateway_endpoints, gateway_find_file, gateway_lifespan\n"
         f"beam_search {origin}\n"
         "  hooks:  gateway_prepare, gateway_request_fields, gateway_search\n"
         "  fields: use_beam_search, length_penalty, early_stopping\n"
