@@ -116,6 +116,8 @@ def test_plugins_are_listed_with_versions_hooks_and_fields(tmp_path, capsys):
         f"confidence {origin}: off\n"
         f"contrast {origin}: off\n"
         f"decisions {origin}: off\n"
+        f"documents {origin}\n"
+        "  hooks:  gateway_read_document\n"
         f"echo {origin}: off\n"
         f"embeddings {origin}\n"
     )
