@@ -6,7 +6,17 @@ These names are the public API. Every module beneath is private.
 from gateway.affinity import Affinity
 from gateway.api.body import Hint, RequestObject, read_object, read_tool
 from gateway.api.tensors import read_embeddings
-from gateway.backend import Backend, Capabilities, Capacity, Feed, Fit, Generator, Runner
+from gateway.backend import (
+    Ability,
+    Backend,
+    Capabilities,
+    Capacity,
+    Feed,
+    Fit,
+    Generator,
+    ModelInfo,
+    Runner,
+)
 from gateway.batching import BatchClient, BatchRequest
 from gateway.context import Caller, current_caller, omit
 from gateway.decoding.branch import Branch
@@ -30,6 +40,7 @@ from gateway.errors import (
     SettingError,
     StartupError,
     UnsupportedError,
+    spell_size,
 )
 from gateway.events import Delta, Event, Prompt, Token, Transform, Usage, Vectors
 from gateway.exchange import Endpoint, Exchange, Upload
@@ -37,10 +48,11 @@ from gateway.features import KnownField, ReplyFormat, Thinking, Tool, Toolset
 from gateway.generation import CacheScope, Chat, Embeddings, Generation, Markup, Sampling, Texts
 from gateway.history import pack_reasoning, plain_part, unpack_reasoning, unread_note
 from gateway.hookspecs import hookimpl
+from gateway.local_models import LocalModel
 from gateway.media import Attachment, Document, Hearing, Image, Speech, SplitImage, Tile, Vision
 from gateway.messages import Message, ToolCall
 from gateway.model import AuxiliaryName, Model
-from gateway.models.budget import MemoryBudget, memory_budget
+from gateway.models.budget import MemoryBudget, memory_budget, require_memory
 from gateway.outline import Alternative, Aside, Constraint, Outline
 from gateway.pipeline.config import GenerationConfig
 from gateway.pipeline.output import Output
@@ -48,7 +60,7 @@ from gateway.pipeline.pipeline import Pipeline
 from gateway.plugins.manager import PLUGIN_API_VERSION
 from gateway.schemas import follow_reference
 from gateway.server import Gateway, Outcome, Reply
-from gateway.settings.schema import ModelSettings, state_directory
+from gateway.settings.schema import ModelSettings, cache_directory, state_directory
 from gateway.text.tokenizer import Tokenizer
 from gateway.text.turns import PART_FIELDS
 from gateway.utils.concurrency import interleave
@@ -57,6 +69,7 @@ from gateway.utils.database import open_database, transaction
 __all__ = [
     "PART_FIELDS",
     "PLUGIN_API_VERSION",
+    "Ability",
     "Affinity",
     "Alternative",
     "Aside",
@@ -100,6 +113,7 @@ __all__ = [
     "Image",
     "InlineChoice",
     "KnownField",
+    "LocalModel",
     "Logits",
     "LogitsProcessor",
     "Markup",
@@ -107,6 +121,7 @@ __all__ = [
     "MemoryBudget",
     "Message",
     "Model",
+    "ModelInfo",
     "ModelSettings",
     "ModelThread",
     "Outcome",
@@ -143,6 +158,7 @@ __all__ = [
     "Usage",
     "Vectors",
     "Vision",
+    "cache_directory",
     "current_caller",
     "follow_reference",
     "hookimpl",
@@ -155,6 +171,8 @@ __all__ = [
     "read_embeddings",
     "read_object",
     "read_tool",
+    "require_memory",
+    "spell_size",
     "state_directory",
     "transaction",
     "unpack_reasoning",

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel
 
@@ -19,6 +19,8 @@ from gateway.generation import Generation
 from gateway.media import Hearing, Tile, Vision
 from gateway.settings.schema import ModelSettings
 from gateway.text.tokenizer import Tokenizer
+
+Ability: TypeAlias = Literal["chat", "embed", "rerank", "see", "hear"]
 
 
 @dataclass(frozen=True)
@@ -250,6 +252,27 @@ class Capabilities:
     def of(cls, generator: Generator) -> Self:
         return cls(*(getattr(generator, each.name) for each in fields(cls)))
 
+    @property
+    def abilities(self) -> tuple[Ability, ...]:
+        has: dict[Ability, bool] = {
+            "chat": self.generates and not self.hears,
+            "embed": self.embeds,
+            "rerank": self.reranks,
+            "see": self.sees_images,
+            "hear": self.hears,
+        }
+        return tuple(name for name in has if has[name])
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model's files say of it, before it loads."""
+
+    abilities: tuple[Ability, ...]
+    """Empty for what is no language model, such as an adapter or a classifier of images."""
+    context_length: int | None = None
+    has_chat_template: bool = True
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -275,3 +298,7 @@ class Backend:
     """What to install, if the engine is not here."""
     devices: Callable[[], str] = lambda: ""
     """For `gateway doctor`: imports the engine, and says what it can run on."""
+    inspect: Callable[[ModelSettings], ModelInfo | None] | None = None
+    """For a backend that reads a model's files. It must be quick, and must not use the network."""
+    fetch: Callable[[ModelSettings, Any], object] | None = None
+    """Downloads all that `load` will need. It takes the same arguments."""

@@ -25,11 +25,13 @@ from gateway.errors import GatewayError, RequestError, StartupError, shutting_do
 from gateway.generation import CacheIsolation, Generation
 from gateway.model import Model
 from gateway.models.auxiliary import AuxiliaryModels
-from gateway.models.budget import loading
+from gateway.models.budget import loading, still_to_load
+from gateway.models.discovery import Discovery, Expansion
+from gateway.models.download import download, from_the_hub
 from gateway.models.files import identify_files
 from gateway.models.lease import Lease
 from gateway.models.loaded import Loaded
-from gateway.models.model import HostedModel
+from gateway.models.model import HostedModel, load_beside
 from gateway.models.plan import ModelPlan
 from gateway.models.pool import LoadError, Pool, unavailable
 from gateway.models.registry import ModelRegistry
@@ -43,7 +45,7 @@ from gateway.request.hooks import HookCaller
 from gateway.request.images import with_image_data, without_results_images
 from gateway.request.own_routes import post_to
 from gateway.server import Gateway, Reply
-from gateway.settings.schema import ApiKey, ModelSettings, Settings, state_directory
+from gateway.settings.schema import EVERY_MODEL, ApiKey, ModelSettings, Settings, state_directory
 from gateway.usage import Ledger
 
 if TYPE_CHECKING:
@@ -76,7 +78,13 @@ class Core(Gateway):
                 raise StartupError(f"The plugin '{plugin}' adds a second backend '{backend.name}'.")
         self._prompt_cache = SnapshotCache(settings.prompt_cache)
         self.models = []
-        self.reconfigure(settings)
+        self.discovery = Discovery(self.plugins, self.backends, self._plan)
+        self.expansion = self.discovery.expand(settings.models)
+        self.reconfigure(settings.model_copy(update={"models": self.expansion.models}))
+        self.given_models = settings.models
+        """As the settings have them, where a source may stand for many."""
+        self.rescan: Callable[[bool], Awaitable[None]] | None = None
+        """A server sets it. The argument says whether to wait for the result."""
         self.load_model: Loader = self._load_here
         """Isolation and Ray replace it, for the models that they put in other processes."""
         self.after_reload: list[Callable[[], Awaitable[None]]] = []
@@ -86,24 +94,36 @@ class Core(Gateway):
         self._loading = threading.RLock()  # transformers changes global state while it loads.
         self.pool = Pool(self._open, settings.server.max_lazy_models)
 
-    def reconfigure(self, settings: Settings) -> None:
+    def reconfigure(self, settings: Settings, expansion: Expansion | None = None) -> None:
         """Applies all of the settings, or raises and applies none. It loads and unloads nothing."""
+        expansion = expansion or self.expansion
         known = {model.name: model for model in self.models}
         plans = [self._plan(name, own, known.get(name)) for name, own in settings.models.items()]
         models = [known.get(plan.name) or HostedModel(plan) for plan in plans]
         reconfiguring = self.plugins.reconfiguring(self.settings.plugins, settings.plugins)
         with within(RequestContext("")), reconfiguring:  # Hooks do not get the admin's rights.
-            self.registry = ModelRegistry(models, settings, self.plugins)
+            self.registry = ModelRegistry(
+                models, settings, self.plugins, may_grow=expansion.may_grow
+            )
         for model, plan in zip(models, plans, strict=True):
             model.plan = plan
-        self.settings = settings
+        self.settings, self.expansion = settings, expansion
         self.models[:] = models  # Plugins hold the list.
         self._keys = {Caller.of(key).digest: key for key in settings.server.api_keys}
 
-    def _plan(self, name: str, settings: ModelSettings, model: HostedModel | None) -> ModelPlan:
+    def _plan(
+        self, name: str, settings: ModelSettings, model: HostedModel | None = None
+    ) -> ModelPlan:
         if model and model.settings == settings and model.plan.files == identify_files(settings):
             return model.plan
-        plan = ModelPlan(name, settings, self.backends, self.fields, self._prompt_cache)
+        plan = ModelPlan(
+            name,
+            settings,
+            self.backends,
+            self.fields,
+            self._prompt_cache,
+            lambda it: self.discovery.suggest(it),
+        )
         if model and model.state == "loaded" and model.loaded.suits(settings):
             plan.adopt(model.generator)
         return plan
@@ -171,6 +191,22 @@ class Core(Gateway):
     async def unload(self, model: Model) -> None:
         assert isinstance(model, HostedModel)
         await self.pool.unload(model, self.settings.server.drain_seconds)
+
+    async def refresh_models(self, name: str | None = None) -> None:
+        if self.rescan and (self.expansion.found or self.expansion.may_grow):
+            loaded = (it for it in self.models if it.state == "loaded")
+            is_loaded = any(name in ("default", it.name, *it.settings.aliases) for it in loaded)
+            await self.rescan(not is_loaded)
+
+    async def pull(self, source: str) -> None:
+        self.require_admin()
+        is_open = any(it.source == EVERY_MODEL for it in self.given_models.values())
+        if not is_open or self.allowed_models() is not None:
+            message = "Pulling needs `gateway serve --all`, and a key that may use every model."
+            raise RequestError(message)
+        load = load_beside(self.models, self.pool.reclaimable_bytes())
+        await download(self._plan(source, from_the_hub(source)), load)
+        await self.refresh_models()
 
     async def forget(self, request_id: str) -> None:
         try:
@@ -275,6 +311,7 @@ class Core(Gateway):
         """Gives it its scope and its adapter, and lists the models to try."""
         if self.state == "draining" and not current_request().is_admitted:
             raise shutting_down()
+        await self.refresh_models(generation.model)
         server, context, key = self.settings.server, current_request(), self.current_key()
         scope = context.cache_scope(generation.cache_scope, shared=server.share_cache)
         by_key = len(server.api_keys) > 1 and not server.share_cache
@@ -316,18 +353,22 @@ class Core(Gateway):
         return {field: name for each in named for field, name in each.items()}
 
     @contextmanager
-    def _turn_to_load(self, name: str) -> Iterator[None]:
+    def _turn_to_load(self, name: str, reclaimable: int = 0) -> Iterator[None]:
         with self._loading:
             self._prompt_cache.make_way()
-            loaded = {it.name: it.untouched_bytes for it in self.models if it.is_in_memory}
-            with loading(name, self.settings, loaded):
+            loaded = [it.name for it in self.models if it.is_in_memory]
+            others = still_to_load(name, self.settings, loaded)
+            with loading(replace(load_beside(self.models, reclaimable), other_models=others)):
                 yield
 
     @contextmanager
-    def _open(self, model: HostedModel) -> Iterator[None]:
+    def _open(self, model: HostedModel, reclaimable: int) -> Iterator[None]:
+        found = self.expansion.found.get(model.name)
         with ExitStack() as stack:
-            with self._turn_to_load(model.name):
+            with self._turn_to_load(model.name, reclaimable):
                 loaded = stack.enter_context(self.load_model(model))
+            for note in found.local.notes if found else ():
+                logger.warning("%s: %s", model.name, note)
             stack.enter_context(model.running_as(loaded))
             if loaded.auxiliary:
                 self._load_default_auxiliary(model, loaded.auxiliary)

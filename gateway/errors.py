@@ -129,6 +129,10 @@ def spell_path(path: KeyPath) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def spell_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
 def nearest(name: object, valid: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(str(name)[:200], list(valid), n=1)), None)
 

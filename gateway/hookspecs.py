@@ -8,6 +8,7 @@ that take a `generation` run on the event loop, and may be `async`.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -21,6 +22,7 @@ from gateway.events import Transform
 from gateway.exchange import Endpoint
 from gateway.features import KnownField
 from gateway.generation import Generation
+from gateway.local_models import LocalModel
 from gateway.media import Document, Image
 from gateway.model import Model
 from gateway.outline import Constraint
@@ -76,6 +78,14 @@ def gateway_reload(settings: BaseModel) -> None:
 @hookspec
 def gateway_model_lifespan(model: Model) -> AbstractContextManager[object] | None:
     """Return a context that is entered when a model has loaded, and left before it unloads."""
+
+
+@hookspec
+def gateway_local_models(folder: Path | None, name: str | None) -> Sequence[LocalModel] | None:
+    """List the models in a store on this machine, or those in a folder that has several.
+
+    With a `name`, a source is being looked up, and other models may be left out.
+    """
 
 
 @hookspec

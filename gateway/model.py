@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Annotated, Literal, TypeAlias
 
-from gateway.backend import Capabilities, Generator
+from gateway.backend import Capabilities, Generator, ModelInfo
 from gateway.decoding.companions import AuxiliaryModel
 from gateway.errors import UnsupportedError
 from gateway.generation import Chat
@@ -54,6 +54,10 @@ class Model(ABC):
     @abstractmethod
     def seconds_left(self) -> float:
         """Until it is unloaded, if no request comes. Infinite for one that stays."""
+
+    @abstractmethod
+    async def describe(self) -> ModelInfo | None:
+        """It loads nothing. None if the model is not loaded, and its files are not here."""
 
     @abstractmethod
     def gauges(self) -> dict[str, int]:

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
+from gateway.models.discovery import Expansion
 from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
 from gateway.settings.schema import ModelSettings, Settings
@@ -16,6 +19,8 @@ from gateway.settings.sources import Sources
 
 logger = logging.getLogger("gateway")
 
+# Requests for a loaded model make the disk be read at most this often.
+RESCAN_SECONDS = 10
 LIVE_SERVER_SETTINGS = {
     "api_keys",
     "share_cache",
@@ -42,12 +47,14 @@ class Reloader:
         self._changes: set[asyncio.Task[None]] = set()
         self._one_at_a_time = asyncio.Lock()
         self._turns: dict[HostedModel, asyncio.Lock] = {}
+        self._next_scan: asyncio.Task[None] | None = None
+        self._scanned_at = time.monotonic()
 
     async def reload(self) -> Report:
         """Returns once the changed models have loaded. After a `StartupError`, nothing changed."""
         try:
             async with self._one_at_a_time:
-                report = await self._apply()
+                report = await self._read_again()
         except StartupError as error:
             logger.error("The configuration was not reloaded: %s", error)
             raise
@@ -61,18 +68,57 @@ class Reloader:
             logger.warning("These need a restart: %s", ", ".join(report.needs_restart))
         return report
 
-    async def _apply(self) -> Report:
+    async def rescan(self, waits: bool) -> None:
+        """Applies changes to the models on disk, and none from the file of settings."""
+        if not (waits or time.monotonic() - self._scanned_at > RESCAN_SECONDS):
+            return
+        # Callers share a scan that has not begun, since one that has may miss what they expect.
+        if not self._next_scan:
+            self._next_scan = self._begin(self._scan())
+        if waits:
+            await asyncio.shield(self._next_scan)
+
+    async def _scan(self) -> None:
+        gateway = self._gateway
+        async with self._one_at_a_time:
+            self._next_scan, self._scanned_at = None, time.monotonic()
+            if gateway.state != "serving":
+                return
+            old, earlier = gateway.settings, gateway.expansion.found
+            try:
+                expansion = await asyncio.to_thread(gateway.discovery.expand, gateway.given_models)
+                models = dict(expansion.models)
+                # A model that failed to reload has gone back to its earlier settings.
+                for name in (
+                    models.keys() & old.models.keys() - expansion.found.keys() - earlier.keys()
+                ):
+                    models[name] = old.models[name]
+                if models != old.models:
+                    report = await self._apply(old.model_copy(update={"models": models}), expansion)
+                    logger.info("These have changed on disk: %s", ", ".join(report.changed))
+            except StartupError as error:
+                logger.error("The models on disk were not read again: %s", error)
+
+    async def _read_again(self) -> Report:
         gateway = self._gateway
         if not self._read or gateway.state != "serving":
             state = f"is {gateway.state}" if self._read else "was not started by `gateway serve`"
             raise StartupError(f"The server {state}.")
         sources = await asyncio.to_thread(self._read)
+        with sources.locating_errors():
+            given = sources.settings()
+            expansion = await asyncio.to_thread(gateway.discovery.expand, given.models)
+            wanted = given.model_copy(update={"models": expansion.models})
+            report = await self._apply(wanted, expansion)
+        gateway.given_models = given.models
+        return report
+
+    async def _apply(self, wanted: Settings, expansion: Expansion) -> Report:
+        gateway = self._gateway
         old, earlier = gateway.settings, list(gateway.models)
         files = {model.name: model.plan.files for model in earlier}
-        with sources.locating_errors():
-            wanted = sources.settings()
-            self._check(old, new := self._without_restart(old, wanted))
-            gateway.reconfigure(new)
+        self._check(old, new := self._without_restart(old, wanted))
+        gateway.reconfigure(new, expansion)
         report = Report(_differences(old, new), _differences(new, wanted))
         plans = (model.plan for model in gateway.models)
         replaced = {it.name for it in plans if files.get(it.name, it.files) != it.files}
@@ -89,7 +135,7 @@ class Reloader:
         return report
 
     def _begin(self, change: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._changes.add(task := asyncio.create_task(change))
+        self._changes.add(task := asyncio.create_task(change, context=Context()))
         task.add_done_callback(self._changes.discard)
         return task
 

@@ -87,6 +87,14 @@ class Gateway(ABC):
         """None for a name that a plugin answers to. Refuses one that the request may not use."""
 
     @abstractmethod
+    async def refresh_models(self, name: str | None = None) -> None:
+        """Looks for new or changed models on disk. If `name` is loaded, it does not wait."""
+
+    @abstractmethod
+    async def pull(self, source: str) -> None:
+        """Downloads a model from the hub, and offers it. It is for an admin, under `--all`."""
+
+    @abstractmethod
     async def unload(self, model: Model) -> None:
         """Its requests have `drain_seconds` to end."""
 

@@ -29,7 +29,7 @@ ensure_venv() {
     fi
     echo "Installing into $venv." >&2
     if [[ $extras == *llama-cpp* ]] && ! "$venv/bin/python" -c 'import llama_cpp.mtmd_cpp' 2>/dev/null; then
-        echo "The first install compiles llama.cpp. It needs a C++ compiler and takes minutes." >&2
+        echo "The first install compiles llama.cpp for this machine, which takes minutes." >&2
         if "$venv/bin/python" -c 'import llama_cpp' 2>/dev/null; then # A build that cannot read images.
             "$venv/bin/pip" uninstall --quiet --yes llama-cpp-python
             "$venv/bin/pip" cache remove llama_cpp_python >/dev/null 2>&1 || true
@@ -42,11 +42,43 @@ ensure_venv() {
         defines+=";GGML_CUDA=ON;CMAKE_CUDA_COMPILER=$nvcc"
     fi
     SKBUILD_CMAKE_DEFINE=$defines \
-        "$venv/bin/pip" install --quiet --constraint "$constraints" \
+        "$venv/bin/pip" install --quiet --no-compile --constraint "$constraints" \
         --editable "$root${extras:+[$extras]}" >&2
     for extra in core ${extras//,/ }; do
         echo "$wanted" >"$venv/.installed-$extra"
     done
+}
+
+has_compiler() {
+    local compiler
+    # On a Mac without the developer tools, `c++` only opens a window that offers them.
+    [ "$(uname)" != Darwin ] || xcode-select --print-path >/dev/null 2>&1 || return 1
+    for compiler in ${CXX:-c++ g++ clang++}; do
+        "$compiler" --version >/dev/null 2>&1 && return
+    done
+    return 1
+}
+
+# Succeeds if .venv has llama.cpp or can compile it. Without a compiler, it tries the makers' wheel.
+can_have_llama_cpp() {
+    local venv=$root/.venv kind=cpu
+    if compgen -G "$venv/lib/*/site-packages/llama_cpp" >/dev/null || has_compiler; then
+        return
+    fi
+    # Their build for x86-64 would crash on an older processor.
+    [ "$(uname -sm)" != "Linux x86_64" ] || grep -qw avx2 /proc/cpuinfo || return 1
+    [ "$(uname -sm)" != "Darwin arm64" ] || kind=metal
+    # With --only-binary, pip cannot turn to the source package and compile it in silence.
+    "$venv/bin/pip" install --quiet --no-deps --only-binary :all: --retries 0 \
+        --index-url "${LLAMA_CPP_WHEELS:-https://abetlen.github.io/llama-cpp-python/whl/$kind}" \
+        "$(grep -o 'llama-cpp-python==[0-9.]*' "$root/pyproject.toml")" >/dev/null 2>&1 || return 1
+    "$venv/bin/pip" install --quiet --no-compile diskcache >&2
+    if ! "$venv/bin/python" -c 'import llama_cpp.mtmd_cpp' 2>/dev/null; then
+        "$venv/bin/pip" uninstall --quiet --yes llama-cpp-python
+        return 1
+    fi
+    echo "There is no C++ compiler, so llama.cpp is its makers' $kind build. With a compiler, it is" \
+        "built for this machine's processor and NVIDIA GPU: install one, and delete .venv." >&2
 }
 
 # For the playground's tests: the system's Chromium, or else Playwright's own.

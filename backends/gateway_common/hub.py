@@ -1,14 +1,17 @@
 """Files from the Hugging Face hub. What its cache holds is used without asking the network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
     errors,
+    get_hf_file_metadata,
     get_safetensors_metadata,
     hf_hub_download,
+    hf_hub_url,
     model_info,
     snapshot_download,
     try_to_load_from_cache,
@@ -18,6 +21,9 @@ from tqdm.auto import tqdm
 from gateway import SettingError, StartupError
 from gateway_common.sources import HIDDEN, files_in
 
+ON_PROGRESS = ContextVar[Callable[[int, int], None] | None]("on_progress", default=None)
+"""It gets the bytes done and the total of a download, on any thread. If it raises, that ends."""
+
 
 class BytesBar(tqdm):  # type: ignore[type-arg]
     """The hub would also show a bar that counts files."""
@@ -26,6 +32,15 @@ class BytesBar(tqdm):  # type: ignore[type-arg]
         is_hidden = options.get("unit") != "B" or options.get("disable")
         options["disable"] = True if is_hidden else None
         super().__init__(*arguments, **options)
+        # There is another bar for the bytes on the wire, which may be compressed.
+        is_written = not is_hidden and not name.endswith("transfer")
+        self._on_progress, self._done = ON_PROGRESS.get() if is_written else None, 0
+
+    def update(self, n: float | None = 1) -> bool | None:
+        if self._on_progress:
+            self._done += int(n or 0)
+            self._on_progress(self._done, int(self.total or 0))
+        return super().update(n or 0)
 
 
 def fetch_file(repository: str, name: str, revision: str | None) -> Path:
@@ -33,7 +48,15 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
         cached = try_to_load_from_cache(repository, name, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
-        return Path(hf_hub_download(repository, name, revision=revision))
+        bar: dict[str, Any] = {"tqdm_class": BytesBar} if ON_PROGRESS.get() else {}
+        return Path(hf_hub_download(repository, name, revision=revision, **bar))
+
+
+def size_of(repository: str, name: str, revision: str | None) -> int:
+    """0 if the hub does not say. Fetching the file will then say why."""
+    with suppress(StartupError), _explaining(repository, name):
+        return get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).size or 0
+    return 0
 
 
 def is_cached(repository: str, name: str, revision: str | None) -> bool:

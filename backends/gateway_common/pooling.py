@@ -56,7 +56,7 @@ def find_pooling_config(settings: ModelSettings, pooling: Pooling | None) -> Poo
     config = read_json(folder / CONFIG, optional=True)
     if not pooling and is_cross_encoder(config):
         return PoolingConfig(reranks=True)
-    if not (pooling or (folder / MODULES).exists() or _is_encoder(config)):
+    if not (pooling or (folder / MODULES).exists() or is_encoder(config)):
         return None
     if not local_path(settings).is_dir():
         _fetch_modules(settings.source, folder)
@@ -94,7 +94,7 @@ def is_cross_encoder(config: dict[str, Any]) -> bool:
     return bool(name.endswith("ForSequenceClassification")) and len(config.get("id2label", ())) == 1
 
 
-def _is_encoder(config: dict[str, Any]) -> bool:
+def is_encoder(config: dict[str, Any]) -> bool:
     [name, *_] = config.get("architectures") or [""]
     return bool(name.endswith(("Model", "ForMaskedLM")) and "LMHead" not in name) and (
         "AutoModelForCausalLM" not in config.get("auto_map", ())

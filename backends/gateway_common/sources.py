@@ -82,20 +82,29 @@ def weight_bytes(settings: ModelSettings) -> int | None:
         return sum(part.stat().st_size for part in path.parent.glob(stem))
     from gateway_common import hub  # Its HTTP client is slow to import.
 
-    repository = settings.source.partition(":")[0]
+    repository, _, wanted = settings.source.partition(":")
     folder = path if path.is_dir() else hub.cached_snapshot(repository, settings.revision)
+    if folder and not path.is_dir() and (folder / wanted).is_file():
+        return weight_bytes(ModelSettings(source=str(folder / wanted)))
     names = _weights_among(files_in(folder)) if folder else []
     return sum((folder / name).stat().st_size for name in names) if folder and names else None
 
 
-def unpacking(settings: ModelSettings) -> int | None:
-    """At most how many times larger a compressed-tensors checkpoint is once it is in float32."""
+def folder_on_disk(settings: ModelSettings) -> Path | None:
+    """The source, or its snapshot in the hub's cache."""
+    if (path := Path(os.path.expanduser(settings.source))).exists() or is_url(settings):
+        return path if path.is_dir() else None
     from gateway_common import hub  # Its HTTP client is slow to import.
 
-    path = Path(os.path.expanduser(settings.source))
-    folder = path if path.exists() else hub.cached_snapshot(settings.source, settings.revision)
+    return hub.cached_snapshot(settings.source, settings.revision)
+
+
+def unpacking(settings: ModelSettings) -> int | None:
+    """At most how many times larger a compressed-tensors checkpoint is once it is in float32."""
+    if not (folder := folder_on_disk(settings)):
+        return None
     with suppress(StartupError, OSError, KeyError, TypeError, ValueError, ZeroDivisionError):
-        groups = read_json((folder or path) / CONFIG)["quantization_config"]["config_groups"]
+        groups = read_json(folder / CONFIG)["quantization_config"]["config_groups"]
         return int(32 // min(group["weights"]["num_bits"] for group in groups.values()))
     return None
 

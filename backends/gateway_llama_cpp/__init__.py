@@ -4,8 +4,19 @@ from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
-from gateway import Backend, Fit, Generator, ModelSettings, Runner, StartupError, hookimpl
+from gateway import (
+    Backend,
+    Fit,
+    Generator,
+    ModelInfo,
+    ModelSettings,
+    Runner,
+    SettingError,
+    StartupError,
+    hookimpl,
+)
 from gateway_common.extras import missing_extra
+from gateway_common.inspection import inspect_checkpoint
 from gateway_common.pooling import PoolingConfig, find_pooling_config
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sources import checkpoint_folder, is_gguf, is_url, weight_files
@@ -13,11 +24,28 @@ from gateway_llama_cpp.convert.checkpoint import WEIGHTS, Architecture, Unconver
 from gateway_llama_cpp.convert.inventory import check_convertible
 from gateway_llama_cpp.options import Options
 
+_missing = partial(missing_extra, "llama-cpp", "llama_cpp", "gguf")
+
 
 @hookimpl
 def gateway_backend() -> Backend:
-    missing = partial(missing_extra, "llama-cpp", "llama_cpp", "gguf")
-    return Backend("llama_cpp", Options, _load, _fit, missing, _devices)
+    return Backend("llama_cpp", Options, _load, _fit, _missing, _devices, _inspect, _fetch)
+
+
+def _inspect(settings: ModelSettings) -> ModelInfo | None:
+    if is_url(settings):
+        return None
+    if (info := inspect_checkpoint(settings)) or _missing():
+        return info
+    from gateway_llama_cpp.inspection import inspect_gguf
+
+    return inspect_gguf(settings)
+
+
+def _fetch(settings: ModelSettings, options: Options) -> object:
+    from gateway_llama_cpp.source import find_gguf
+
+    return find_gguf(settings, options)
 
 
 def _fit(settings: ModelSettings) -> Fit:
@@ -45,7 +73,7 @@ def _devices() -> str:
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     from gateway_llama_cpp.architecture import read_sampling
-    from gateway_llama_cpp.embedder import LlamaEmbedder, is_a_reranker, is_for_embedding
+    from gateway_llama_cpp.embedder import LlamaEmbedder
     from gateway_llama_cpp.native import logger
     from gateway_llama_cpp.runner import LlamaRunner
     from gateway_llama_cpp.source import open_model
@@ -55,9 +83,11 @@ def _load(settings: ModelSettings, options: Options) -> Runner | Generator:
     recipe = None if is_ready else find_pooling_config(settings, options.pooling)
     model = open_model(settings, options)
     try:
-        if is_ready and not options.pooling and is_a_reranker(model):
+        if is_ready and not options.pooling and model.header.reranks:
             recipe = PoolingConfig(reranks=True)
-        if recipe or options.pooling or is_for_embedding(model):
+        if recipe or options.pooling or model.header.embeds:
+            if options.adapter:
+                raise SettingError(("options", "adapter"), "an embedding model takes none.")
             recipe = recipe or PoolingConfig((options.pooling,) if options.pooling else ())
             return LlamaEmbedder(model, settings, options, recipe)
         vision = None

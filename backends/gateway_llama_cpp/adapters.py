@@ -1,6 +1,7 @@
 """LoRA adapters and control vectors. PEFT's are written as a GGUF, which is quick and not kept."""
 
 import ctypes
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import closing
@@ -11,7 +12,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway import ModelSettings, StartupError
+from gateway import ModelSettings, SettingError, StartupError
 from gateway_common.adapters import Lora, naming_adapter, peft_folder, read_peft
 from gateway_common.control_vectors import read_gguf_adapter
 from gateway_common.fingerprints import stamps
@@ -25,9 +26,9 @@ QUANTIZATION_ERROR = 0.15  # Of an output layer, which is kept at five bits or m
 
 
 class Adapters:
-    active: str | None = None
-
-    def __init__(self, model: LoadedModel, settings: ModelSettings) -> None:
+    def __init__(self, model: LoadedModel, settings: ModelSettings, always: str | None) -> None:
+        """`always` is the file of a LoRA that applies to every request, beneath any other."""
+        self._active: str | None = ""  # None is no adapter, and none has this name.
         self._handles: dict[str, Any] = {}
         self._directions: dict[str, NDArray[np.float32]] = {}
         self.stamps: list[object] = []
@@ -35,6 +36,13 @@ class Adapters:
             llama.llama_model_n_layer(model.handle),
             llama.llama_model_n_embd(model.handle),
         )
+        self._always: list[Any] = []
+        if always:
+            try:
+                self.stamps += stamps([path := Path(os.path.expanduser(always))])
+                self._always.append(_open_lora(model, path))
+            except (StartupError, OSError) as error:
+                raise SettingError(("options", "adapter"), str(error)) from error
         for name, source in settings.adapters.items():
             with naming_adapter(name), tempfile.TemporaryDirectory() as folder:
                 if ready := read_gguf_adapter(source, *self._shape):
@@ -46,29 +54,32 @@ class Adapters:
                     self.stamps += stamps([peft := peft_folder(source)])
                     layers = read_peft(peft, settings)
                     _write(layers, model, path := Path(folder) / "adapter.gguf")
-                handle = llama.llama_adapter_lora_init(model.handle, bytes(path))
-                failure = "llama.cpp cannot apply it to this base"
-                self._handles[name] = model.keep(
-                    owned(handle, llama.llama_adapter_lora_free, failure)
-                )
-                if llama.llama_adapter_get_alora_n_invocation_tokens(self._handles[name]):
-                    raise StartupError("it is an activated LoRA, and only a plain one is applied.")
+                self._handles[name] = _open_lora(model, path)
 
     def activate(self, context: Any, name: str | None) -> None:
-        if name != self.active:
-            chosen = [self._handles[name]] if name in self._handles else []
-            handles: Any = (llama.llama_adapter_lora_p_ctypes * 1)(*chosen)
-            scales: Any = (ctypes.c_float * 1)(1)
+        if name != self._active:
+            chosen = self._always + ([self._handles[name]] if name in self._handles else [])
+            handles: Any = (llama.llama_adapter_lora_p_ctypes * 2)(*chosen)
+            scales: Any = (ctypes.c_float * 2)(1, 1)
             llama.llama_set_adapters_lora(context, handles, len(chosen), scales)
             if self._directions:
                 self._steer(context, self._directions.get(name or ""))
-            self.active = name
+            self._active = name
 
     def _steer(self, context: Any, directions: NDArray[np.float32] | None) -> None:
         data: Any = None if directions is None else np.ctypeslib.as_ctypes(directions.ravel())
         layers, width = self._shape
         if llama.llama_set_adapter_cvec(context, data, len(data or ()), width, 1, layers - 1):
             raise RuntimeError(f"llama.cpp cannot apply a control vector: {take_errors()}")
+
+
+def _open_lora(model: LoadedModel, path: Path) -> Any:
+    handle = llama.llama_adapter_lora_init(model.handle, bytes(path))
+    failure = "llama.cpp cannot apply it to this base"
+    model.keep(owned(handle, llama.llama_adapter_lora_free, failure))
+    if llama.llama_adapter_get_alora_n_invocation_tokens(handle):
+        raise StartupError("it is an activated LoRA, and only a plain one is applied.")
+    return handle
 
 
 def _require_same_layer(model: LoadedModel, name: str, lora: Lora) -> None:

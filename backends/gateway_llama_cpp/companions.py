@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gateway import ModelSettings, SettingError
 from gateway_common import hub
+from gateway_common.gguf_names import HEAD, MMPROJ, PART, choose_companion
 from gateway_common.sources import is_gguf, local_path
 from gateway_llama_cpp.convert import store
 from gateway_llama_cpp.header import Header
 from gateway_llama_cpp.native import logger
-from gateway_llama_cpp.ready_made import HEAD, MMPROJ, PART, choose_companion
 
 
 def find_mmproj(settings: ModelSettings, model: Path, named: str | None) -> Path | None:
@@ -18,7 +18,7 @@ def find_mmproj(settings: ModelSettings, model: Path, named: str | None) -> Path
     if not named:
         if not is_gguf(settings):
             return path if (path := store.mmproj_of(model)).exists() else None
-        return _beside(model, MMPROJ)
+        return beside(model, MMPROJ)
     for path in (Path(os.path.expanduser(named)), model.parent / named):
         if path.is_file():
             return path
@@ -31,7 +31,7 @@ def find_head(model: Path, header: Header) -> Path | None:
     """The file that has its MTP head. That may be the model's own."""
     if header.has_mtp_head:
         return model
-    if not (path := _beside(model, HEAD)):
+    if not (path := beside(model, HEAD)):
         return None
     own = Header.of(path)
     sizes = {(it.architecture, it.number("embedding_length")) for it in (own, header)}
@@ -41,7 +41,7 @@ def find_head(model: Path, header: Header) -> Path | None:
     return None
 
 
-def _beside(model: Path, kind: re.Pattern[str]) -> Path | None:
+def beside(model: Path, kind: re.Pattern[str]) -> Path | None:
     # A split model's parts may have a folder of their own.
     for folder in model.parents[: 2 if PART.search(model.name) else 1]:
         names = [model.name, *(it.name for it in folder.glob("[!.]*.gguf"))]

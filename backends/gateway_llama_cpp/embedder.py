@@ -27,23 +27,6 @@ POOLINGS = {
 CPU_BATCH_TOKENS = 256
 
 
-def is_a_reranker(model: LoadedModel) -> bool:
-    family = metadata(model.handle, "general.architecture")
-    if metadata(model.handle, f"{family}.pooling_type") == str(llama.LLAMA_POOLING_TYPE_RANK):
-        return True
-    # llama.cpp's converter names no pooling for most, and leaves that to a flag.
-    is_unpooled = not metadata(model.handle, f"{family}.pooling_type") and is_for_embedding(model)
-    return is_unpooled and bool(
-        {"cls.weight", "cls.output.weight"} & read_tables(model.path).keys()
-    )
-
-
-def is_for_embedding(model: LoadedModel) -> bool:
-    family = metadata(model.handle, "general.architecture")
-    pools = metadata(model.handle, f"{family}.pooling_type") not in (None, "0")
-    return pools or metadata(model.handle, f"{family}.attention.causal") == "false"
-
-
 class LlamaEmbedder(Embedder):
     def __init__(
         self, model: LoadedModel, settings: ModelSettings, options: Options, recipe: PoolingConfig

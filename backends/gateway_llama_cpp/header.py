@@ -8,11 +8,13 @@ from typing import Any, Self
 import numpy as np
 from llama_cpp._ggml import libggml
 
-from gateway_llama_cpp.ready_made import parts_of
+from gateway_common.gguf_names import parts_of
+from gateway_llama_cpp import native  # noqa: F401  (It takes over the log of the reader.)
 
 # llama.cpp aborts on a head that it has no graph for. These share the one that has been run.
 WITH_A_HEAD = ("qwen35", "qwen35moe", "qwen3next")
 STRING, ARRAY = 8, 9
+RANK = 4  # A pooling type.
 WHOLE_NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 7: "u1", 10: "u8", 11: "i8"}
 
 
@@ -32,6 +34,8 @@ class Header:
     tensor_bytes: dict[str, int] = field(default_factory=dict)
     tensor_types: dict[str, int] = field(default_factory=dict)
     """ggml's numbers for them."""
+    has_chat_template: bool = False
+    is_cut_short: bool = False
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -42,7 +46,7 @@ class Header:
             if not (file := ctypes.c_void_p(handle)):
                 return cls()
             try:
-                header._read(file)
+                header._read(file, path.with_name(part).stat().st_size)
             finally:
                 libggml.gguf_free(file)
         return header
@@ -52,6 +56,17 @@ class Header:
         """A file with only an MTP head lacks the first block."""
         has_a_body = any(name.startswith(("blk.0.", "enc.blk.0.")) for name in self.tensor_bytes)
         return self.kind == "model" and has_a_body and not self.architecture.endswith("assistant")
+
+    @property
+    def embeds(self) -> bool:
+        return bool(self.number("pooling_type")) or not self.number("attention.causal", default=1)
+
+    @property
+    def reranks(self) -> bool:
+        """llama.cpp's converter names no pooling for most, and leaves that to a flag."""
+        if "pooling_type" in self.numbers:
+            return self.number("pooling_type") == RANK
+        return self.embeds and bool({"cls.weight", "cls.output.weight"} & self.tensor_bytes.keys())
 
     @property
     def has_mtp_head(self) -> bool:
@@ -64,7 +79,7 @@ class Header:
         values = self.numbers.get(key) or [default]
         return values[min(block, len(values) - 1)]
 
-    def _read(self, file: ctypes.c_void_p) -> None:
+    def _read(self, file: ctypes.c_void_p, file_bytes: int) -> None:
         def get(what: str, index: int, result: Any = ctypes.c_int) -> Any:
             kind = ctypes.CFUNCTYPE(result, ctypes.c_void_p, ctypes.c_int64)
             return kind((f"gguf_get_{what}", libggml))(file, index)
@@ -79,6 +94,7 @@ class Header:
         # Only the first part of a split file has these.
         self.architecture = string(b"general.architecture") or self.architecture
         self.kind = string(b"general.type") or self.kind
+        self.has_chat_template |= "{" in string(b"tokenizer.chat_template")
         for at in range(libggml.gguf_get_n_kv(file)):
             owner, _, key = text("key", at).partition(".")
             is_array = get("kv_type", at) == ARRAY
@@ -89,7 +105,10 @@ class Header:
                 )
                 data = get("arr_data" if is_array else "val_data", at, ctypes.c_void_p)
                 self.numbers[key] = np.frombuffer(ctypes.string_at(data, size), dtype).tolist()
+        start = get("data_offset", 0, ctypes.c_size_t)
         for at in range(libggml.gguf_get_n_tensors(file)):
             name = text("tensor_name", at)
             self.tensor_bytes[name] = get("tensor_size", at, ctypes.c_size_t)
             self.tensor_types[name] = get("tensor_type", at)
+            end = start + get("tensor_offset", at, ctypes.c_size_t) + self.tensor_bytes[name]
+            self.is_cut_short |= end > file_bytes

@@ -14,8 +14,8 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway_common.gguf_names import parts_of
 from gateway_llama_cpp.native import metadata
-from gateway_llama_cpp.ready_made import parts_of
 
 Table = Callable[[Sequence[int]], NDArray[np.float32]]
 

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llama_cpp as llama
 
-from gateway import ModelSettings
+from gateway import ModelSettings, StartupError
 from gateway_common.cores import usable_cores
 from gateway_common.fingerprints import stamps
+from gateway_common.gguf_names import parts_of
+from gateway_common.sources import is_gguf
 from gateway_llama_cpp.accelerator.dispatch import find_accelerator
 from gateway_llama_cpp.companions import find_head, find_mmproj
 from gateway_llama_cpp.header import Header
+from gateway_llama_cpp.inspection import gguf_footprint, why_unreadable
 from gateway_llama_cpp.native import logger, owned, take_errors
-from gateway_llama_cpp.offloading import plan_offloading
+from gateway_llama_cpp.offloading import gpu_room, plan_offloading
 from gateway_llama_cpp.options import CacheType, Options
 from gateway_llama_cpp.precision import Precision
-from gateway_llama_cpp.ready_made import parts_of
+from gateway_llama_cpp.ready_made import other_quantizations
 from gateway_llama_cpp.vocabulary import NativeEncoder, read_tokenizer, vocab_of
 
 # Models that also read images want four coordinates for a row. Text is at (p, p, p, 0).
@@ -36,7 +40,10 @@ class LoadedModel:
         """From before it was read, so a file that replaces it meanwhile is not taken for it."""
         self.threads = options.threads or usable_cores()
         self._options = options
-        header = Header.of(path)
+        self.header = header = Header.of(path)
+        if not header.is_cut_short:
+            smaller = partial(other_quantizations, own) if is_gguf(own) else dict
+            gguf_footprint(header, options).require_room(own, options, smaller, gpu_room(options))
         self.mmproj = find_mmproj(own, path, options.mmproj)
         head = find_head(path, header) if options.mtp else None
         others = sum(it.stat().st_size for it in {self.mmproj, head} - {path} if it)
@@ -55,9 +62,11 @@ class LoadedModel:
             self._overrides = self._offloading.apply(settings)
             settings.load_mtp = head == path
             loaded = llama.llama_model_load_from_file(bytes(path), settings)
-            self.handle: llama.llama_model_p = stack.enter_context(
-                owned(loaded, llama.llama_model_free, f"llama.cpp cannot read {path}")
-            )
+            if not loaded:
+                reason = why_unreadable(path, header, take_errors())
+                raise StartupError(f"llama.cpp cannot read {path}: {reason}")
+            stack.callback(llama.llama_model_free, loaded)
+            self.handle: llama.llama_model_p = loaded
             self.head = self.handle if head == path else head and self._load_head(head, stack)
             """The model that has the MTP head."""
             encoder = NativeEncoder(vocab_of(self.handle))

@@ -51,6 +51,11 @@ class Offloading:
         return overrides
 
 
+def gpu_room(options: Options) -> int:
+    """The bytes that are free on discrete GPUs, if the model may use them."""
+    return sum(devices.free_memory((devices.DISCRETE,))) if options.gpu_layers else 0
+
+
 def plan_offloading(
     header: Header, context_length: int | None, options: Options, others: int = 0
 ) -> Offloading:

@@ -19,6 +19,7 @@ class Options(EngineOptions):
     flash_attention: bool | None = None
     cpu_kernels: bool = True
     mtp: bool = True
+    adapter: str | None = Field(None, min_length=1)
     mmproj: str | None = Field(None, min_length=1)
 
     @field_validator("flash_attention")

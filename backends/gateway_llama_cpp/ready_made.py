@@ -6,67 +6,90 @@ from pathlib import Path
 
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
-from gateway_common.sources import files_in, local_path
-
-PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-USUAL_TAG = "Q4_K_M"  # As for llama.cpp and Ollama.
-MMPROJ = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
-NOT_IN_A_STEM = re.compile(
-    r"^mtp-|mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
+from gateway_common.gguf_names import (
+    HEAD,
+    MMPROJ,
+    USUAL_TAG,
+    choose_companion,
+    models_among,
+    parts_of,
+    tag_of,
+    tagged,
 )
-HEAD = re.compile(r"^mtp-.*\.gguf$", re.IGNORECASE)
-ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
-COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+from gateway_common.sources import files_in, local_path
 
 
 def find_ready_made(
-    settings: ModelSettings, is_a_model: Callable[[Path], bool], *, mtp: bool
+    settings: ModelSettings,
+    is_a_model: Callable[[Path], bool],
+    before_download: Callable[[int], None],
+    *,
+    mtp: bool,
 ) -> Path:
-    """The file, or the first part of a split one. llama.cpp finds the others beside it."""
-    local = local_path(settings)
+    """The file, or the first part of a split one. llama.cpp finds the others beside it.
+
+    `before_download` gets the size of all the parts.
+    """
+    local, revision = local_path(settings), settings.revision
     repository, colon, wanted = settings.source.partition(":")
     if local.is_dir():
-        # What a file says of itself comes before its name.
-        ggufs = {parts_of(it)[0] for it in files_in(local) if it.lower().endswith(".gguf")}
-        models = sorted(name for name in ggufs if is_a_model(local / name))
-        local /= _choose(models or _models_among([*ggufs]), None, settings.source)
+        local /= _choose_in_folder(local, is_a_model)
     if local.exists() or (not colon and local.suffix.lower() == ".gguf"):
         parts = [local.with_name(part) for part in parts_of(local.name)]
+    elif "/" not in repository:
+        problem = (
+            f"Ollama's store has no '{settings.source}'. Run `ollama pull` for it, or name a GGUF "
+            "on the hub, as in owner/repository:Q4_K_M."
+        )
+        raise SettingError(("source",), problem)
     else:
         is_file = wanted.lower().endswith(".gguf")
-        name = wanted if is_file else _choose_on_the_hub(repository, wanted, settings.revision)
-        if not hub.is_cached(repository, name, settings.revision):
-            _fetch_companions(repository, name, settings.revision, [MMPROJ, *[HEAD] * mtp])
-        parts = [hub.fetch_file(repository, part, settings.revision) for part in parts_of(name)]
+        name = wanted if is_file else _choose_on_the_hub(repository, wanted, revision)
+        if not hub.is_cached(repository, name, revision):
+            before_download(_size_on_the_hub(repository, name, revision))
+            _fetch_companions(repository, name, revision, [MMPROJ, *[HEAD] * mtp])
+        parts = [hub.fetch_file(repository, part, revision) for part in parts_of(name)]
     for part in parts:
         if not part.is_file():
             raise SettingError(("source",), f"there is no file {part}.")
     return parts[0]
 
 
-def parts_of(name: str) -> list[str]:
-    if not (split := PART.search(name)):
-        return [name]
-    stem, count = name[: split.start()], max(int(split[1]), 1)
-    return [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)]
+def find_on_disk(settings: ModelSettings, is_a_model: Callable[[Path], bool]) -> Path | None:
+    """As `find_ready_made`, without the network."""
+    if (local := local_path(settings)).is_file():
+        return local
+    repository, _, wanted = settings.source.partition(":")
+    folder = local if local.is_dir() else hub.cached_snapshot(repository, settings.revision)
+    if not folder or not (names := models_among(files_in(folder))):
+        return None
+    if local.is_dir():
+        return folder / _choose_in_folder(folder, is_a_model)
+    return folder / (wanted if wanted in names else _choose(names, wanted, repository))
 
 
-def choose_companion(model: str, names: list[str], kind: re.Pattern[str] = MMPROJ) -> str | None:
-    """One that has the model's name, or any part of it where the files are all of one model."""
+def other_quantizations(settings: ModelSettings) -> dict[str, float]:
+    """The sizes of the GGUF files in the source's repository, by the source that names each."""
+    repository, revision = settings.source.partition(":")[0], settings.revision
+    if local_path(settings).exists():
+        return {}
+    try:
+        names = models_among(hub.list_files(repository, revision))
+    except StartupError:
+        return {}
+    sizes = {name: _size_on_the_hub(repository, name, revision) for name in names}
+    return {f"{repository}:{tag_of(name, names)}": size for name, size in sizes.items() if size}
 
-    def stem(name: str) -> str:
-        return re.sub(r"[\W_]|model", "", NOT_IN_A_STEM.sub("", Path(name).name)).lower()
 
-    own = stem(model)
-    is_alone = all(stem(it) == own or ADAPTER.search(it) for it in _models_among(names))
-    found = [
-        name
-        for name in names
-        if kind.search(Path(name).name) and (stem(name) in own if is_alone else stem(name) == own)
-    ]
-    if exact := [it for it in found if it in (f"mmproj-{model}", f"mtp-{model}")]:
-        return exact[0]
-    return next(iter(_tagged(found, "F16") or sorted(found)), None)
+def _size_on_the_hub(repository: str, name: str, revision: str | None) -> int:
+    return sum(hub.size_of(repository, part, revision) for part in parts_of(name))
+
+
+def _choose_in_folder(folder: Path, is_a_model: Callable[[Path], bool]) -> str:
+    """What a file says of itself comes before its name."""
+    ggufs = {parts_of(it)[0] for it in files_in(folder) if it.lower().endswith(".gguf")}
+    models = sorted(name for name in ggufs if is_a_model(folder / name))
+    return _choose(models or models_among([*ggufs]), None, str(folder))
 
 
 def _fetch_companions(
@@ -84,32 +107,21 @@ def _fetch_companions(
 
 def _choose_on_the_hub(repository: str, tag: str, revision: str | None) -> str:
     cached = hub.cached_files(repository, revision)
-    if len(found := _tagged(_models_among(cached), tag or USUAL_TAG)) == 1:
+    if len(found := tagged(models_among(cached), tag or USUAL_TAG)) == 1:
         return found[0]
     try:
         names = hub.list_files(repository, revision)
     except StartupError:
-        if not (names := _models_among(cached)):
+        if not (names := models_among(cached)):
             raise
-    return _choose(_models_among(names), tag, repository)
+    return _choose(models_among(names), tag, repository)
 
 
 def _choose(models: list[str], tag: str | None, source: str) -> str:
-    found = _tagged(models, tag or USUAL_TAG) or ([] if tag else models)
+    found = tagged(models, tag or USUAL_TAG) or ([] if tag else models)
     if len(found) == 1:
         return found[0]
     problem = f"has {'several files' if found else 'no file'} for the tag {tag}"
     problem = problem if tag else "has several models"
     listed = f"Name one of these: {', '.join(found or models)}" if models else "It has no GGUF file"
     raise SettingError(("source",), f"{source} {problem}. {listed}.")
-
-
-def _models_among(names: list[str]) -> list[str]:
-    ggufs = (name for name in names if name.lower().endswith(".gguf"))
-    return sorted({parts_of(name)[0] for name in ggufs if not COMPANIONS.search(Path(name).name)})
-
-
-def _tagged(models: list[str], tag: str) -> list[str]:
-    """The tag must be whole, so Q4_K is not Q4_K_M, and F16 is not BF16."""
-    whole = re.compile(rf"(^|[-_./]){re.escape(tag)}[-./]", re.IGNORECASE)
-    return list(filter(whole.search, models))

@@ -47,7 +47,8 @@ class LlamaRunner(Runner):
         self.architecture = read_architecture(handle) | model.footprint
         self._input_rows = InputRows(handle, model.path)
         self._suppressed = suppressed_tokens(handle)
-        self._lora, self.adapters = Adapters(model, settings), set(settings.adapters)
+        self._lora = Adapters(model, settings, options.adapter)
+        self.adapters = set(settings.adapters)
         self._positions = Positions()
         shape = on_a_temporary_thread(lambda: CacheShape.measure(model))
         capacity, self._context, self._batch = open_context(

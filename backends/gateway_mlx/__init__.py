@@ -8,6 +8,7 @@ from typing import Literal
 
 from gateway import Backend, Fit, ModelSettings, Runner, SettingError, hookimpl
 from gateway_common.extras import missing_extra
+from gateway_common.inspection import inspect_checkpoint
 from gateway_common.sizing import EngineOptions
 from gateway_common.sources import CONFIG, checkpoint_folder, is_gguf, is_url
 
@@ -20,7 +21,14 @@ class Options(EngineOptions):
 
 @hookimpl
 def gateway_backend() -> Backend:
-    return Backend("mlx", Options, _load, _fit, partial(missing_extra, "mlx", "mlx_lm"), _devices)
+    missing = partial(missing_extra, "mlx", "mlx_lm")
+    return Backend("mlx", Options, _load, _fit, missing, _devices, inspect_checkpoint, _fetch)
+
+
+def _fetch(settings: ModelSettings, options: Options) -> object:
+    from gateway_mlx.loading import fetch_checkpoint
+
+    return fetch_checkpoint(settings, options)
 
 
 def _fit(settings: ModelSettings) -> Fit:

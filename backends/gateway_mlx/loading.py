@@ -16,6 +16,7 @@ from gateway_common import hub
 from gateway_common.architecture import read_architecture, rope_of, stretched_context
 from gateway_common.cache_memory import COPIES, CacheCost, budget_on_host, reserved_bytes
 from gateway_common.fingerprints import stamps
+from gateway_common.inspection import checkpoint_footprint
 from gateway_common.sampling import publishers_sampling
 from gateway_common.sanity import require_numbers
 from gateway_common.sizing import EngineOptions, check_context, plan_capacity
@@ -32,11 +33,18 @@ FEWEST_SEQUENCES = 4
 POOL_BYTES = 2**30
 
 
-def load_runner(settings: ModelSettings, sizes: EngineOptions, dtype: str) -> MlxRunner:
+def fetch_checkpoint(settings: ModelSettings, sizes: EngineOptions) -> Path:
     folder = checkpoint_folder(settings)
+    footprint = checkpoint_footprint(settings, folder, weight_width=None, cache_width=2)
+    footprint.require_room(settings, sizes)
     if not local_path(settings).is_dir():
         for patterns in (SMALL_FILES, [WEIGHTS]):
             hub.fetch_files(settings.source, patterns, commit=folder.name)
+    return folder
+
+
+def load_runner(settings: ModelSettings, sizes: EngineOptions, dtype: str) -> MlxRunner:
+    folder = fetch_checkpoint(settings, sizes)
     files = stamps([folder])  # Before they are read, since others may replace them meanwhile.
     # mlx-lm knows some architectures that transformers does not, so the config is read as it is.
     whole = read_json(folder / CONFIG)

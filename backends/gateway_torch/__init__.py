@@ -6,6 +6,7 @@ from functools import partial
 from gateway import Backend, Fit, Generator, ModelSettings, Runner, SettingError, hookimpl
 from gateway_common.cores import usable_cores
 from gateway_common.extras import missing_extra
+from gateway_common.inspection import inspect_checkpoint
 from gateway_common.sources import is_gguf, is_url
 from gateway_torch.options import Options
 
@@ -14,7 +15,7 @@ _missing = partial(missing_extra, "torch", "torch", "transformers")
 
 @hookimpl
 def gateway_backend() -> Backend:
-    return Backend("torch", Options, _load, _fit, _missing, _devices)
+    return Backend("torch", Options, _load, _fit, _missing, _devices, inspect_checkpoint, _fetch)
 
 
 def _fit(settings: ModelSettings) -> Fit:
@@ -45,6 +46,12 @@ def _devices() -> str:
     why_not = "no GPU was found" if torch.version.cuda else "this build has no CUDA"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     return f"{versions}: {usable_cores()} CPU cores; {', '.join(gpus) or why_not}"
+
+
+def _fetch(settings: ModelSettings, options: Options) -> None:
+    from gateway_torch.loading import fetch_model
+
+    fetch_model(settings, options)
 
 
 def _load(settings: ModelSettings, options: Options) -> Runner | Generator:

@@ -11,12 +11,14 @@ from transformers import AutoTokenizer
 from gateway import ModelSettings, SettingError, StartupError
 from gateway_common import hub
 from gateway_common.fingerprints import stamps
+from gateway_common.inspection import OWN_WEIGHTS, checkpoint_footprint
 from gateway_common.sources import (
     CONFIG,
     SMALL_FILES,
     TOKENIZER_FILES,
     checkpoint_folder,
     local_path,
+    weight_files,
 )
 from gateway_torch.hub_kernels import OWN_ATTENTION
 from gateway_torch.options import Options
@@ -24,6 +26,7 @@ from gateway_torch.quantization import quantize
 from gateway_torch.threads import use_device
 
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+Q8_0_BYTES = 34 / 32
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Pretrained:
             with suppress(OSError):  # The snapshot may lack a part of its weights.
                 return kind.from_pretrained(self.folder, **arguments)
         return kind.from_pretrained(self.settings.source, revision=self.folder.name, **arguments)
+
+    def fetch_weights(self) -> None:
+        """Only those that transformers would take: it prefers safetensors."""
+        names = [it for it in weight_files(self.settings) or () if OWN_WEIGHTS.fullmatch(it)]
+        wanted = [it for it in names if it.endswith(".safetensors")] or names
+        hub.fetch_files(self.settings.source, wanted, commit=self.folder.name)
 
     def tokenizer(self) -> Any:
         source = self.fetch(AutoTokenizer)
@@ -97,6 +106,7 @@ def find_checkpoint(settings: ModelSettings, options: Options, device: torch.dev
     folder = checkpoint_folder(settings)
     if not (folder / CONFIG).exists():
         raise SettingError(("source",), f"{folder} has no {CONFIG}.")
+    _require_room(settings, options, device, folder)
     # transformers does without most small files in silence. They come before the weights, so that
     # a snapshot which has weights lacks none of them.
     is_cached = all(
@@ -106,3 +116,22 @@ def find_checkpoint(settings: ModelSettings, options: Options, device: torch.dev
         hub.fetch_files(settings.source, SMALL_FILES, commit=folder.name)
     own = stamps([folder]) if local_path(settings).is_dir() else [str(folder)]
     return Pretrained(settings, options, device, folder, is_cached, list(own))
+
+
+def _require_room(
+    settings: ModelSettings, options: Options, device: torch.device, folder: Path
+) -> None:
+    is_cpu = device.type == "cpu"
+    is_single = options.dtype == "float32" or (options.dtype == "auto" and is_cpu)
+    width = 4 if is_single and not options.quantization else 2
+    footprint = checkpoint_footprint(
+        settings,
+        folder,
+        weight_width=Q8_0_BYTES if options.quantization else width,
+        cache_width=width,
+    )
+    smaller = {}
+    if is_cpu and not options.quantization:
+        smaller["--quantization q8_0"] = footprint.weights * Q8_0_BYTES / width
+    gpu_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    footprint.require_room(settings, options, smaller.copy, gpu_bytes)

@@ -51,6 +51,11 @@ Loaded: TypeAlias = TorchRunner | TorchEmbedder | WhisperRunner
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 
 
+def fetch_model(settings: ModelSettings, options: Options) -> None:
+    find_checkpoint(settings, options, _device(options.device)).fetch_weights()
+    find_pooling_config(settings, options.pooling)
+
+
 def load_model(settings: ModelSettings, options: Options) -> Loaded:
     checkpoint = find_checkpoint(settings, options, _device(options.device))
     try:

@@ -57,6 +57,8 @@ class Server(uvicorn.Server):
         """`read` gives the configuration as it is now, for a reload."""
         gateway.is_server = True
         self._reloader = Reloader(gateway, read)
+        if not gateway.settings.server.ray:
+            gateway.rescan = self._reloader.rescan
         self._reloads: set[asyncio.Task[None]] = set()
         self._is_reload_due, self._has_terminal = False, os.isatty(2)
         self.app = create_app(gateway, self._reloader)
@@ -161,6 +163,9 @@ class Server(uvicorn.Server):
         except Exception as error:
             self._failure, self.should_exit = error, True
         else:
+            if self._gateway.expansion.may_grow:
+                names = ", ".join(self._gateway.registry.names(None))
+                logger.info("On offer: %s", names or "nothing yet. `gateway pull` fetches a model.")
             logger.info("Serving at %s", self._url)
             if "/playground/main.js" in self._gateway.public_paths:
                 logger.info("The playground is at %s", self._url.removesuffix("v1"))

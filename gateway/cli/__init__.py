@@ -23,9 +23,10 @@ from gateway.cli import (
     pull,
     rm,
     serve,
+    service,
     usage,
 )
-from gateway.errors import StartupError
+from gateway.errors import StartupError, nearest
 from gateway.plugins.manager import starting
 from gateway.utils.logs import log_as_text
 
@@ -39,12 +40,23 @@ COMMANDS = (
     pull,
     models,
     rm,
+    service,
     config,
     doctor,
     check,
     plugins,
     new_plugin,
 )
+OLLAMAS_COMMANDS = {"run": "chat", "list": "models", "ls": "models"}
+EXAMPLES = """examples:
+  gateway chat                       talk to a small model, which it downloads
+  gateway models                     list the models here, with Ollama's and LM Studio's
+  gateway serve --all                serve them all at http://127.0.0.1:8000/v1
+  gateway serve smollm2:135m         serve one of Ollama's
+  gateway serve HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization q4
+  gateway transcribe talk.mp3        turn speech into text
+
+`gateway COMMAND --help` says more."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -72,7 +84,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(prog="gateway", description="An OpenAI-compatible server.")
+    parser = argparse.ArgumentParser(
+        prog="gateway",
+        description="Serves language models through OpenAI's, Anthropic's and Ollama's APIs.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "--version", action="version", version=f"gateway {version('pluggable-gateway')}"
     )
@@ -84,7 +101,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
             commands.add_parser(entry.name, help=f"from {entry.dist and entry.dist.name}")
             if arguments[:1] == [entry.name]:  # It reads its own arguments.
                 return argparse.Namespace(command=_run_added, entry=entry, rest=arguments[1:])
-    return parser.parse_args(arguments)
+    first = next(iter(arguments), "--help")
+    if first not in commands.choices and not first.startswith("-"):
+        match = OLLAMAS_COMMANDS.get(first) or nearest(first, commands.choices)
+        hint = f"Did you mean '{match}'?" if match else "`gateway --help` lists them."
+        parser.error(f"there is no command '{first}'. {hint}")
+    return parser.parse_args(arguments or [first], argparse.Namespace(arguments=arguments[1:]))
 
 
 def _run_added(flags: argparse.Namespace) -> int:

@@ -4,28 +4,30 @@ import re
 import select
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing, suppress
-from typing import Any
 
-from gateway.api.openai.chat import ChatRequest
-from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
-from gateway.errors import GatewayError, StartupError
+from gateway.cli.conversation import FIELDS, Conversation
+from gateway.cli.flags import RUNNING_FLAGS, Commands
+from gateway.errors import GatewayError, StartupError, nearest
 from gateway.events import Delta, Progress
-from gateway.pipeline.loop_thread import LoopThread
-from gateway.pipeline.pipeline import read_generation
-from gateway.workers.isolated import isolate_models
 
-FIELDS = {"temperature": float, "top_p": float, "seed": int, "max_tokens": int}
-GREETING = "This is {}. Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."
+GREETING = "This is {}. /help lists the commands, and Ctrl-D leaves."
+HELP = """/model         name this model, and the others
+/model NAME    go on with another model
+/system        show the system prompt
+/system TEXT   set it, or remove it with -
+/clear         start again
+/bye           leave, as Ctrl-D does
+Ctrl-C stops a reply. To begin a message with a slash, type two."""
+# A path such as /etc/hosts is no command.
+COMMAND = re.compile(r"/([^\s/]*)(?:\s+(.*))?", re.DOTALL)
 PASTE_SECONDS = 0.02
 # A model must not be able to drive the terminal.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 QUIET_MILLISECONDS = 500
 CLEAR_LINE = "\r\x1b[K"
 DIM = "\x1b[2m{}\x1b[0m"
-
-Messages = list[dict[str, Any]]
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
@@ -47,58 +49,71 @@ def add_parser(commands: Commands) -> ArgumentParser:
 def run(flags: Namespace) -> int:
     if "://" in (flags.source or ""):
         flags.upstream_model, flags.model = flags.model, None
-    given = {name: getattr(flags, name) for name in FIELDS} | {"model": flags.model, "n": 1}
-    opening: Messages = [{"role": "system", "content": flags.system}] if flags.system else []
-    with configured(flags) as gateway:
-        isolate_models(gateway)
-        aliases = [alias for each in gateway.models for alias in each.settings.aliases]
-        if flags.model and flags.model not in (*gateway.registry.names(None), *aliases, "default"):
-            raise StartupError(
-                f"--model: the settings have no '{flags.model}'. To run a model from the hub, "
-                "give it without a flag."
-            )
+    with closing(Conversation(flags)) as conversation:
+        if sys.stdin.isatty():
+            conversation.name_the_servers_model()
+            print(GREETING.format(conversation.name), file=sys.stderr)
+            _converse(conversation)
+            return 0
         try:
-            model = gateway.registry.find(flags.model or "default", None)
-            read_generation(gateway, ChatRequest, given | {"messages": [*opening, _user("")]})
-            with closing(LoopThread(gateway, model)) as host:
-
-                def ask(messages: Messages) -> Iterable[Delta]:
-                    body = given | {"messages": messages, "stream": True}
-                    return host.deltas(read_generation(gateway, ChatRequest, body), _show_progress)
-
-                if sys.stdin.isatty():
-                    print(GREETING.format(flags.model or model.name), file=sys.stderr)
-                    _converse(ask, opening)
-                else:
-                    _print_reply(ask([*opening, _user(_piped_text())]), [])
+            _print_reply(conversation.ask(_piped_text(), _show_progress), [])
         except GatewayError as error:
             raise StartupError(str(error)) from None
     return 0
 
 
-def _converse(ask: Callable[[Messages], Iterable[Delta]], opening: Messages) -> None:
+def _converse(conversation: Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (It gives `input` editing, and earlier lines.)
 
-    messages, said = opening, list[str]()
     while True:
-        text = ""
-        said.clear()
+        text, said = "", list[str]()
         try:
-            if (text := _read_message()).strip() == "/bye":
-                return None
-            if text.strip() == "/clear":
-                messages = opening
+            text = _read_message()
+            if command := COMMAND.fullmatch(text.strip()):
+                if command[1] in ("bye", "exit", "quit"):
+                    return None
+                _say(_obey(conversation, command[1], command[2] or ""))
             elif text.strip():
-                _print_reply(ask([*messages, _user(text)]), said)
+                text = text[1:] if text.startswith("//") else text
+                _print_reply(conversation.ask(text, _show_progress), said)
         except EOFError:
             return print()
         except KeyboardInterrupt:
             print()
-        except (GatewayError, UnicodeError) as error:
-            print(f"gateway: {CONTROL.sub('', str(error))}", file=sys.stderr)
+        except (GatewayError, StartupError, UnicodeError) as error:
+            _say(f"gateway: {error}")
         if said:
-            messages = [*messages, _user(text), {"role": "assistant", "content": "".join(said)}]
+            conversation.add(text, "".join(said))
+
+
+def _obey(conversation: Conversation, command: str, argument: str) -> str:
+    match command, argument:
+        case "help" | "?", _:
+            return HELP
+        case "clear", _:
+            conversation.turns.clear()
+            return "The conversation starts again."
+        case "model", "":
+            others = "".join(f"\n  {name}" for name in conversation.other_models())
+            return f"This is {conversation.name}." + (others and f" The others are:{others}")
+        case "model", name:
+            conversation.switch(name)
+            return f"This is {conversation.name}."
+        case "system", "":
+            return conversation.system or "You have set no system prompt."
+        case "system", text:
+            conversation.system = None if text == "-" else text
+            return (
+                "The system prompt is set." if conversation.system else "The system prompt is gone."
+            )
+    match = nearest(command, ("help", "clear", "model", "system", "bye"))
+    hint = f"Did you mean /{match}?" if match else "/help lists them."
+    return f"There is no command /{command}, so nothing was sent. {hint}"
+
+
+def _say(text: str) -> None:
+    print(CONTROL.sub("", text), file=sys.stderr)
 
 
 def _read_message() -> str:
@@ -139,7 +154,3 @@ def _piped_text() -> str:
     if not text:
         raise StartupError("the input is empty.")
     return text
-
-
-def _user(text: str) -> dict[str, Any]:
-    return {"role": "user", "content": text}

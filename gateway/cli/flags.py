@@ -19,10 +19,11 @@ MODEL_FLAGS.add_argument(
     "source",
     nargs="?",
     metavar="SOURCE",
-    help=f"a hub id, a folder, a .gguf file, a URL or a YAML file (default: {DEFAULT_SOURCE})",
+    help="a hub id, a name from `gateway models`, a folder, a .gguf file, a URL or a YAML file "
+    f"(default: {DEFAULT_SOURCE})",
 )
 MODEL_FLAGS.add_argument(
-    "--quantization", metavar="TYPE", help="for a conversion to GGUF: f32, f16, q8_0 or q4"
+    "--quantization", metavar="TYPE", help="for a checkpoint: f32, f16, q8_0 or q4"
 )
 MODEL_FLAGS.add_argument(
     "--backend", metavar="NAME", help="the engine to run it on (default: auto)"
@@ -42,6 +43,20 @@ RUNNING_FLAGS.add_argument(
     "--draft", metavar="SOURCE", help="a small model with the same vocabulary, to speed it up"
 )
 RUNNING_FLAGS.add_argument("--log-level", choices=["debug", "info", "warning", "error"])
+
+SERVING_FLAGS = argparse.ArgumentParser(add_help=False, parents=[RUNNING_FLAGS])
+SERVING_FLAGS.add_argument(
+    "--all", action="store_true", help="offer every model on this machine, and load on demand"
+)
+SERVING_FLAGS.add_argument("--name", help="what clients call the model (default: its source)")
+SERVING_FLAGS.add_argument("--api-key", action="append", metavar="KEY", help="ask clients for this")
+SERVING_FLAGS.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+SERVING_FLAGS.add_argument("--port", help="the port to listen on (default: 8000)")
+SERVING_FLAGS.add_argument(
+    "--ray",
+    metavar="CLUSTER",
+    help="run the models on Ray Serve: local, auto, or a cluster's address",
+)
 
 
 @contextmanager

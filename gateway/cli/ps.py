@@ -5,6 +5,7 @@ from typing import Any
 
 from gateway.cli.flags import Commands
 from gateway.cli.remote import KEY_ADVICE, USUAL_URL, connected, print_table, read
+from gateway.errors import spell_size
 
 WAITING_SECONDS = 10
 MODELS = ("MODEL", "STATE", "WEIGHTS", "KV CACHE", "SAVED", "ON DISK", "CONTEXT", "HIT RATE")
@@ -37,10 +38,7 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
 
     def size(*names: str) -> str:
         found = [gauges[name] for name in names if name in gauges]
-        return (
-            " of ".join(f"{it / 1e9:.1f} GB" if it >= 1e9 else f"{it / 1e6:.0f} MB" for it in found)
-            or "-"
-        )
+        return " of ".join(map(spell_size, found)) or "-"
 
     return (
         model["id"],

@@ -24,11 +24,11 @@ def root_of(url: str) -> str:
 
 
 @contextmanager
-def connected(url: str, seconds: float) -> Iterator["httpx.Client"]:
+def connected(url: str, seconds: float, key: str | None = None) -> Iterator["httpx.Client"]:
     import httpx
 
     try:
-        headers = {"authorization": f"Bearer {api_key()}"}
+        headers = {"authorization": f"Bearer {key or api_key()}"}
         with httpx.Client(base_url=root_of(url), headers=headers, timeout=seconds) as http:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

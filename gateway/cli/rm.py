@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from gateway.cli.flags import CONFIG_FLAGS, Commands
+from gateway.cli.flags import CONFIG_FLAGS, Commands, configured
 from gateway.cli.stored import stored_models
 from gateway.errors import StartupError, nearest
 
@@ -17,11 +17,16 @@ def add_parser(commands: Commands) -> ArgumentParser:
 
 
 def run(flags: Namespace) -> int:
-    models = stored_models(flags.config)
+    with configured(flags) as gateway:
+        models = stored_models(gateway)
     for name in set(flags.names) - (known := {each.name for each in models}):
         hint = f"Did you mean '{it}'?" if (it := nearest(name, known)) else "See `gateway models`."
         raise StartupError(f"there is no model '{name}' here. {hint}")
     chosen = [each for each in models if each.name in flags.names]
+    for each in (it for it in chosen if not it.delete):
+        raise StartupError(
+            f"{each.name} is {each.kind}'s, so delete it there. Nothing was deleted."
+        )
     print(*chosen, sep="\n")
     if any(each.kind == "downloaded" for each in chosen):
         print("Other programs share the hub's downloads. A conversion has a name of its own.")
@@ -30,7 +35,8 @@ def run(flags: Namespace) -> int:
         return 1
     for each in chosen:
         try:
-            each.delete()
+            if each.delete:
+                each.delete()
         except OSError as error:
             raise StartupError(f"{each.name} cannot be deleted: {error}") from error
     return 0

@@ -3,35 +3,33 @@
 import faulthandler
 import resource
 import signal
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from contextlib import nullcontext, suppress
 
-from gateway.cli.flags import RUNNING_FLAGS, Commands, configured
+from gateway.cli.flags import SERVING_FLAGS, Commands, configured
 from gateway.settings.sources import Sources
 from gateway.utils.logs import log_as_json
 from gateway.workers.isolated import isolate_models
 from gateway.workers.ray_cluster import on_ray
 
 ENOUGH_FILES = 2**16
+EXAMPLES = """examples:
+  gateway serve --all --port 11434          in place of Ollama
+  gateway serve ~/models --context 8192     each model in a folder
+  gateway serve owner/repository:Q4_K_M     a GGUF file from the hub
+  gateway serve team.yaml                   models, keys and limits from a file
+
+Flags override GATEWAY_* variables, which override the file."""
 
 
 def add_parser(commands: Commands) -> ArgumentParser:
-    parser = commands.add_parser(
+    return commands.add_parser(
         "serve",
-        parents=[RUNNING_FLAGS],
+        parents=[SERVING_FLAGS],
         help="serve models over HTTP",
-        epilog="Flags override GATEWAY_* variables, which override the file.",
+        epilog=EXAMPLES,
+        formatter_class=RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--name", help="what clients call the model (default: its source)")
-    parser.add_argument("--api-key", action="append", metavar="KEY", help="ask clients for this")
-    parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
-    parser.add_argument("--port", help="the port to listen on (default: 8000)")
-    parser.add_argument(
-        "--ray",
-        metavar="CLUSTER",
-        help="run the models on Ray Serve: local, auto, or a cluster's address",
-    )
-    return parser
 
 
 def run(flags: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The models on this machine's disk: downloads from the hub, conversions, and saved prompts."""
+"""The models on this machine's disk: downloads, conversions, saved prompts and other programs'."""
 
 import shutil
 from collections import defaultdict
@@ -9,11 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gateway.core import Core
+from gateway.errors import spell_size
 from gateway.settings.schema import cache_directory
-from gateway.settings.sources import Sources
 
 if TYPE_CHECKING:
     from huggingface_hub import HFCacheInfo
+
+OWN_STORES = ("hub", "converted")
 
 
 @dataclass(frozen=True)
@@ -21,20 +24,27 @@ class Stored:
     name: str
     kind: str
     size: int
-    delete: Callable[[], object]
+    delete: Callable[[], object] | None
+    """None for another program's."""
+    abilities: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{spell_size(self.size):>9}  {self.kind:10}  {self.name}"
+        abilities = f"  ({', '.join(self.abilities)})" if self.abilities else ""
+        return f"{spell_size(self.size):>9}  {self.kind:10}  {self.name}{abilities}"
 
 
-def stored_models(config: str | None) -> list[Stored]:
-    """`config` is a file of settings, which may name another folder for prompts."""
-    found = [*_downloads(), *_conversions(), *_prompts(config)]
-    return sorted(found, key=lambda it: it.name.split("/")[-1].lower())
-
-
-def spell_size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+def stored_models(gateway: Core) -> list[Stored]:
+    prompts = _prompts(gateway.settings.prompt_cache.parent_directory())
+    own = {it.name: it for it in (*_downloads(), *_conversions())}
+    others = []
+    for name, (local, _, info) in gateway.discovery.everything().items():
+        abilities = info.abilities if info else ()
+        if local.store in OWN_STORES:
+            if stored := own.get(name) or own.get(local.source.partition(":")[0]):
+                own[stored.name] = replace(stored, abilities=abilities)
+        else:
+            others.append(Stored(name, local.store, local.size, None, abilities))
+    return sorted([*own.values(), *others, *prompts], key=lambda it: it.name.split("/")[-1].lower())
 
 
 def _downloads() -> Iterator[Stored]:
@@ -68,9 +78,7 @@ def _conversions() -> Iterator[Stored]:
         yield Stored(name, "converted", size, partial(_unlink, files))
 
 
-def _prompts(config: str | None) -> Iterator[Stored]:
-    with (sources := Sources({"config": config})).locating_errors():
-        parent = sources.settings().prompt_cache.parent_directory()
+def _prompts(parent: Path) -> Iterator[Stored]:
     for folder in parent.glob("prompts-v*/*"):
         sizes = {}
         for file in folder.glob("*"):

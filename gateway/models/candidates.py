@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from gateway.backend import Backend
+from gateway.backend import Backend, ModelInfo
 from gateway.errors import KeyPath, SettingError, StartupError, suggest
 from gateway.settings.schema import ModelSettings
 from gateway.settings.section import validate_section
@@ -58,6 +58,12 @@ class Candidates:
         ]
         listed = "".join(f"\n  {reason}" for reason in reasons) or " None is on."
         raise SettingError(("source",), f"no backend serves it.{listed}")
+
+    def inspect(self) -> ModelInfo | None:
+        for backend, _ in self._allowed:
+            if backend.inspect and (info := backend.inspect(self._settings)):
+                return info
+        return None
 
     def effective_options(self) -> BaseModel | Mapping[str, object]:
         """With their defaults, if only one backend takes them."""

@@ -19,6 +19,7 @@ TRUNCATE = "truncate_prompt_tokens"
 
 
 class _CoreDefaults(Sampling):
+    system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
 
@@ -43,6 +44,7 @@ class Defaults:
         except RequestError as error:
             raise SettingError((*path, str(error.param)), str(error)) from None
         self._truncation = core.truncate_prompt_tokens
+        self._system_prompt = core.system_prompt
         self._template_kwargs = core.chat_template_kwargs
         self._fields = {name: _for_dialect(name, section, fields, path) for name in fields}
 
@@ -79,6 +81,8 @@ class Defaults:
         if isinstance(prompt, Chat):
             kwargs = {**self._template_kwargs, **prompt.template_kwargs}
             prompt = replace(prompt, template_kwargs=kwargs)
+            if generation.takes_default_fields:
+                prompt = self._with_system_prompt(prompt)
         fields = generation.fields
         defaults = self._fields.get(generation.dialect)
         if defaults and generation.takes_default_fields:
@@ -89,6 +93,13 @@ class Defaults:
         return replace(
             generation, prompt=prompt, sampling=sampling, fields=fields, defaulted=defaulted
         )
+
+    def _with_system_prompt(self, chat: Chat) -> Chat:
+        has_one = any(it["role"] in ("system", "developer") for it in chat.messages[:1])
+        if has_one or not self._system_prompt:
+            return chat
+        system = {"role": "system", "content": self._system_prompt}
+        return replace(chat, messages=(system, *chat.messages))
 
     def _fill(self, asked: Sampling) -> Sampling:
         given = asked.model_fields_set

@@ -16,7 +16,8 @@ def identify_files(settings: ModelSettings) -> list[object]:
     """Of those on this machine that the settings name. The hub's never change."""
     adapters = (re.sub(r":[-+.\d]+$", "", each) for each in settings.adapters.values())
     found: list[object] = []
-    for source in filter(None, (settings.source, *adapters, settings.options.get("mmproj"))):
+    named = map(settings.options.get, ("mmproj", "adapter"))
+    for source in filter(None, (settings.source, *adapters, *named)):
         with suppress(OSError, ValueError):  # Loading will say what is wrong with it.
             for file in sorted(_files(Path(os.path.expanduser(str(source))))):
                 status = file.stat()

@@ -1,17 +1,19 @@
 """A model, with what only the core may do to it."""
 
+import asyncio
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from gateway.backend import Capabilities, Generator
+from gateway.backend import Capabilities, Generator, ModelInfo
 from gateway.decoding.companions import AuxiliaryModel
 from gateway.errors import GatewayError, shutting_down
 from gateway.generation import Chat, Generation
 from gateway.model import Model, State
+from gateway.models.budget import Load
 from gateway.models.lease import Leases
 from gateway.models.lifecycle import Lifecycle
 from gateway.models.loaded import Loaded
@@ -82,6 +84,19 @@ class HostedModel(Model):
         reserved = self._loaded.generator.architecture.get("reserved_bytes", 0)
         return int(reserved and max(reserved - self.gauges().get("cache_bytes", 0), 0))
 
+    @property
+    def memory_bytes(self) -> int:
+        """Its weights, and its KV cache when that is full."""
+        if not (loaded := self._loaded):
+            return 0
+        weights = loaded.generator.architecture.get("weight_bytes", 0)
+        return int(weights) + loaded.generator.gauges().get("cache_capacity_bytes", 0)
+
+    async def describe(self) -> ModelInfo | None:
+        if loaded := self._loaded:
+            return ModelInfo(loaded.capabilities.abilities, self.context_length)
+        return await asyncio.to_thread(self.plan.inspect)
+
     def gauges(self) -> dict[str, int]:
         if self.state != "loaded":
             return {}
@@ -119,3 +134,11 @@ class HostedModel(Model):
             yield
         finally:
             self._loaded = None
+
+
+def load_beside(models: Sequence[HostedModel], reclaimable: int) -> Load:
+    return Load(
+        weights=sum(it.gauges().get("weight_bytes", 0) for it in models),
+        reserved=sum(it.untouched_bytes for it in models),
+        reclaimable=reclaimable,
+    )

@@ -1,13 +1,14 @@
 """From a model's settings to a loaded model."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 
-from gateway.backend import Backend, Generator, Runner
+from gateway.backend import Backend, Generator, ModelInfo, Runner
 from gateway.engine.engine import Engine
 from gateway.engine.watchdog import Watchdog
 from gateway.errors import SettingError, StartupError
+from gateway.models.budget import MemoryShortageError
 from gateway.models.candidates import Candidates
 from gateway.models.defaults import Defaults
 from gateway.models.files import identify_files
@@ -28,12 +29,26 @@ class ModelPlan:
         backends: Mapping[str, Backend],
         fields: Mapping[str, PluginFields],
         prompt_cache: SnapshotCache,
+        suggest: Callable[[str], str],
     ) -> None:
-        self.name, self._prompt_cache = name, prompt_cache
+        """`suggest` gives a sentence with the nearest name to a source that is not there."""
+        self.name, self._prompt_cache, self._suggest = name, prompt_cache, suggest
         self.settings, self.files = settings, identify_files(settings)
         path = ("models", name)
         self.candidates = Candidates(settings, backends, path)
         self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))
+
+    def inspect(self) -> ModelInfo | None:
+        with suppress(StartupError, OSError):  # Loading will say what is wrong with it.
+            return self.candidates.inspect()
+        return None
+
+    def fetch(self) -> None:
+        with self._naming_errors():
+            backend, options, _ = self.candidates.choose()
+            if not backend.fetch:
+                raise StartupError(f"the backend '{backend.name}' has nothing to download.")
+            backend.fetch(self.settings, options)
 
     @contextmanager
     def load(self, watchdog: Watchdog) -> Iterator[tuple[str, Generator]]:
@@ -76,6 +91,14 @@ class ModelPlan:
         try:
             yield
         except SettingError as error:
-            raise SettingError(("models", self.name, *error.path), error.problem) from error
+            problem = error.problem + (self._hint() if error.path == ("source",) else "")
+            raise SettingError(("models", self.name, *error.path), problem) from error
+        except MemoryShortageError as error:
+            raise MemoryShortageError(f"The model '{self.name}' cannot load: {error}") from None
         except (StartupError, OSError, ImportError) as error:
-            raise StartupError(f"The model '{self.name}' cannot load: {error}") from error
+            raise StartupError(
+                f"The model '{self.name}' cannot load: {error}{self._hint()}"
+            ) from error
+
+    def _hint(self) -> str:
+        return "" if self.inspect() else self._suggest(self.settings.source)

@@ -11,6 +11,7 @@ from contextvars import Context
 from gateway.context import RequestContext
 from gateway.engine.watchdog import SlowStep
 from gateway.errors import GatewayError, RequestError, StartupError, shutting_down
+from gateway.models.budget import MemoryShortageError, RoomWantedError
 from gateway.models.lease import Lease
 from gateway.models.lifecycle import Lifecycle
 from gateway.models.memory import forget_locals, return_memory
@@ -33,14 +34,19 @@ class LoadError(GatewayError):
 
     def __init__(self, model: HostedModel, cause: BaseException) -> None:
         message = f"The model '{model.name}' failed to load. See the server's log."
+        if isinstance(cause, MemoryShortageError):
+            message = str(cause)
         super().__init__(message, code="model_unavailable", status=503, retry_after=RETRY_SECONDS)
         self.cause = cause
 
 
 class Pool:
     def __init__(
-        self, open: Callable[[HostedModel], AbstractContextManager[object]], max_lazy: int | None
+        self,
+        open: Callable[[HostedModel, int], AbstractContextManager[object]],
+        max_lazy: int | None,
     ) -> None:
+        """`open` also gets the bytes that unloading lazy models would give back."""
         self._open = open
         self._max_lazy = max_lazy or math.inf
         self._tasks: dict[HostedModel, asyncio.Task[None]] = {}
@@ -71,10 +77,10 @@ class Pool:
         needs_room = model.lifecycle not in others and len(others) >= self._max_lazy
         return needs_room and all(self._waits_for_room(it, lease.context) for it in others)
 
-    def _waits_for_room(self, life: Lifecycle, also: RequestContext | None = None) -> bool:
+    def _waits_for_room(self, life: Lifecycle, *also: RequestContext) -> bool:
         """Whether one of its users does, as a plugin that asks another lazy model may."""
         waiting = (it.lifecycle for it in self._tasks if it.lifecycle.phase == "waiting")
-        contexts = {also, *(lease.context for each in waiting for lease in each.users())}
+        contexts = {*also, *(lease.context for each in waiting for lease in each.users())}
         return any(lease.context in contexts for lease in life.users())
 
     @asynccontextmanager
@@ -154,11 +160,7 @@ class Pool:
         try:
             async with AsyncExitStack() as stack:
                 stack.push_async_exit(self._tidy)
-                if model.settings.lazy:
-                    await self._make_room()
-                life.phase = "loading"
-                async with self._one_at_a_time:
-                    await stack.enter_async_context(on_a_thread(self._open(model)))
+                await self._load(model, stack)
                 await stack.enter_async_context(model.generator.serving())
                 await life.serve(model.settings.idle_seconds)
                 logger.info("Unloading %s", model.name)
@@ -170,6 +172,40 @@ class Pool:
                 logger.error("%s", error)
         finally:
             watching.cancel()
+
+    async def _load(self, model: HostedModel, stack: AsyncExitStack) -> None:
+        life = model.lifecycle
+        while True:
+            if model.settings.lazy:
+                await self._make_room()
+            life.phase = "loading"
+            try:
+                async with self._one_at_a_time:
+                    opening = self._open(model, self.reclaimable_bytes(life))
+                    await stack.enter_async_context(on_a_thread(opening))
+                return
+            except RoomWantedError:
+                life.phase = "waiting"
+                await self._displace_one(life)
+
+    def reclaimable_bytes(self, wanting: Lifecycle | None = None) -> int:
+        return sum(model.memory_bytes for model in self._displaceable(wanting))
+
+    def _displaceable(self, wanting: Lifecycle | None) -> list[HostedModel]:
+        """A model cannot leave while its user is waiting for room, here or elsewhere."""
+        contexts = [lease.context for lease in wanting.users()] if wanting else []
+        return [
+            model
+            for model in self._tasks
+            if model.settings.lazy and model.memory_bytes and model.lifecycle.takes_room
+            if not self._waits_for_room(model.lifecycle, *contexts)
+        ]
+
+    async def _displace_one(self, wanting: Lifecycle) -> None:
+        while others := [model.lifecycle for model in self._displaceable(wanting)]:
+            await self._dismiss_readiest(others)
+            if any(each.released.is_set() for each in others):
+                return
 
     async def _watch(self, model: HostedModel) -> None:
         """A hung model refuses requests until its thread returns. It then unloads."""
@@ -198,10 +234,12 @@ class Pool:
         """It can take as long as a request, so it must not hold up the loads that need none."""
         async with self._queue_for_room:
             while len(others := self._lazy_in_memory()) >= self._max_lazy:
-                first = min(others, key=self._readiness_to_leave)
-                first.leave(math.inf)
-                # Its users may begin to wait for room themselves, so the choice is made again.
-                await first_of([asyncio.sleep(1), *(each.released.wait() for each in others)])
+                await self._dismiss_readiest(others)
+
+    async def _dismiss_readiest(self, others: list[Lifecycle]) -> None:
+        min(others, key=self._readiness_to_leave).leave(math.inf)
+        # Its users may begin to wait for room themselves, so the choice is soon made again.
+        await first_of([asyncio.sleep(1), *(each.released.wait() for each in others)])
 
     def _readiness_to_leave(self, life: Lifecycle) -> tuple[bool, bool, bool, float]:
         return self._waits_for_room(life), not life.leave_by, life.is_used, life.used_at

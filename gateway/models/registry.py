@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from gateway.errors import RequestError, SettingError, suggest
+from gateway.errors import RequestError, SettingError, nearest, suggest
 from gateway.generation import Generation
 from gateway.models.model import HostedModel
 from gateway.plugins.manager import Plugins
 from gateway.settings.schema import ApiKey, Settings
+
+MOST_NAMES = 30
 
 
 def may_use(key: ApiKey | None, name: str) -> bool:
@@ -14,8 +16,10 @@ def may_use(key: ApiKey | None, name: str) -> bool:
 
 
 class ModelRegistry:
-    def __init__(self, models: Sequence[HostedModel], settings: Settings, plugins: Plugins) -> None:
-        """The models may not have these settings yet."""
+    def __init__(
+        self, models: Sequence[HostedModel], settings: Settings, plugins: Plugins, *, may_grow: bool
+    ) -> None:
+        """The models may not have these settings yet. If they `may_grow`, a key can name others."""
         self._models = models
         self._plugins = plugins
         configured = [model.name for model in models]
@@ -28,7 +32,7 @@ class ModelRegistry:
                 problem = f"the plugin '{self.added[alias]}' answers to '{alias}' already."
                 raise SettingError(("models", name, "aliases"), problem)
         self._names = [*configured, *self._bases, *self.added]
-        for index, key in enumerate(settings.server.api_keys):
+        for index, key in enumerate(() if may_grow else settings.server.api_keys):
             for name in set(key.models or ()).difference(self._names):
                 problem = f"there is no model '{name}'. {suggest(name, self._names)}"
                 raise SettingError(("server", "api_keys", index, "models"), problem)
@@ -52,10 +56,16 @@ class ModelRegistry:
             for model in self._models:
                 if wanted == model.name or wanted in model.settings.aliases:
                     return self._allowed([model], name, key)[0]
-            if name == "default":
+            if name == "default" and self._models:
                 return self._allowed(self._models, name, key)[0]
+        names = self.names(key)
+        listed = ", ".join(names[:MOST_NAMES]) or "none"
+        if len(names) > MOST_NAMES:
+            listed += f", and {len(names) - MOST_NAMES} more"
+        match = nearest(name, names)
+        hint = f" Did you mean '{match}'?" if match else ""
         raise RequestError(
-            f"There is no model '{name}'. This server has: {', '.join(self.names(key))}.",
+            f"There is no model '{name}'.{hint} This server has: {listed}.",
             param="model",
             code="model_not_found",
             status=404,

@@ -13,6 +13,7 @@ from gateway.errors import KeyPath, SettingError
 from gateway.settings.section import Section
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EVERY_MODEL = "*"
 
 
 class ApiKey(Section):
@@ -162,6 +163,7 @@ class ModelSettings(Section):
     isolate: bool = False
     watchdog_seconds: float = Field(300, gt=0)
     replicas: Replicas = Replicas()
+    check_memory: bool = True
     deterministic: bool = False
     jump_forward: bool = True
     placeholder_token: int | str | None = Field(None, union_mode="left_to_right")
@@ -214,6 +216,10 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _a_limit_has_models(self) -> Self:
-        if self.server.max_lazy_models and not any(each.lazy for each in self.models.values()):
+        def may_be_lazy(model: ModelSettings) -> bool:
+            is_folder = os.path.isdir(os.path.expanduser(model.source))
+            return model.lazy or model.source == EVERY_MODEL or is_folder
+
+        if self.server.max_lazy_models and not any(map(may_be_lazy, self.models.values())):
             raise SettingError(("server", "max_lazy_models"), "no model has `lazy: true`.")
         return self

@@ -15,6 +15,7 @@ from gateway.errors import KeyPath, SettingError, StartupError, suggest
 from gateway.settings.file import ConfigFile
 from gateway.settings.schema import (
     DEFAULT_SOURCE,
+    EVERY_MODEL,
     Limits,
     ModelSettings,
     PromptCacheSettings,
@@ -73,14 +74,18 @@ class Sources:
             self._data, self._origins, referenced = file.data, file.origins, file.variables
         self._lay_nested_variables()
         if "models" not in self._data:
-            source = flags.get("source") or variables["source"] or DEFAULT_SOURCE
-            self._data["models"] = {
-                flags.get("name") or name_of(source): {"source": source, "aliases": ["*"]}
-            }
+            usual = EVERY_MODEL if flags.get("all") else DEFAULT_SOURCE
+            source = flags.get("source") or variables["source"] or usual
+            # Among many models, a name that none has is a mistake.
+            aliases = [] if flags.get("all") else ["*"]
+            name = flags.get("name") or name_of(source)
+            self._data["models"] = {name: {"source": source, "aliases": aliases}}
         elif flags.get("name"):
             raise StartupError("--name is for a model that the settings do not name already.")
         models = self._data["models"]
         names = list(models) if isinstance(models, dict) else []
+        if flags.get("all") and names:
+            models.setdefault(EVERY_MODEL, {"source": EVERY_MODEL})
         first = ("models", flags["model"] if flags.get("model") in names else [*names, ""][0])
         given = {name for name in FLAGS if flags.get(name) or variables[name]}
         for name in FLAGS[1:]:
@@ -93,6 +98,8 @@ class Sources:
         plain = [(path, flags.get(name)) for name, path in PLAIN_FLAGS.items()]
         for path, each in [*plain, *map(_assignment, flags.get("set") or ())]:
             self._lay((*first, *path[1:]) if path[0] == "model" else path, each, COMMAND_LINE)
+        self.referenced = referenced
+        """The variables that the file reads."""
         self._unread = _unread_variables(referenced)
 
     def require_intended_keys(self, settings: Settings) -> None:

@@ -18,12 +18,14 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
         self._tokenizer = tokenizer
         source = chat_template or tokenizer.chat_template
-        variables = dict(tokenizer.template_variables)
+        prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
+        variables = {
+            **tokenizer.template_variables,
+            "prompt_prefix": prefix.decode(errors="replace"),
+        }
         # Some GGUF files have only the name of a template, such as "rwkv-world".
         if not source or "{" not in source:
             source = PLAIN_TEMPLATE
-            prefix = b"".join(tokenizer.pieces[token] for token in tokenizer.prompt_prefix)
-            variables["prefix"] = prefix.decode()
         try:
             self._template = ChatTemplate(source, variables)
         except jinja2.TemplateError as error:

@@ -25,7 +25,7 @@ from gateway.text.quoted_tags import QuotedTags
 from gateway.text.turns import PART_FIELDS, THOUGHTS, Turn, Turns, with_image_parts
 
 PLAIN_TEMPLATE = (
-    "{{ prefix }}"
+    "{{ prompt_prefix }}"
     "{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content | trim + '\n\n' }}"
     "{% endfor %}"

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -88,7 +89,9 @@ async def on_a_thread(context: AbstractContextManager[object]) -> AsyncIterator[
     for future in (entered, left):
         future.set_running_or_notify_cancel()
     # A daemon, unlike an executor's thread, lets Ctrl-C end a download.
-    thread = threading.Thread(target=hold, name="gateway-loader", daemon=True)
+    thread = threading.Thread(
+        target=copy_context().run, args=[hold], name="gateway-loader", daemon=True
+    )
     thread.start()
     try:
         await asyncio.wrap_future(entered)

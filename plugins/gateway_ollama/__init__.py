@@ -1,8 +1,9 @@
-"""Ollama's routes under `/api`. A request becomes a chat, so every feature works here."""
+"""Ollama's routes under `/api`, where every feature works, and the models in its store."""
 
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from pydantic import BaseModel
@@ -14,6 +15,7 @@ from gateway import (
     Gateway,
     GatewayError,
     Generation,
+    LocalModel,
     RequestError,
     Texts,
     UnsupportedError,
@@ -21,7 +23,9 @@ from gateway import (
     Vectors,
     hookimpl,
 )
+from gateway_ollama import store
 from gateway_ollama.catalogue import Catalogue, PullRequest, ShowRequest
+from gateway_ollama.pull import pull
 from gateway_ollama.reply import ReplyWriter, nanoseconds_since
 from gateway_ollama.requests import (
     REFUSED,
@@ -57,6 +61,10 @@ class Ollama:
             return JSONResponse({"error": NOT_MANAGED}, 400)
 
     @hookimpl
+    def gateway_local_models(self, folder: Path | None) -> list[LocalModel]:
+        return list(store.models(folder))
+
+    @hookimpl
     def gateway_endpoints(self) -> list[Endpoint[Any]]:
         def route(
             name: str,
@@ -89,7 +97,7 @@ class Ollama:
         ]
 
     async def _generate(self, exchange: Exchange[ChatRequest | GenerateRequest]) -> None:
-        body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
+        body, model = exchange.body, await self._catalogue.own_name(exchange.body.model)
         writer = ReplyWriter(body, exchange.arrived_at)
         if body.is_empty():
             return await exchange.send(writer.empty(await self._manage(exchange, model)))
@@ -117,19 +125,10 @@ class Ollama:
         return "load"
 
     async def _pull(self, exchange: Exchange[PullRequest]) -> None:
-        """Programs pull their model as they start, whether or not it is there."""
-        try:
-            self._gateway.find_model(self._catalogue.own_name(exchange.body.wanted))
-        except RequestError as error:
-            error.args = (f"{error} {NOT_MANAGED}",)
-            raise
-        if not exchange.body.stream:
-            return await exchange.send({"status": "success"})
-        async with exchange.stream("ndjson") as send:
-            await send({"status": "success"})
+        await pull(self._gateway, exchange, await self._catalogue.own_name(exchange.body.wanted))
 
     async def _embed(self, exchange: Exchange[EmbedRequest | OneEmbeddingRequest]) -> None:
-        body, model = exchange.body, self._catalogue.own_name(exchange.body.model)
+        body, model = exchange.body, await self._catalogue.own_name(exchange.body.model)
         if not body.texts():  # It asks only that the model be loaded.
             await self._manage(exchange, model)
             return await exchange.send({"model": body.model, "embeddings": [], "embedding": []})

@@ -42,13 +42,15 @@ class Catalogue:
         self._gateway = gateway
         self._started = datetime.now(UTC)
 
-    def own_name(self, name: str) -> str:
+    async def own_name(self, name: str) -> str:
         """Clients add Ollama's default tag."""
+        await self._gateway.refresh_models(name)
         aliases = (alias for model in self._gateway.models for alias in model.settings.aliases)
         is_known = name in self._gateway.model_names() or name in aliases
         return name if is_known else name.removesuffix(":latest")
 
     async def all(self, exchange: Exchange[Any]) -> None:
+        await self._gateway.refresh_models()
         entries = [await _entry(name, model) for name, model in self._models()]
         await exchange.send({"models": [it | {"modified_at": self._started} for it in entries]})
 
@@ -62,9 +64,11 @@ class Catalogue:
         return [(name, self._gateway.find_model(name)) for name in self._gateway.model_names()]
 
     async def show(self, exchange: Exchange[ShowRequest]) -> None:
-        name = self.own_name(exchange.body.wanted)
+        name = await self.own_name(exchange.body.wanted)
         model, info = self._gateway.find_model(name), {"general.basename": name}
-        sizes = {f"{FAMILY}.context_length": model and model.context_length}
+        known = await model.describe() if model else None
+        context = (model and model.context_length) or (known and known.context_length)
+        sizes = {f"{FAMILY}.context_length": context}
         shown: Json = {
             "modified_at": self._started,
             "details": DETAILS,
@@ -72,13 +76,17 @@ class Catalogue:
             | {key: size for key, size in sizes.items() if size},
             "capabilities": ["completion", "tools"],
         }
-        if model and model.state == "loaded":
-            if not model.capabilities.generates:
-                shown["capabilities"] = ["embedding"] * model.capabilities.embeds
-            elif model.tokenizer:
+        if model and (system := model.settings.defaults.get("system_prompt")):
+            shown["system"] = system
+        if known and "chat" not in known.abilities:
+            shown["capabilities"] = ["embedding"] if "embed" in known.abilities else []
+        elif model and known and (model.state != "loaded" or model.tokenizer):
+            if "see" in known.abilities:
+                shown["capabilities"].append("vision")
+            if model.state == "loaded":
                 shown["template"] = model.chat_template
-                shown["capabilities"] += ["vision"] * model.capabilities.sees_images
-                shown["capabilities"] += ["thinking"] * await _can_think(exchange, name)
+                if await _can_think(exchange, name):
+                    shown["capabilities"].append("thinking")
                 if await _can_insert(exchange, name):
                     shown["capabilities"].append("insert")
                     shown["template"] += "{# .Suffix #}"  # Continue looks for Go's name for it.

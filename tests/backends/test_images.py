@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 
 from gateway import Image, Pipeline, RequestError, SplitImage, Tile
 from gateway.testing import check
-from gateway_llama_cpp.ready_made import choose_companion
+from gateway_common.gguf_names import choose_companion
 from gateway_llama_cpp.vision import shrunk_to_fit
 from tests.support.checkpoints import TINY
 from tests.support.pages import examples

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gateway import StartupError
+from gateway import StartupError, cache_directory
 from gateway_common.sources import read_json
 from gateway_llama_cpp.convert.checkpoint import ADDED_TOKENS, Architecture
 from gateway_llama_cpp.native import logger
@@ -33,9 +33,8 @@ def default_quantization(architecture: Architecture) -> Quantization:
 
 def path_for(name: str, identity: object, quantization: Quantization) -> Path:
     """Where a conversion is kept. `identity` must change when the checkpoint does."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    return cache / "gateway" / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
+    return cache_directory() / f"gguf-v{FORMAT_VERSION}" / f"{name}-{digest}-{quantization}.gguf"
 
 
 def can_requantize(path: Path, architecture: Architecture) -> bool:

@@ -7,28 +7,29 @@ from typing import Any
 from fastapi import FastAPI, Request
 
 from gateway.core import Core
+from gateway.model import Model
 
 
 def add_routes(app: FastAPI, gateway: Core) -> None:
     started = int(time.time())
 
-    def describe(name: str) -> dict[str, Any]:
-        model = gateway.find_model(name)
+    async def describe(name: str, model: Model | None) -> dict[str, Any]:
+        info = await model.describe() if model else None
+        abilities = info.abilities if info else ()
         return {
             "id": name if not model or name in model.settings.adapters else model.name,
             "object": "model",
             "created": started,
             "owned_by": model.backend if model else gateway.registry.added[name],
             "max_model_len": model.context_length if model else None,
-            "sees_images": bool(
-                model and model.state == "loaded" and model.capabilities.sees_images
-            ),
-            "hears": bool(model and model.state == "loaded" and model.capabilities.hears),
+            "abilities": abilities if info else None,
+            "sees_images": "see" in abilities,
+            "hears": "hear" in abilities,
         }
 
-    def describe_to(request: Request, name: str) -> dict[str, Any]:
+    async def describe_to(request: Request, name: str, model: Model | None) -> dict[str, Any]:
         """Anthropic's API has the same path."""
-        own = describe(name)
+        own = await describe(name, model)
         if "anthropic-version" not in request.headers:
             return own
         unknown = ("capabilities", "deprecated_at", "line", "retires_at", "max_tokens")
@@ -44,7 +45,9 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        models = [describe_to(request, name) for name in gateway.model_names()]
+        await gateway.refresh_models()
+        found = {name: gateway.find_model(name) for name in gateway.model_names()}
+        models = [await describe_to(request, name, model) for name, model in found.items()]
         # A gateway in front of this one reads them, to know what it can pass on.
         fields = {name: list(each.owners) for name, each in gateway.fields.items()}
         listing = {"object": "list", "data": models, "gateway_fields": fields}
@@ -55,4 +58,5 @@ def add_routes(app: FastAPI, gateway: Core) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
-        return describe_to(request, name)
+        await gateway.refresh_models(name)
+        return await describe_to(request, name, gateway.find_model(name))
