@@ -58,6 +58,7 @@ models:
     max_requests: 256
     isolate: false                # true runs it in a process of its own
     watchdog_seconds: 300
+    check_memory: true            # false loads it even if it does not fit
     jump_forward: true
     replicas: {min: 1, max: 1, target_requests: 8, cpus: 1, gpus: 0}   # on Ray
     placeholder_token: <empty_output>   # default: none
@@ -73,6 +74,7 @@ models:
       expert_cache_bytes: 0       # on the GPU, for experts that stay on the host
       kv_cache_type: f16
       mmproj:                     # the encoder for images; by default it is found
+      adapter:                    # a GGUF LoRA that applies to every request
       mtp: true                   # loads the multi-token-prediction head, if the GGUF has one
       flash_attention:            # true or false; by default llama.cpp decides
       cache_tokens: 8192

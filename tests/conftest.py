@@ -46,6 +46,7 @@ MODEL_PATHS = [
     "backends/test_drafts.py",
     "backends/test_folders.py",
     "backends/test_images.py",
+    "backends/test_memory.py",
     "backends/test_interchange.py",
     "backends/test_mlx.py",
     "gateway/api/test_clients.py",
@@ -55,6 +56,7 @@ MODEL_PATHS = [
     "plugins/dialects",
     "plugins/speech",
     "plugins/test_embeddings.py",
+    "plugins/test_local_models.py",
     "plugins/test_matrix.py",
     "plugins/test_playground.py",
     "plugins/test_rerank.py",
@@ -134,6 +136,8 @@ def _isolated(tmp_path_factory):
         # The hub's cache would move along with XDG_CACHE_HOME, and downloads are worth keeping.
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
+        patch.setenv("OLLAMA_MODELS", str(own / "no-ollama"))
+        patch.setattr("gateway_local_models.lm_studio.HOMES", ())
         for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
             if name != PROMPTS_VARIABLE:
                 patch.delenv(name)

@@ -48,10 +48,10 @@ def stored_models(gateway: Core) -> list[Stored]:
 
 
 def _downloads() -> Iterator[Stored]:
-    from huggingface_hub import CacheNotFound, scan_cache_dir  # It is slow to import.
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir  # It is slow to import.
 
     with suppress(CacheNotFound):
-        scan = scan_cache_dir()
+        scan = scan_cache_dir(constants.HF_HUB_CACHE)
         for each in scan.repos:
             if each.repo_type == "model":
                 # The hub deletes by commit, and a copy of a repository has the same commits.

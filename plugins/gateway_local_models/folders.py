@@ -35,8 +35,13 @@ def several_in(folder: Path) -> list[LocalModel]:
 
 def models_under(root: Path) -> Iterator[Path]:
     """Of a split GGUF, the first part. Links are followed, since people link models into place."""
-    for count, (place, folders, files) in enumerate(os.walk(root, followlinks=True)):
-        if count == MOST_FOLDERS:
+    seen = set[str]()
+    for place, folders, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        if len(seen) > MOST_FOLDERS:
             raise StartupError(f"{root} has over {MOST_FOLDERS} folders. Name one further in.")
         folder, names = Path(place), [name for name in files if not HIDDEN.search(name)]
         is_checkpoint = CONFIG in names and any(map(OWN_WEIGHTS.fullmatch, names))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from gateway import StartupError
 from gateway.models import budget
 from gateway.utils.free_memory import HostMemory, host_memory
 from tests.support.checkpoints import byte_tokenizer, save_checkpoint
@@ -44,6 +45,9 @@ def test_the_context_is_the_models_own_until_memory_is_short(wide, monkeypatch, 
     assert f"reduced from {OWN} to {tokens} tokens: 1.3 GB of memory is free" in caplog.text
     assert context_with(monkeypatch, 0.6 * GB, model) == 16384
     assert 4096 < context_with(monkeypatch, 0.2 * GB, model) < 0.2 * GB / TOKEN_BYTES
+    with pytest.raises(StartupError, match=r"0\.0 MB is free"):
+        context_with(monkeypatch, 0, model)
+    model["check_memory"] = False
     assert context_with(monkeypatch, 0, model) == 2048
     assert context_with(monkeypatch, 0, model | {"context_length": 5000}) == 5000
 

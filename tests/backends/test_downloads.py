@@ -26,6 +26,7 @@ def test_weights_are_fetched_only_after_every_small_file(load, toy, tmp_path, mo
 
     monkeypatch.setattr(hub, "list_files", lambda *_: ["model.safetensors"])
     monkeypatch.setattr(hub, "is_cached", lambda _, name, revision: (snapshot / name).exists())
+    monkeypatch.setattr(hub, "size_of", lambda *_: 0)
     monkeypatch.setattr(hub, "tensor_names", lambda *_: [])
     monkeypatch.setattr(hub, "fetch_file", lambda repository, name, revision: snapshot / name)
     monkeypatch.setattr(hub, "fetch_files", fetch_files)

@@ -7,6 +7,7 @@ import io
 import PIL.Image
 import pytest
 
+from tests.support.documents import pdf
 from tests.support.plugins import plugin
 from tests.support.seeing import Seeing, letters, saved
 from tests.support.server import CHAT, user
@@ -14,17 +15,6 @@ from tests.support.server import CHAT, user
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 APIS = [CHAT, RESPONSES, MESSAGES]
 SCAN = saved(PIL.Image.new("RGB", (2, 300), (97, 0, 0)), "PDF")
-
-
-def pdf(*texts):
-    from matplotlib.backends.backend_pdf import PdfPages
-    from matplotlib.figure import Figure
-
-    with PdfPages(file := io.BytesIO()) as pages:
-        for text in texts:
-            (figure := Figure()).text(0.1, 0.5, text)
-            pages.savefig(figure, transparent=True)
-    return file.getvalue()
 
 
 def part(path, data=b"", id=None):

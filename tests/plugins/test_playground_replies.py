@@ -4,15 +4,19 @@ import json
 import re
 import subprocess
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from gateway import Delta
 from gateway.testing.scripted import ScriptedBackend, ScriptedRunner, babble, saying
 from tests.plugins import test_playground
 from tests.plugins.test_playground import AWKWARD, asked_of, said_in, send
 from tests.support.agents import HERMES, LAMP, OPENER
+from tests.support.documents import pdf
+from tests.support.plugins import plugin
 from tests.support.seeing import Seeing, data_url, letters
 from tests.support.server import CHAT, running, user
 
@@ -206,3 +210,113 @@ def test_a_decision_shows_each_options_chance_and_its_request_as_code(
     assert json.loads(reply.stdout)["answers"] == [answer]
     exec(copied(page, "Python"), {})
     assert json.loads(capsys.readouterr().out) == answer
+
+
+def test_curl_runs_with_a_large_photo(serve, visit, tmp_path):
+    page = visit(serve(Seeing(saying("A cat"))))
+    photo = letters("a") + np.random.default_rng(0).bytes(134_000)
+    page.set_input_files("#files", {"name": "a.png", "mimeType": "image/png", "buffer": photo})
+    expect(page.locator("#attached img")).to_have_count(1)
+    send(page, AWKWARD + "\nJSON\n")
+    (script := tmp_path / "pasted").write_text(copied(page, "curl"))
+    assert script.stat().st_size > 2**17
+    reply = json.loads(subprocess.run(["sh", script], capture_output=True, check=True).stdout)
+    assert reply["choices"][0]["message"]["content"] == "A cat"
+
+
+@pytest.mark.parametrize("mode", ["Chat", "Completion"])
+def test_a_double_click_on_stop_only_stops(serve, visit, mode):
+    page = visit(serve(ScriptedRunner(delay=0.05)))
+    bodies = asked_of(page)
+    page.get_by_text(mode, exact=True).click()
+    page.fill("#prompt", "Go")
+    page.press("#prompt", "Enter")
+    expect(page.locator(".speed")).to_have_text("writing")
+    page.fill("#prompt", "Half a dra")
+    page.hover("#stop")
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(page.locator("#send")).to_be_visible()
+    expect(page.locator(".speed")).to_have_text(["stopped"])
+    expect(page.locator("#prompt")).to_have_value("Half a dra")
+    assert len(bodies) == 1
+
+
+def test_whatever_a_plugin_adds_to_a_reply_is_shown(serve, visit):
+    async def stamping(events):
+        async for event in events:
+            is_last = isinstance(event, Delta) and event.finish_reason
+            yield replace(event, extra={**event.extra, "stamp": AWKWARD}) if is_last else event
+
+    client = serve(extra={"stamping": plugin(gateway_transform=lambda: stamping)})
+    page, schema = visit(client), {"enum": ["north", "south"]}
+    page.check("[name=constrain]")
+    field(page, "confidence").select_option("true")
+    field(page, "prompt_logprobs").fill("1")
+    send(page, "Go", temperature=0, schema=json.dumps(schema))
+    format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    asked = {"temperature": 0, "confidence": True, "prompt_logprobs": 1, "response_format": format}
+    reply = client.post(
+        {"messages": user("Go"), "logprobs": True, "top_logprobs": 5, **asked}
+    ).json()
+    whole = reply | reply["choices"][0]
+    for name in ("stamp", "confidence", "prompt_logprobs"):
+        shown = page.locator(".extras details").filter(has=page.get_by_text(name, exact=True))
+        expect(shown.locator("pre")).not_to_be_empty()
+        assert json.loads(shown.locator("pre").inner_text()) == whole[name]
+    expect(page.locator(".extras details")).to_have_count(3)
+
+
+def test_a_tool_call_can_be_answered_and_both_are_sent(agent, visit):
+    page = visit(client := agent(HERMES))
+    bodies = asked_of(page)
+    call = '<tool_call>\n{"name": "set_lamp", "arguments": {"state": "on"}}\n</tool_call>'
+    field(page, "tools").fill(json.dumps([LAMP]))
+    client.say(call)
+    send(page, "Light", temperature=0)
+    page.get_by_label("Result of set_lamp").fill(AWKWARD)
+    client.say("Done")
+    page.get_by_text("Send results").click()
+    expect(page.locator(".text").last).to_have_text("Done")
+    expect(page.get_by_text("Send results")).to_have_count(0)
+    client.say(call)
+    send(page, "Again")
+    client.say("Fine")
+    send(page, "Never mind")
+    expect(page.locator(".text").last).to_have_text("Fine")
+    _, answered, _, last = (json.loads(each)["messages"] for each in bodies)
+    assert last[:3] == answered
+    assert [(it["role"], it["content"]) for it in last] == [
+        *[("user", "Light"), ("assistant", ""), ("tool", AWKWARD), ("assistant", "Done")],
+        *[("user", "Again"), ("assistant", ""), ("tool", "No result was given.")],
+        ("user", "Never mind"),
+    ]
+    [made] = last[1]["tool_calls"]
+    assert made["function"] == {"name": "set_lamp", "arguments": '{"state": "on"}'}
+    assert made["id"] == last[2]["tool_call_id"]
+
+
+def test_the_page_says_what_is_attached_and_which_fields_are_set(serve, visit):
+    page = visit(client := serve(ScriptedRunner(saying("Read"))))
+
+    def choose(name, kind, data):
+        page.set_input_files("#files", {"name": name, "mimeType": kind, "buffer": data})
+        expect(page.locator("#attached button")).to_have_count(1)
+
+    choose("bill.pdf", "application/pdf", pdf("Pay 42 euros"))
+    expect(page.locator("#attached")).to_have_text("bill.pdf")
+    send(page, "Go")
+    expect(page.locator(".asked")).to_contain_text("bill.pdf")
+    assert b"Pay 42 euros" in bytes(id for id in client.runner.fed if id < 256)
+    choose("a.zip", "application/zip", b"PK\0\xff")
+    send(page, "And this?")
+    expect(page.locator(".error")).to_contain_text("reads only PDFs")
+    page.click("#clear")
+    expect(page.locator("#attached button")).to_have_count(0)
+
+    field(page, "bad_words").fill("pirate")
+    page.click("#more summary")
+    expect(page.locator("#more summary")).to_have_text("Plugins' fields: bad_words")
+    field(page, "bad_words").fill("")
+    expect(page.locator("#more summary")).to_have_text("Plugins' fields")

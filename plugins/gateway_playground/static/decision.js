@@ -6,9 +6,13 @@ import { row } from "./tokens.js";
 export function decisionOf(form, content) {
   const choices = linesOf(form.options.value).map((line) => ({ value: line.trim() }));
   const kind = choices.length ? { type: "choice", choices } : { type: "predicate" };
-  const partOf = ({ text, image_url }) => (image_url ? { type: "input_image", image_url: image_url.url } : { type: "input_text", text });
   const input = typeof content === "string" ? content : [{ role: "user", content: content.map(partOf) }];
   return { input, questions: [{ instructions: form.instructions.value, ...kind }] };
+}
+
+function partOf({ text, image_url, file }) {
+  if (file) return { type: "input_file", ...file };
+  return image_url ? { type: "input_image", image_url: image_url.url } : { type: "input_text", text };
 }
 
 /** The nodes that show an answer, and its text for a screen reader. */

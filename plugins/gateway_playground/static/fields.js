@@ -31,6 +31,8 @@ export function reflectFields(dialect) {
     control.disabled = field.hidden = !field.classList.contains(dialect);
     requireJson(control, control.value && !isText(control), asJson(control));
   }
+  const given = Object.keys(givenFields());
+  byId("given-fields").textContent = given.length ? `: ${given.join(", ")}` : "";
 }
 
 export function givenFields() {

@@ -1,6 +1,6 @@
+import { attach, attached, preview, withAttachments } from "./attachments.js";
 import { byId, element } from "./dom.js";
 import { reflectFields } from "./fields.js";
-import { attach, attached, picture, withImages } from "./images.js";
 import { requireJson } from "./json.js";
 import { Reply } from "./reply.js";
 import { makeRequest } from "./request.js";
@@ -16,37 +16,81 @@ const settings = byId("settings");
 const form = settings.elements;
 const transcript = byId("transcript");
 // The chat as the transcript shows it: each message of the user's, with its replies.
+// A turn whose content is null goes on from the results of tool calls.
 let turns = [];
 let running = null;
 
 /** Every message of the user's, with this model's own answer, or another's if this one was not asked. */
 function historyOf(model, side) {
-  return turns.flatMap(({ content, replies }) => {
+  let answer;
+  return turns.flatMap(({ content, replies, answered }) => {
+    if (content === null) {
+      if (answer !== answered) return [];
+      answer = replies[0];
+      return answer.messages;
+    }
     const shown = [replies[side], ...replies].filter(Boolean);
-    const answer = shown.find((reply) => reply.model === model) ?? shown.find((reply) => reply.text);
-    return [{ role: "user", content }, ...(answer?.text ? [{ role: "assistant", content: answer.text }] : [])];
+    answer = shown.find((reply) => reply.model === model) ?? shown.find((reply) => reply.messages.length);
+    return [{ role: "user", content }, ...(answer?.messages ?? [])];
   });
+}
+
+function replyOf(model, side, content) {
+  const reply = new Reply(makeRequest(form, model, historyOf(model, side), content), () => sendResults(reply, side));
+  return reply;
+}
+
+async function sendResults(answered, side) {
+  if (running || !settings.reportValidity()) return;
+  form.mode.value = "chat";
+  reflectSettings();
+  const turn = { content: null, replies: [replyOf(answered.model, side, null)], answered };
+  turns.push(turn);
+  if (await show(turn.replies)) turns = turns.filter((each) => each !== turn);
+  else closeCalls([answered]);
+  setRunning(null);
+}
+
+/** Their results have been sent, and must stay as they were. */
+function closeCalls(replies) {
+  for (const { node } of replies) {
+    node.querySelector(".calls button")?.remove();
+    for (const box of node.querySelectorAll(".calls textarea")) box.readOnly = true;
+  }
 }
 
 async function send(prompt) {
   const isChat = form.mode.value === "chat";
   const models = [form.model.value || "default", form.rival.value].filter(Boolean);
-  const images = byId("attached").hidden ? [] : attached();
-  const content = withImages(prompt, images);
-  const replies = models.map((model, side) => new Reply(makeRequest(form, model, historyOf(model, side), content)));
-  const asked = element("p", "asked", element("span", "pictures", ...images.map(picture)), prompt);
-  const turn = { content, replies };
+  const files = byId("attached").hidden ? [] : attached();
+  const content = withAttachments(prompt, files);
+  const turn = { content, replies: models.map((model, side) => replyOf(model, side, content)) };
+  const asked = element("p", "asked", element("span", "pictures", ...files.map(preview)), prompt);
+  const earlier = turns.flatMap((each) => each.replies);
   if (isChat) {
     turns.push(turn);
     transcript.append(asked);
     byId("prompt").value = "";
     byId("attached").replaceChildren();
   }
+  const isRefused = await show(turn.replies);
+  // It goes back to be mended. In the chat, it could make every later message fail too.
+  if (isChat && isRefused && !byId("prompt").value) {
+    turns = turns.filter((each) => each !== turn);
+    asked.remove();
+    byId("prompt").value = prompt;
+    files.forEach(attach);
+  } else if (isChat) closeCalls(earlier);
+  setRunning(null);
+}
+
+/** Returns whether every model refused. */
+async function show(replies) {
   transcript.append(element("div", "replies", ...replies.map((reply) => reply.node)));
   transcript.scrollTop = transcript.scrollHeight;
   scrollTo(0, 0); // A phone may be down at the settings.
   const { signal } = setRunning(new AbortController());
-  let isRefused = isChat;
+  let isRefused = true;
   // One after the other, so that neither slows the other down.
   for (const reply of replies) {
     const error = await reply.run(form.key.value, signal, keepingTheEndInView);
@@ -55,14 +99,7 @@ async function send(prompt) {
     isRefused &&= Boolean(error) && !signal.aborted && !reply.text;
     byId("announcer").textContent = error ? error.message : reply.text;
   }
-  // It goes back to be mended. In the chat, it could make every later message fail too.
-  if (isRefused && !byId("prompt").value) {
-    turns = turns.filter((each) => each !== turn);
-    asked.remove();
-    byId("prompt").value = prompt;
-    images.forEach(attach);
-  }
-  setRunning(null);
+  return isRefused;
 }
 
 async function hear(file) {
@@ -124,8 +161,13 @@ byId("prompt").onkeydown = (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 };
-// Stop takes the place of Send, so the second half of a double click lands on it.
-byId("stop").onclick = (event) => event.detail > 1 || running?.abort();
+// The buttons take each other's places, so the second half of a double click would land on another.
+byId("composer").addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
+byId("stop").onclick = () => running?.abort();
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
 };
@@ -133,6 +175,7 @@ byId("clear").onclick = () => {
   running?.abort();
   turns = [];
   transcript.replaceChildren();
+  byId("attached").replaceChildren();
   byId("prompt").focus();
 };
 for (const button of document.querySelectorAll("[data-example]")) {

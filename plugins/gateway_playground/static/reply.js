@@ -1,13 +1,19 @@
 // One model's reply: its choices as they stream in, its speed, and its request as code.
 import { call, chunksOf } from "./api.js";
+import { Calls } from "./calls.js";
 import { showDecision } from "./decision.js";
 import { byId, element } from "./dom.js";
+import { Extras } from "./extras.js";
 import { asCurl, asPython } from "./request.js";
 import { appendText, makeExplorable, tokensOf } from "./tokens.js";
 
 // By default, a stream has a keep-alive comment every 10 seconds.
 const SILENCE_MS = 15000;
 const SHORTEST_TIMED_MS = 200;
+const IN_A_CHUNK = "id object created model choices usage system_fingerprint service_tier obfuscation".split(" ");
+const IN_A_CHOICE = "index delta text logprobs finish_reason stop_reason beam_score".split(" ");
+const IN_A_DELTA = "role content reasoning_content reasoning tool_calls".split(" ");
+const IN_A_CALL = "index id type function".split(" ");
 
 export class Reply {
   #request;
@@ -17,12 +23,16 @@ export class Reply {
   #speed = element("span", "speed", "waiting");
   #count = element("span", "count");
   #body = element("div");
+  #extras = new Extras();
+  #onAnswer;
 
-  constructor(request) {
+  /** `onAnswer` is called when the results of its tool calls are to be sent. */
+  constructor(request, onAnswer) {
     this.#request = request;
+    this.#onAnswer = onAnswer;
     const header = element("header", "", element("h3", "", request.body.model), this.#path, this.#speed);
     const buttons = [copyButton("curl", asCurl(request)), copyButton("Python", asPython(request))];
-    this.node = element("article", "reply", header, this.#body, element("footer", "", this.#count, ...buttons));
+    this.node = element("article", "reply", header, this.#body, this.#extras.node, element("footer", "", this.#count, ...buttons));
   }
 
   get model() {
@@ -31,6 +41,11 @@ export class Reply {
 
   get text() {
     return this.#choices[0]?.text ?? "";
+  }
+
+  /** What it adds to a chat. */
+  get messages() {
+    return this.#choices[0]?.calls?.messages(this.text) ?? [];
   }
 
   async run(key, signal, onChunk) {
@@ -81,6 +96,7 @@ export class Reply {
       if (!chunk || progress) continue;
       if (first) waits.push(this.#heard - last);
       first ??= this.#heard;
+      this.#extras.add(chunk, IN_A_CHUNK);
       for (const choice of chunk.choices) {
         onChunk(() => this.#add(choice));
         reason = choice.finish_reason ?? reason;
@@ -90,7 +106,8 @@ export class Reply {
     }
   }
 
-  #add({ index, delta, text = delta.content ?? "", logprobs, beam_score }) {
+  #add(members) {
+    const { index, delta, text = delta.content ?? "", logprobs, beam_score, finish_reason } = members;
     while (this.#choices.length <= index) this.#choices.push(this.#newChoice());
     const choice = this.#choices[index];
     choice.text += text;
@@ -99,9 +116,16 @@ export class Reply {
       choice.thinking.hidden = false;
       choice.thinking.lastChild.append(delta.reasoning_content);
     }
-    for (const { function: call } of delta?.tool_calls ?? []) {
-      choice.paragraph.append(call.name ? `\n${call.name} ` : "", call.arguments ?? "");
+    for (const call of delta?.tool_calls ?? []) {
+      const { name, arguments: given = "" } = call.function;
+      choice.paragraph.append(name ? `\n${name} ` : "", given);
+      choice.calls.add(call);
+      choice.extras.add(call, IN_A_CALL);
     }
+    // Only the first choice goes on in the chat.
+    if (finish_reason && finish_reason !== "length" && !index) choice.calls.offerAnswers(this.#onAnswer);
+    choice.extras.add(members, IN_A_CHOICE);
+    choice.extras.add(delta, IN_A_DELTA, { grows: true });
     if (beam_score !== undefined) choice.score.textContent = `#${index + 1} ${beam_score.toFixed(3)}`;
   }
 
@@ -114,8 +138,9 @@ export class Reply {
     thinking.hidden = thinking.open = true;
     score.title = "The beam's rank, and its mean logprob";
     makeExplorable(paragraph);
-    this.#body.append(element("div", "choice", score, element("div", "", thinking, paragraph)));
-    return { text: "", paragraph, thinking, score };
+    const [calls, extras] = [new Calls(), new Extras()];
+    this.#body.append(element("div", "choice", score, element("div", "", thinking, paragraph, extras.node, calls.node)));
+    return { text: "", paragraph, thinking, score, calls, extras };
   }
 
   #summarise({ completion_tokens: tokens, prompt_tokens }, reason, began, first, waits) {

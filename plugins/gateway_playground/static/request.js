@@ -7,12 +7,13 @@ import { Raw, stringify } from "./json.js";
 const ALTERNATIVES = 5;
 const OPENAI = "model messages prompt input questions max_tokens temperature top_p seed n logprobs top_logprobs response_format".split(" ");
 
+/** A chat whose `prompt` is null goes on from the results of its tool calls. */
 export function makeRequest(form, model, history, prompt) {
   const hasKey = Boolean(form.key.value);
   if (form.mode.value === "decision") return { path: "decisions", body: { model, ...decisionOf(form, prompt) }, hasKey };
   const isChat = form.mode.value === "chat";
   const system = form.system.value ? [{ role: "system", content: form.system.value }] : [];
-  const messages = [...system, ...history, { role: "user", content: prompt }];
+  const messages = [...system, ...history, ...(prompt === null ? [] : [{ role: "user", content: prompt }])];
   const body = { model, ...(isChat ? { messages } : { prompt }) };
   const beams = form.beams.valueAsNumber > 1 ? form.beams.valueAsNumber : 0;
   for (const name of beams ? ["max_tokens"] : ["max_tokens", "temperature", "top_p", "seed"]) {
@@ -37,7 +38,8 @@ export function asCurl({ path, body, hasKey }) {
     `curl ${quoted(`${BASE_URL}/${path}`)}`,
     "-H 'Content-Type: application/json'",
     ...(hasKey ? ['-H "Authorization: Bearer $OPENAI_API_KEY"'] : []),
-    `-d ${quoted(stringify(body, 2))}`,
+    // Not as an argument, which a system allows only 128 KB.
+    `--data-binary @- <<'JSON'\n${stringify(body, 2)}\nJSON\n`,
   ].join(" \\\n  ");
 }
 

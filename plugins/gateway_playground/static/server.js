@@ -16,7 +16,8 @@ export async function meetServer() {
   try {
     const { data, gateway_fields } = await get("models");
     if (attempt !== latest) return;
-    const names = data.map(({ id }) => new Option(id));
+    const answers = ({ abilities }) => !abilities || abilities.includes("chat") || abilities.includes("hear");
+    const names = (data.some(answers) ? data.filter(answers) : data).map(({ id }) => new Option(id));
     hearing = new Set(data.filter((model) => model.hears).map(({ id }) => id));
     if (!form.model.length && data[0]?.hears) form.mode.value = "speech";
     offer(form.model, names);

@@ -1,17 +1,12 @@
 """GGUF files: local, split, and from a hub."""
 
-import hashlib
-import json
-import os
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 
 from gateway import Feed, StartupError
 from tests.support.gguf_files import convert, rewrite
+from tests.support.hub import mock_hub
 from tests.support.process import COMMAND, gateway_process
 from tests.support.server import Client
 
@@ -34,38 +29,9 @@ def hub(parts, tmp_path):
     files = {part.name: part.read_bytes() for part in parts}
     files["config.json"] = b'{"model_type": "gpt2"}'
     files |= {f"Q8_0/{name}": data for name, data in files.items() if name.endswith(".gguf")}
-    listings = {"tiny": [*files, "model.safetensors"], "ggufs": list(files)}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            _, _, repository, _, revision, name = self.path.split("/", 5)
-            found = {"Repo": repository in listings, "Revision": revision in ("main", "a" * 40)}
-            found["Entry"] = name in files
-            missing = next((what for what in found if not found[what]), None)
-            data = b"" if missing else files[name]
-            self.send_response(404 if missing else 200)
-            if missing:
-                self.send_header("X-Error-Code", f"{missing}NotFound")
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", hashlib.sha256(data).hexdigest())
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            return data
-
-        def do_GET(self):
-            if not self.path.startswith("/api/models/"):
-                return self.wfile.write(self.do_HEAD())
-            names = listings.get(urlsplit(self.path).path.split("/")[4], [])
-            siblings = [{"rfilename": name} for name in names]
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"id": "a", "siblings": siblings}).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path / "hub")}
-        server.shutdown()
+    repositories = {"tiny": files | {"model.safetensors": None}, "ggufs": files}
+    with mock_hub(repositories, tmp_path / "hub") as environment:
+        yield environment
 
 
 def test_any_part_of_a_split_file_loads_the_whole(load, whole, parts):
@@ -131,6 +97,7 @@ def test_a_tag_or_none_finds_its_file(monkeypatch, tmp_path, files, tag, found):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     monkeypatch.setattr("gateway_common.hub.list_files", lambda *_: files)
+    monkeypatch.setattr("gateway_common.hub.size_of", lambda *_: 0)
     monkeypatch.setattr("gateway_common.hub.fetch_file", lambda _, name, __: tmp_path / name)
     for source in [f"someone/m{tag}", *([] if tag else [tmp_path])]:
         if found in files:
@@ -140,8 +107,18 @@ def test_a_tag_or_none_finds_its_file(monkeypatch, tmp_path, files, tag, found):
                 convert(source)
 
 
-@pytest.mark.parametrize("size", [0, 100, -1000])
-def test_a_damaged_file_gets_llama_cpps_reason(load, whole, tmp_path, size):
-    (tmp_path / "cut.gguf").write_bytes(whole.read_bytes()[:size])
-    with pytest.raises(StartupError, match=r"cannot read .*cut.gguf: .*(fail|error)"):
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"<!doctype html>", "not a GGUF file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (lambda data: data[:100], "cut short.*llama.cpp says: .*(fail|error)"),
+        (lambda data: data[:-1000], "cut short.*llama.cpp says: .*(fail|error)"),
+        (lambda data: data.replace(b"llama", b"yacks"), "does not know this form of 'yacks'"),
+    ],
+)
+def test_a_file_that_does_not_load_gets_its_cause(load, whole, tmp_path, damage, cause):
+    (tmp_path / "cut.gguf").write_bytes(damage(whole.read_bytes()))
+    with pytest.raises(StartupError, match=f"cannot read .*cut.gguf: .*{cause}"):
         load(tmp_path / "cut.gguf")

@@ -10,7 +10,7 @@ import select
 import signal
 import subprocess
 import sys
-from functools import partial
+from contextlib import closing
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -18,6 +18,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from gateway import StartupError
 from gateway.cli import main, parse_arguments
+from gateway.cli.conversation import Conversation
 from gateway.settings.sources import Sources
 from gateway.testing import ScriptedRunner, babble, saying
 from tests.support.plugins import SLOW_BACKEND, plugin
@@ -115,7 +116,8 @@ def test_a_chat_in_a_terminal_has_history_editing_and_ctrl_c(serve):
             [it["content"] for it in generation.prompt.messages]
         )
     )
-    client = serve(ScriptedRunner(script, delay=0.002), extra={"spy": spy})
+    client = serve(ScriptedRunner(script, delay=0.002), others={"other": {}}, extra={"spy": spy})
+    client.runners["other"].script = saying("Other")
     terminal, its_end = pty.openpty()
     ends = {"stdin": its_end, "stdout": its_end, "stderr": its_end}
     with subprocess.Popen(
@@ -131,15 +133,22 @@ def test_a_chat_in_a_terminal_has_history_editing_and_ctrl_c(serve):
             return shown
 
         try:
-            type_and_read(b"")
+            assert b"This is fake." in type_and_read(b"")
             assert b"Hi[2J" in type_and_read(b"ello\x01H\n", rb"2J\s+>>> ")
             type_and_read(b"on\n", rb"on\s+\w{5}")
             process.send_signal(signal.SIGINT)
             type_and_read(b"")
             wait_until(lambda: not client.gateway.models[0].load)
             type_and_read(b"\x10\x10\n", rb"2J\s+>>> ")
-            type_and_read(b"/clear\n", rb"clear\s+>>> ")
+            type_and_read(b"/clear\n", rb"again.\s+>>> ")
             type_and_read(b"New\nlines\n", rb"2J\s+>>> ")
+            type_and_read(b"/help\n", rb"/system TEXT[^>]+>>> ")
+            type_and_read(b"/modle x\n", rb"Did you mean /model\?\s+>>> ")
+            type_and_read(b"/model\n", rb"This is fake. The others are:\s+other\s+>>> ")
+            type_and_read(b"/model othre\n", rb"Did you mean 'other'\?\s+>>> ")
+            type_and_read(b"/model other\n", rb"This is other.\s+>>> ")
+            type_and_read(b"/system Be brief.\n", rb"is set.\s+>>> ")
+            type_and_read(b"//help\n", rb"Other\s+>>> ")
             os.write(terminal, b"\x04")
             assert process.wait(60) == 0
         finally:
@@ -153,6 +162,41 @@ def test_a_chat_in_a_terminal_has_history_editing_and_ctrl_c(serve):
         ["New\nlines"],
     )
     assert len(stopped) >= 5
+    assert seen[4:] == [["Be brief.", "New\nlines", "Hi\x1b[2J", "/help"]]
+
+
+def test_a_conversation_goes_on_with_another_model_or_stays_with_its_own(tmp_path):
+    model = {"source": "m", "backend": "slow", "options": {"delay": 0}}
+    models = {
+        "a": model | {"defaults": {"max_tokens": 1}},
+        "b": model | {"defaults": {"max_tokens": 2}},
+    }
+    (path := tmp_path / "a.yaml").write_text(
+        json.dumps({"models": models, "plugins": SLOW_BACKEND})
+    )
+    with closing(Conversation(parse_arguments(["chat", str(path)]))) as conversation:
+
+        def length():
+            return sum(len(it.tokens) for it in conversation.ask("Go", lambda _: None))
+
+        assert (conversation.name, length()) == ("a", 1)
+        conversation.switch("b")
+        with pytest.raises(StartupError, match=r"absent\.gguf"):
+            conversation.switch("absent.gguf")
+        assert (conversation.name, length(), conversation.other_models()[0]) == ("b", 2, "a")
+
+
+def test_the_bare_command_shows_examples_that_parse_and_a_wrong_one_the_nearest(capsys):
+    for arguments in ([], ["serve", "--help"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+        examples = re.findall(r"^  gateway (.+?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
+        assert len(examples) > 3
+        assert all(parse_arguments(each.split()).command for each in examples)
+    for wrong, right in {"sevre": "serve", "list": "models", "run": "chat"}.items():
+        with pytest.raises(SystemExit, match="2"):
+            main([wrong])
+        assert f"Did you mean '{right}'?" in capsys.readouterr().err
 
 
 def line(name, **body):
@@ -229,7 +273,7 @@ def test_a_killed_batch_resumes_and_loses_or_repeats_nothing(config, tmp_path, c
 
 def test_pull_models_and_rm(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     for name in "b", "b-2":
         (snapshot := tmp_path / "hub" / f"models--a--{name}" / "snapshots" / ("0" * 40)).mkdir(
             parents=True
