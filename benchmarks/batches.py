@@ -97,7 +97,7 @@ def beside(source, rounds):
             for at, it in enumerate([as_a_batch, from_clients, as_a_batch])
         )
         print(f"a batch: {clients / alone:.2f} x the speed of 64 clients")
-        print(f"a batch just after a chat: {clients / later:.2f} x")
+        print(f"a batch just after other requests: {clients / later:.2f} x")
         for words in (10, 300):
             quiet = [chat(client, words) for _ in range(rounds)]
             batch = submit(client.sdk, jsonl(extractions(2000, words), CHAT), CHAT)

@@ -53,6 +53,8 @@ class Capacity:
     this, `trim` can take back all but its first token. That spares a draft its checkpoint."""
     has_draft_head: bool = False
     """Whether it has `predict`."""
+    can_interrupt: bool = False
+    """Whether it has `try_forward`."""
     token_bytes: float = 0
     """What the KV cache takes for a position and for a sequence. Only the metrics use these."""
     sequence_bytes: float = 0
@@ -134,6 +136,13 @@ class Runner(ABC):
         Answer None for a row with no finite logit left. Its request draws again, on the host.
         """
         return sample_on_host(draws)
+
+    def try_forward(self, feeds: Sequence[Feed], stop: bytearray) -> list[Logits] | None:
+        """As `forward`, but gives None, and changes no sequence, if `stop` is set meanwhile.
+
+        Another thread sets its first byte. Its second is 0, so that C can read it as a string.
+        """
+        raise NotImplementedError
 
     def trim(self, sequence: int, length: int) -> None:
         """Keep the first `length` tokens. Needed where `capacity.can_trim`."""

@@ -42,7 +42,7 @@ ensure_venv() {
         defines+=";GGML_CUDA=ON;CMAKE_CUDA_COMPILER=$nvcc"
     fi
     SKBUILD_CMAKE_DEFINE=$defines \
-        "$venv/bin/pip" install --quiet --no-compile --constraint "$constraints" \
+        "$venv/bin/pip" install --quiet ${no_compile:+--no-compile} --constraint "$constraints" \
         --editable "$root${extras:+[$extras]}" >&2
     for extra in core ${extras//,/ }; do
         echo "$wanted" >"$venv/.installed-$extra"
@@ -72,7 +72,7 @@ can_have_llama_cpp() {
     "$venv/bin/pip" install --quiet --no-deps --only-binary :all: --retries 0 \
         --index-url "${LLAMA_CPP_WHEELS:-https://abetlen.github.io/llama-cpp-python/whl/$kind}" \
         "$(grep -o 'llama-cpp-python==[0-9.]*' "$root/pyproject.toml")" >/dev/null 2>&1 || return 1
-    "$venv/bin/pip" install --quiet --no-compile diskcache >&2
+    "$venv/bin/pip" install --quiet diskcache >&2
     if ! "$venv/bin/python" -c 'import llama_cpp.mtmd_cpp' 2>/dev/null; then
         "$venv/bin/pip" uninstall --quiet --yes llama-cpp-python
         return 1

@@ -29,6 +29,9 @@ from gateway_llama_cpp.vocabulary import suppressed_tokens
 from gateway_llama_cpp.windows import SharedWindows
 
 NO_FREE_CELLS = 1  # A batch that gets this code has changed nothing.
+ABORTED = 2
+# ggml asks after each operation whether to stop. This answers with no need of the GIL.
+IS_NOT_EMPTY = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
 
 
 class LlamaRunner(Runner):
@@ -59,6 +62,10 @@ class LlamaRunner(Runner):
             embedding_width=self._input_rows.width,
             undo_tokens=llama.llama_n_rs_seq(self._context),
             has_draft_head=model.has_head,
+            # Only a plain KV cache on the CPU is as it was once the new tokens are trimmed.
+            can_interrupt=not (
+                shape.window or shape.state_bytes or model.has_head or model.is_on_gpu
+            ),
         )
         self._head: Head | None = None
         if model.has_head:
@@ -89,6 +96,22 @@ class LlamaRunner(Runner):
         # A context has one adapter and one kind of mask at a time, and some take no mixed batch.
         return in_passes(feeds, lambda it: (it.adapter, it.tile and it.sequence), self._one_pass)
 
+    def try_forward(self, feeds: Sequence[Feed], stop: bytearray) -> list[Logits] | None:
+        if any(feed.tile for feed in feeds):  # An image's positions cannot be trimmed in part.
+            return self.forward(feeds)
+        flag = ctypes.addressof(ctypes.c_char.from_buffer(stop))
+        llama.llama_set_abort_callback(self._context, IS_NOT_EMPTY, ctypes.c_void_p(flag))
+        try:
+            return self.forward(feeds)
+        except InterruptedError:
+            for feed in feeds:
+                self.trim(feed.sequence, feed.position)
+            return None
+        finally:
+            llama.llama_set_abort_callback(
+                self._context, llama.ggml_abort_callback(), ctypes.c_void_p()
+            )
+
     def _one_pass(self, feeds: Sequence[Feed]) -> list[Logits]:
         batch, tile = self._batch, feeds[0].tile
         self._lora.activate(self._context, feeds[0].adapter)
@@ -105,6 +128,9 @@ class LlamaRunner(Runner):
         if code == NO_FREE_CELLS and self._windows:
             self._windows.free_old_cells()
             code = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code == ABORTED:
+            take_errors()
+            raise InterruptedError
         if code:
             raise RuntimeError(f"llama.cpp failed a batch with code {code}: {take_errors()}")
         if self._head:

@@ -38,8 +38,14 @@ class Worker:
         self._runner, self._store = runner, store
         self._deterministic = settings.deterministic
         self._watchdog = watchdog_of(settings)
+        self._stop = bytearray(2)  # Set while the scheduler has yet to see an interactive request.
         self._new_scheduler = partial(
-            Scheduler, runner, rollback, store, deterministic=settings.deterministic
+            Scheduler,
+            runner,
+            rollback,
+            store,
+            deterministic=settings.deterministic,
+            stop=self._stop,
         )
         self._scheduler = self._new_scheduler()
         self._scheduled: list[Request] = []
@@ -57,6 +63,7 @@ class Worker:
             if self._closing:
                 raise shutting_down()
             queue = self._open[request] = FlowQueue(partial(self._set_paused, request))
+            self._stop[0] |= not request.is_flex
             self._note_change()
         return queue
 
@@ -126,6 +133,7 @@ class Worker:
         if not self._changed.done():
             return self._scheduled
         self._changed = Future()
+        self._stop[0] = 0
         for request, caught_up in self._unread.items():
             self._scheduler.hold(request, Wait(caught_up))
         return list(self._open)

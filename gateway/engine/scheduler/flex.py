@@ -6,14 +6,17 @@ from gateway.engine.request.request import Request
 
 # Beside interactive requests, flex ones get this much time for each second of theirs.
 SHARE = 0.1
-# A pass cannot be stopped. So for a while after an interactive request, flex passes are short.
-RECENT_SECONDS, PASS_SECONDS, FEWEST_TOKENS = 300, 0.04, 16
+# For a while after an interactive request, flex passes are short. The next such request then has
+# little to wait for, or on a runner that can interrupt a pass, wastes little work.
+RECENT_SECONDS, RECENT_SECONDS_IF_INTERRUPTIBLE = 300, 5
+PASS_SECONDS, FEWEST_TOKENS = 0.04, 16
 # When no flex request has run for so long, as for lack of room, one is treated as interactive.
 STARVED_SECONDS = 10
 
 
 class FlexShare:
-    def __init__(self, batch_tokens: int) -> None:
+    def __init__(self, batch_tokens: int, *, can_interrupt: bool) -> None:
+        self._recent = RECENT_SECONDS_IF_INTERRUPTIBLE if can_interrupt else RECENT_SECONDS
         self.requests: dict[Request, None] = {}
         """The unfinished flex ones, a promoted one included."""
         self._batch_tokens = batch_tokens
@@ -51,7 +54,7 @@ class FlexShare:
             self._credit = 0
         if not flex or (interactive and self._credit < PASS_SECONDS):
             return interactive, self._batch_tokens
-        is_recent = interactive or now - self._interactive_at < RECENT_SECONDS
+        is_recent = interactive or now - self._interactive_at < self._recent
         return flex, self._short_tokens if is_recent else self._batch_tokens
 
     def note_pass(self, tokens: int, began: float, now: float, *, is_flex: bool) -> None:

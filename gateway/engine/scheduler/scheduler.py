@@ -44,8 +44,9 @@ class Scheduler:
         *,
         deterministic: bool = False,
         label: str = "The backend",
+        stop: bytearray | None = None,
     ) -> None:
-        """`label` names the runner in an error."""
+        """`label` names the runner in an error. Setting `stop` interrupts a pass of bulk work."""
         self._label = label
         self._runner, self._capacity = runner, runner.capacity
         self._deterministic = deterministic
@@ -57,7 +58,8 @@ class Scheduler:
         self._waiting: dict[Request, None] = {}  # Those that have `waits`, running or not.
         self._just_asked: list[Future[Any]] = []
         self._guard = PreemptionGuard()
-        self._flex = FlexShare(self._capacity.batch_tokens)
+        self._interrupt = stop if self._capacity.can_interrupt and not deterministic else None
+        self._flex = FlexShare(self._capacity.batch_tokens, can_interrupt=bool(self._interrupt))
         self._widest = min(self._capacity.batch_tokens, self._capacity.batch_logits)
         self._costs = (FixedCosts if deterministic else PassCosts)(self._widest)
         self._planner = DraftPlanner(self._costs, runner.clock, rollback)
@@ -131,15 +133,21 @@ class Scheduler:
         is_flex = bool(chosen) and chosen[0].is_flex
         # The size of a pass could change a deterministic model's bits.
         is_short = tokens < self._capacity.batch_tokens and not self._deterministic
-        has_run = is_short and self._pass(chosen, tokens)
-        has_run = has_run or self._pass(chosen)  # An image's tile may not fit a short one.
+        # A pass that is their share beside interactive requests must run to its end.
+        stop = self._interrupt if is_flex and len(chosen) == len(ready) else None
+        has_run = is_short and self._pass(chosen, tokens, stop)
+        has_run = has_run or self._pass(chosen, None, stop)  # A tile may not fit a short one.
+        if stop and stop[0] and self._clock == fed:
+            return True
         if not has_run and len(chosen) < len(ready):
             is_flex = not is_flex
             has_run = self._pass([request for request in ready if request.is_flex == is_flex])
         self._flex.note_pass(self._clock - fed, began, self._runner.clock(), is_flex=is_flex)
         return has_run
 
-    def _pass(self, requests: list[Request], most_tokens: int | None = None) -> bool:
+    def _pass(
+        self, requests: list[Request], most_tokens: int | None = None, stop: bytearray | None = None
+    ) -> bool:
         """Says whether any of them had something to feed."""
         if self._runner.vision or self._runner.hearing:
             self._encode_one_tile(requests)
@@ -147,13 +155,13 @@ class Scheduler:
         decoding, capacity = [it for it in requests if it.state == "decoding"], self._capacity
         if most_tokens:
             capacity = replace(capacity, batch_tokens=most_tokens)
-        else:
-            self._add_drafts(decoding)
+        elif self._add_drafts(decoding):
+            stop = None  # A request takes only one draft for a step.
         # Least work first, so that streams and short prompts pass long prompts; counted from each
         # request's last turn, so that long prompts are never starved.
         requests.sort(key=lambda request: self._running[request] + request.pending)
         if batch := plan_batch(requests, capacity, is_decoding=bool(decoding and not most_tokens)):
-            self._advance(self._forward(batch))
+            self._advance(self._forward(batch, stop))
         return bool(batch)
 
     def _end_waits(self) -> None:
@@ -191,14 +199,15 @@ class Scheduler:
                 is_spent = not decoding
         return None
 
-    def _add_drafts(self, decoding: list[Request]) -> None:
+    def _add_drafts(self, decoding: list[Request]) -> bool:
         if self._planner.is_resting() or not any(it.driver.drafts for it in decoding):
-            return
+            return False
         size = sum([request.pending for request in decoding])
         room, pending = self._widest - size, self._pending()
         while room > 0 and not self._cache.fits(pending + room):
             room //= 2
         self._planner.add_drafts(decoding, size, room)
+        return sum([request.pending for request in decoding]) > size
 
     def _reserved(self) -> int:
         return sum([request.driver.width for request in self._running])
@@ -283,7 +292,7 @@ class Scheduler:
         request.fail(RequestError(message, code="context_length_exceeded"))
         self._remove(request)
 
-    def _forward(self, batch: list[Chunk]) -> list[Request]:
+    def _forward(self, batch: list[Chunk], stop: bytearray | None) -> list[Request]:
         """Runs the model. Returns the requests that now have all the rows of their step."""
         feeds = [chunk.feed for chunk in batch]
         requests = dict.fromkeys(chunk.request for chunk in batch)
@@ -300,7 +309,11 @@ class Scheduler:
         is_decode = size <= self._widest and not prefilling
         self._timed = (size, began) if is_decode else None
         try:
-            rows = list(self._runner.forward(feeds))
+            given = self._runner.try_forward(feeds, stop) if stop else self._runner.forward(feeds)
+            if given is None and stop:
+                self._timed = None
+                return []
+            rows = list(given or ())
             if len(rows) != (wanted := sum([feed.logits for feed in feeds])):
                 raise ValueError(f"It gave {len(rows)} rows of logits, and was asked for {wanted}.")
         except Exception as cause:

@@ -1,11 +1,15 @@
 """Flex requests use what the others leave. Times are the scripted runner's own."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 from gateway.testing.scripted import ScriptedRunner
+from tests.support.checkpoints import byte_tokenizer, confine_to_letters, save_checkpoint
 from tests.support.scheduling import ended, finish, make_request, outcome, run, scheduler_for
-from tests.support.server import user
+from tests.support.server import float32, running, user
 
 
 def timed_runner(**capacity):
@@ -57,15 +61,15 @@ def test_alone_it_takes_the_same_passes_and_after_a_chat_short_ones():
 def test_a_server_that_is_never_idle_lets_it_finish(chats):
     """Eight chats leave it no sequence."""
     scheduler = scheduler_for(runner := timed_runner(sequences=4))
-    running, requests = [], bulk(runner, 3)
+    chatting, requests = [], bulk(runner, 3)
     for request in requests:
         scheduler.add(request)
     while not all(map(ended, requests)):
         assert runner.clock() < 60
-        running = [it for it in running if not ended(it)]
-        while len(running) < chats:
-            running.append(make_request(runner, b"Hi"))
-            scheduler.add(running[-1])
+        chatting = [it for it in chatting if not ended(it)]
+        while len(chatting) < chats:
+            chatting.append(make_request(runner, b"Hi"))
+            scheduler.add(chatting[-1])
         scheduler.step()
     assert all(map(outcome, requests))
 
@@ -102,3 +106,35 @@ def test_the_service_tier_asks_for_it(serve):
     assert (
         sdk.responses.create(model="fake", input="a", max_output_tokens=1).service_tier == "default"
     )
+
+
+@pytest.mark.slow
+def test_on_llama_cpp_a_chat_interrupts_a_pass_and_changes_no_reply(tmp_path, monkeypatch):
+    from gateway_llama_cpp.runner import LlamaRunner
+
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 4}
+    folder = confine_to_letters(save_checkpoint(tmp_path, byte_tokenizer(), **sizes))
+    chance, whole, stopped = np.random.default_rng(0), LlamaRunner.try_forward, []
+
+    def noting(runner, feeds, stop):
+        stopped.append((rows := whole(runner, feeds, stop)) is None)
+        return rows
+
+    def answer(prompt, **fields):
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": 8, "logprobs": 0, **fields}
+        return client.choice(cache_salt=str(fields), **body)["logprobs"]["token_logprobs"]
+
+    monkeypatch.setattr(LlamaRunner, "try_forward", noting)
+    with (
+        running({"models": {"m": float32(folder, "llama_cpp")}}) as client,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        while sum(stopped) < 10:
+            prompts = chance.integers(97, 123, (8, 200)).tolist()
+            bulk_work = [threads.submit(answer, it, service_tier="flex") for it in prompts]
+            while not all(each.done() for each in bulk_work):
+                client.text(prompt="Hi", max_tokens=1)
+                time.sleep(chance.uniform(0, 0.05))
+            assert stopped
+            for prompt, each in zip(prompts, bulk_work, strict=True):
+                assert each.result() == pytest.approx(answer(prompt), abs=1e-3)
