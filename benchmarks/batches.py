@@ -71,8 +71,12 @@ def beside(source, rounds):
         ]
 
     def from_clients(client, seed):
+        def ask(body):
+            with closing(Client(client.url)) as own:
+                return own.post(body).json()
+
         with ThreadPoolExecutor(64) as threads:
-            return [*threads.map(lambda it: client.post(it).json(), extractions(128, seed))]
+            return [*threads.map(ask, extractions(128, seed))]
 
     def seconds(run, client, seed):
         start, replies = time.perf_counter(), run(client, seed)
