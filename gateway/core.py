@@ -27,7 +27,7 @@ from gateway.model import Model
 from gateway.models.auxiliary import AuxiliaryModels
 from gateway.models.budget import loading, still_to_load
 from gateway.models.discovery import Discovery, Expansion
-from gateway.models.download import download, from_the_hub
+from gateway.models.download import download, model_to_pull
 from gateway.models.files import identify_files
 from gateway.models.lease import Lease
 from gateway.models.loaded import Loaded
@@ -64,8 +64,15 @@ class Core(Gateway):
 
     models: list[HostedModel]
 
-    def __init__(self, settings: Settings, plugins: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        plugins: Mapping[str, object] | None = None,
+        *,
+        is_replica: bool = False,
+    ) -> None:
         """`plugins` are used beside the installed ones."""
+        self._is_replica = is_replica
         self.settings = settings
         self.state = "starting"
         self.public_paths = {"/health"}
@@ -103,7 +110,7 @@ class Core(Gateway):
         reconfiguring = self.plugins.reconfiguring(self.settings.plugins, settings.plugins)
         with within(RequestContext("")), reconfiguring:  # Hooks do not get the admin's rights.
             self.registry = ModelRegistry(
-                models, settings, self.plugins, may_grow=expansion.may_grow
+                models, settings, self.plugins, may_grow=expansion.may_grow or self._is_replica
             )
         for model, plan in zip(models, plans, strict=True):
             model.plan = plan
@@ -116,14 +123,8 @@ class Core(Gateway):
     ) -> ModelPlan:
         if model and model.settings == settings and model.plan.files == identify_files(settings):
             return model.plan
-        plan = ModelPlan(
-            name,
-            settings,
-            self.backends,
-            self.fields,
-            self._prompt_cache,
-            lambda it: self.discovery.suggest(it),
-        )
+        suggest = self.discovery.suggest
+        plan = ModelPlan(name, settings, self.backends, self.fields, self._prompt_cache, suggest)
         if model and model.state == "loaded" and model.loaded.suits(settings):
             plan.adopt(model.generator)
         return plan
@@ -194,19 +195,14 @@ class Core(Gateway):
 
     async def refresh_models(self, name: str | None = None) -> None:
         if self.rescan and (self.expansion.found or self.expansion.may_grow):
-            loaded = (it for it in self.models if it.state == "loaded")
-            is_loaded = any(name in ("default", it.name, *it.settings.aliases) for it in loaded)
-            await self.rescan(not is_loaded)
+            await self.rescan(not (name and self.registry.is_at_hand(name)))
 
     async def pull(self, source: str) -> None:
-        self.require_admin()
         is_open = any(it.source == EVERY_MODEL for it in self.given_models.values())
-        if not is_open or self.allowed_models() is not None:
-            message = "Pulling needs `gateway serve --all`, and a key that may use every model."
-            raise RequestError(message)
-        load = load_beside(self.models, self.pool.reclaimable_bytes())
-        await download(self._plan(source, from_the_hub(source)), load)
-        await self.refresh_models()
+        if wanted := model_to_pull(self, source, is_open=is_open):
+            load = load_beside(self.models, self.pool.reclaimable_bytes())
+            await download(self._plan(source, wanted), load)
+            await self.refresh_models()
 
     async def forget(self, request_id: str) -> None:
         try:

@@ -82,9 +82,10 @@ def gateway_model_lifespan(model: Model) -> AbstractContextManager[object] | Non
 
 @hookspec
 def gateway_local_models(folder: Path | None, name: str | None) -> Sequence[LocalModel] | None:
-    """List the models in a store on this machine, or those in a folder that has several.
+    """List the models in a store on this machine, or else those in a folder.
 
-    With a `name`, a source is being looked up, and other models may be left out.
+    With a `name`, a source is being looked up. Other models may then be left out, and a folder that
+    is itself one model lists none.
     """
 
 

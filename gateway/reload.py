@@ -12,6 +12,7 @@ from typing import Any
 from gateway.core import Core
 from gateway.errors import SettingError, StartupError
 from gateway.models.discovery import Expansion
+from gateway.models.files import identify_files
 from gateway.models.model import HostedModel
 from gateway.models.pool import LoadError
 from gateway.settings.schema import ModelSettings, Settings
@@ -84,20 +85,26 @@ class Reloader:
             self._next_scan, self._scanned_at = None, time.monotonic()
             if gateway.state != "serving":
                 return
-            old, earlier = gateway.settings, gateway.expansion.found
             try:
-                expansion = await asyncio.to_thread(gateway.discovery.expand, gateway.given_models)
-                models = dict(expansion.models)
-                # A model that failed to reload has gone back to its earlier settings.
-                for name in (
-                    models.keys() & old.models.keys() - expansion.found.keys() - earlier.keys()
-                ):
-                    models[name] = old.models[name]
-                if models != old.models:
-                    report = await self._apply(old.model_copy(update={"models": models}), expansion)
+                models, expansion, has_changed = await asyncio.to_thread(self._on_disk)
+                if has_changed:
+                    wanted = gateway.settings.model_copy(update={"models": models})
+                    report = await self._apply(wanted, expansion)
                     logger.info("These have changed on disk: %s", ", ".join(report.changed))
             except StartupError as error:
                 logger.error("The models on disk were not read again: %s", error)
+
+    def _on_disk(self) -> tuple[dict[str, ModelSettings], Expansion, bool]:
+        gateway = self._gateway
+        now, expansion = gateway.settings.models, gateway.discovery.expand(gateway.given_models)
+        # A model that failed to reload has gone back to its earlier settings, and stays with them.
+        models = {
+            name: now[name] if own == gateway.expansion.models.get(name) else own
+            for name, own in expansion.models.items()
+        }
+        found = (model.plan for model in gateway.models if model.name in expansion.found)
+        is_replaced = any(plan.files != identify_files(plan.settings) for plan in found)
+        return models, expansion, is_replaced or models != now
 
     async def _read_again(self) -> Report:
         gateway = self._gateway

@@ -92,7 +92,7 @@ class Gateway(ABC):
 
     @abstractmethod
     async def pull(self, source: str) -> None:
-        """Downloads a model from the hub, and offers it. It is for an admin, under `--all`."""
+        """Downloads it from the hub, unless it is served. That needs an admin, and `--all`."""
 
     @abstractmethod
     async def unload(self, model: Model) -> None:

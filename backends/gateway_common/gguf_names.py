@@ -6,10 +6,11 @@ from pathlib import Path
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 USUAL_TAG = "Q4_K_M"  # As for llama.cpp and Ollama.
 MMPROJ = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
+PRECISION = r"(?:UD-)?[IT]?Q\d\w*|(?:BF|FP?)16|FP?32|MXFP4\w*"
 NOT_IN_A_STEM = re.compile(
-    r"^mtp-|mmproj|[-_.](UD-)?(I?Q\d\w*|B?F16|F32)\b|(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
+    rf"^mtp-|mmproj|[-_.](?:{PRECISION})\b|(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE
 )
-TAG = re.compile(r"(?<![^-_.])((?:UD-)?I?Q\d\w*|B?F16|F32|MXFP4)(?=[-.])", re.IGNORECASE)
+TAG = re.compile(rf"(?<![^-_.])({PRECISION})(?=[-.])", re.IGNORECASE)
 HEAD = re.compile(r"^mtp-.*\.gguf$", re.IGNORECASE)
 ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
 COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)

@@ -1,7 +1,7 @@
 """What a checkpoint's config says of it, before its weights are fetched or read."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,14 @@ def inspect_checkpoint(settings: ModelSettings) -> ModelInfo | None:
     if settings.options.get("pooling"):
         return ModelInfo(("embed",), _longest(config))
     return ModelInfo(_abilities(config, folder), _longest(config))
+
+
+def has_whole_weights(names: list[str]) -> bool:
+    """A download that was cut off has only some of the shards."""
+    counts = Counter(found.groups() for found in map(OWN_WEIGHTS.fullmatch, names) if found)
+    return any(
+        count >= int((shards or "1").rpartition("-")[2]) for (shards, _), count in counts.items()
+    )
 
 
 def _abilities(config: dict[str, Any], folder: Path) -> tuple[Ability, ...]:

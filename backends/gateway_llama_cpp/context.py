@@ -1,4 +1,4 @@
-"""EngineOptions a model's context, and opens it."""
+"""Sizes a model's context, and opens it."""
 
 from dataclasses import replace
 from pathlib import Path

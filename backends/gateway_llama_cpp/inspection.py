@@ -26,7 +26,7 @@ def inspect_gguf(settings: ModelSettings) -> ModelInfo | None:
 @lru_cache(1024)
 def _inspect(path: Path, _stamps: str, sees: bool, pools: bool) -> ModelInfo | None:
     header = Header.of(path)
-    if not header.architecture:
+    if header.is_cut_short or not header.architecture:
         return None
     abilities: tuple[Ability, ...] = ("chat", "see") if sees else ("chat",)
     if not header.is_a_model:

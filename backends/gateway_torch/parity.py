@@ -1,6 +1,8 @@
 """Holds a way of running a model against one plain pass of it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 
 import numpy as np
@@ -42,24 +44,19 @@ class ParityCheck:
     def error(self, runner: TorchRunner) -> float:
         """That of reading the text in steps, behind another sequence in the same batch."""
         ids, cut = self._ids, len(self._ids) - max(len(self._ids) // 6, 4)
-        try:
+        with _trying(runner, "It cannot run %s", runner.way):
             steps = [
                 _run(runner, Feed(1, 0, ids[::-1][:3], 0), Feed(0, 0, ids[:cut], cut)),
                 _run(runner, Feed(0, cut, ids[cut:-1], len(ids) - cut - 1)),
                 _run(runner, Feed(1, 3, ids[:1], 0), Feed(0, len(ids) - 1, ids[-1:], 1)),
             ]
             return self._difference(np.concatenate(steps))
-        except Exception:
-            logger.debug("It cannot run %s", runner.way, exc_info=True)
-            return np.inf
-        finally:
-            runner.release(0)
-            runner.release(1)
+        return np.inf
 
     def stacking_error(self, runner: TorchRunner) -> float:
         """That of decoding the text in two sequences at once, one of them far behind."""
         ids, lead = self._ids, len(self._ids) - 4
-        try:
+        with _trying(runner, "Its sequences cannot share a call"):
             _run(runner, Feed(0, 0, ids[:lead], 1), Feed(1, 0, ids[:1], 1))
             logits = self._expected.copy()
             for at in range(3):
@@ -69,17 +66,12 @@ class ParityCheck:
                 logits[[lead + at, 1 + at]] = _run(runner, *feeds)
             logits[4:6] = _run(runner, Feed(1, 4, ids[4:6], 2))
             return self._difference(logits)
-        except Exception:
-            logger.debug("Its sequences cannot share a call", exc_info=True)
-            return np.inf
-        finally:
-            runner.release(0)
-            runner.release(1)
+        return np.inf
 
     def saving_error(self, runner: GeneralRunner) -> float:
         """That of going on from a checkpoint, in a sequence that has been saved and restored."""
         ids, cut = self._ids, len(self._ids) // 2
-        try:
+        with _trying(runner, "Its state cannot be saved"):
             first = _run(runner, Feed(0, 0, ids[:cut], cut))
             runner.learn_to_save(0)
             checkpoint = runner.checkpoint(0)
@@ -89,12 +81,7 @@ class ParityCheck:
             runner.roll_back(1, cut, checkpoint)
             rest = _run(runner, Feed(1, cut, ids[cut:], len(ids) - cut))
             return self._difference(np.concatenate((first, rest)))
-        except Exception:
-            logger.debug("Its state cannot be saved", exc_info=True)
-            return np.inf
-        finally:
-            runner.release(0)
-            runner.release(1)
+        return np.inf
 
     def token_bytes(self, runner: TorchRunner) -> float:
         """How much a state that can be saved grows with each token."""
@@ -108,6 +95,18 @@ class ParityCheck:
     def _difference(self, logits: NDArray[np.float32]) -> float:
         errors = (logits - self._expected).std(axis=1) / self._expected.std(axis=1)
         return float(errors.max())
+
+
+@contextmanager
+def _trying(runner: TorchRunner, *failure: str) -> Iterator[None]:
+    """Logs a failure and goes on, with both sequences empty."""
+    try:
+        yield
+    except Exception:
+        logger.debug(*failure, exc_info=True)
+    finally:
+        runner.release(0)
+        runner.release(1)
 
 
 def _run(runner: TorchRunner, *feeds: Feed) -> NDArray[np.float32]:

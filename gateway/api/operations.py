@@ -76,6 +76,7 @@ def add_routes(app: FastAPI, gateway: Core, reloader: Reloader) -> None:
 
     @app.post("/admin/models/{name:path}/load", dependencies=admin)
     async def load_model(name: str) -> dict[str, Any]:
+        await gateway.refresh_models(name)
         try:
             await gateway.load(model := gateway.registry.find(name, gateway.current_key()))
         except LoadError as error:

@@ -29,9 +29,7 @@ WorkingDirectory={folder}
 {environment}ExecStart={command}
 ExecReload=/bin/kill -HUP $MAINPID
 Restart=on-failure
-RestartSec=5
-# Status 2 is a wrong setting, which a restart cannot mend.
-RestartPreventExitStatus=2
+RestartSec=10
 # Only the server gets SIGTERM, so that its helpers last while it drains.
 KillMode=mixed
 TimeoutStopSec={seconds}

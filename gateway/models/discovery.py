@@ -43,6 +43,7 @@ class Discovery:
     ) -> None:
         self._plugins, self._backends, self._plan = plugins, backends, plan
         self._warned: set[str] = set()
+        self._collections: set[Path] = set()
 
     def scan(self, folder: Path | None = None, name: str | None = None) -> list[LocalModel]:
         stores = self._plugins.gather("gateway_local_models", folder=folder, name=name)
@@ -72,8 +73,7 @@ class Discovery:
             elif not self._may_be_local(own):
                 continue
             elif os.path.isdir(path):
-                members = self._members(name, own, self.scan(path.absolute()))
-                if members and not _is_one_file(members, path.absolute()):
+                if (members := self._members_of_folder(name, own, path.absolute())) is not None:
                     collections[name] = members
             elif not os.path.lexists(path) and (local := self._named(own.source)):
                 found[name] = self._combine(local, own.model_dump(exclude_unset=True), name)
@@ -104,6 +104,18 @@ class Discovery:
         is_downloaded = any(not Path(it.source).is_absolute() for it in among(self.scan()))
         return None if is_downloaded else named[0]
 
+    def _members_of_folder(
+        self, entry: str, own: ModelSettings, folder: Path
+    ) -> list[Found] | None:
+        """None if it is one model. Once it has held several, it stays a folder of models."""
+        if folder in self._collections:
+            return self._members(entry, own, self.scan(folder))
+        members = self._members(entry, own, self.scan(folder, own.source))
+        if not members or _is_one_file(members, folder):
+            return None
+        self._collections.add(folder)
+        return members
+
     def _members(self, entry: str, own: ModelSettings, models: list[LocalModel]) -> list[Found]:
         """Those that chat come first, so that `default` is one of them."""
         if models:  # A mistake of the user's must not pass for a fault in each model.
@@ -121,9 +133,12 @@ class Discovery:
         return sorted(usable, key=lambda it: not (it.info and "chat" in it.info.abilities))
 
     def _combine(self, local: LocalModel, own: dict[str, Any], name: str) -> Found:
-        merged = {**local.settings, **own, "source": local.source}
+        usual, named = dict(local.settings), own.get("backend", "auto")
+        if named != "auto" and usual.get("backend", named) != named:
+            usual.pop("options", None)  # They are the other backend's.
+        merged = {**usual, **own, "source": local.source}
         for key in ("defaults", "options"):
-            merged[key] = {**local.settings.get(key, {}), **own.get(key, {})}
+            merged[key] = {**usual.get(key, {}), **own.get(key, {})}
         settings = validate_section(ModelSettings, merged, ("models", name))
         info = self._plan(name, settings).inspect()
         if info and local.chat_template and not settings.chat_template:

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from gateway.errors import RequestError, SettingError, StartupError
+from gateway.errors import RequestError, SettingError, StartupError, suggest
 from gateway.models.budget import Load, loading
 from gateway.models.plan import ModelPlan
+from gateway.server import Gateway
 from gateway.settings.schema import ModelSettings
 from gateway.utils.concurrency import on_a_thread
 
@@ -17,11 +18,25 @@ HUB_ID = re.compile(
 )
 
 
-def from_the_hub(source: str) -> ModelSettings:
-    """A request must not make the server read a path or a URL."""
+def model_to_pull(gateway: Gateway, source: str, *, is_open: bool) -> ModelSettings | None:
+    """None if it is served already. A server `is_open` if it offers every model on the machine."""
+    with suppress(RequestError):
+        model = gateway.find_model(source)
+        if not (model and is_open):
+            return None
+        # On an open server, the alias "*" must not hide that a model is missing.
+        if source in ("default", model.name, *model.settings.aliases, *model.settings.adapters):
+            return None
     found = HUB_ID.fullmatch(source)
-    if not found or os.path.lexists(found["id"]):
-        raise RequestError("Only a hub id can be pulled, such as hf.co/owner/repository:Q4_K_M.")
+    if not found or os.path.lexists(found["id"]):  # A request must not name a path or a URL.
+        hint = suggest(source, gateway.model_names())
+        message = f"There is no model '{source}'. {hint} Only a hub id can be pulled."
+        raise RequestError(message, param="model", code="model_not_found", status=404)
+    gateway.require_admin()
+    if not is_open or gateway.allowed_models() is not None:
+        raise RequestError(
+            "Pulling needs `gateway serve --all`, and a key that may use every model."
+        )
     return ModelSettings(source=found["id"])
 
 

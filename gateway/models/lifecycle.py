@@ -27,6 +27,8 @@ class Lifecycle:
         self.phase = phase
         self.watchdog = Watchdog()
         self.has_loaded = False
+        self.memory_bytes = 0
+        """Its weights and its full KV cache, which it holds until it has gone."""
         self.cause: BaseException | None = None
         """Why it did not load, or hung."""
         self.outage: GatewayError | None = None

@@ -39,7 +39,7 @@ class ModelPlan:
         self.defaults = Defaults(settings.defaults, fields, (*path, "defaults"))
 
     def inspect(self) -> ModelInfo | None:
-        with suppress(StartupError, OSError):  # Loading will say what is wrong with it.
+        with suppress(Exception):  # Files can be odd in any way, and loading will say how.
             return self.candidates.inspect()
         return None
 

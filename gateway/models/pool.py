@@ -183,26 +183,31 @@ class Pool:
                 async with self._one_at_a_time:
                     opening = self._open(model, self.reclaimable_bytes(life))
                     await stack.enter_async_context(on_a_thread(opening))
+                life.memory_bytes = model.memory_bytes
                 return
             except RoomWantedError:
                 life.phase = "waiting"
                 await self._displace_one(life)
 
     def reclaimable_bytes(self, wanting: Lifecycle | None = None) -> int:
-        return sum(model.memory_bytes for model in self._displaceable(wanting))
+        return sum(life.memory_bytes for life in self._displaceable(wanting))
 
-    def _displaceable(self, wanting: Lifecycle | None) -> list[HostedModel]:
+    def _displaceable(self, wanting: Lifecycle | None) -> list[Lifecycle]:
         """A model cannot leave while its user is waiting for room, here or elsewhere."""
         contexts = [lease.context for lease in wanting.users()] if wanting else []
+        willing = (
+            it.lifecycle
+            for it in self._tasks
+            if it.settings.lazy or it.lifecycle.phase == "unloading"
+        )
         return [
-            model
-            for model in self._tasks
-            if model.settings.lazy and model.memory_bytes and model.lifecycle.takes_room
-            if not self._waits_for_room(model.lifecycle, *contexts)
+            life
+            for life in willing
+            if life.memory_bytes and life.takes_room and not self._waits_for_room(life, *contexts)
         ]
 
     async def _displace_one(self, wanting: Lifecycle) -> None:
-        while others := [model.lifecycle for model in self._displaceable(wanting)]:
+        while others := self._displaceable(wanting):
             await self._dismiss_readiest(others)
             if any(each.released.is_set() for each in others):
                 return
@@ -242,7 +247,8 @@ class Pool:
         await first_of([asyncio.sleep(1), *(each.released.wait() for each in others)])
 
     def _readiness_to_leave(self, life: Lifecycle) -> tuple[bool, bool, bool, float]:
-        return self._waits_for_room(life), not life.leave_by, life.is_used, life.used_at
+        is_leaving = life.leave_by or life.phase == "unloading"
+        return self._waits_for_room(life), not is_leaving, life.is_used, life.used_at
 
     def _lazy_in_memory(self) -> list[Lifecycle]:
         return [it.lifecycle for it in self._tasks if it.settings.lazy and it.lifecycle.takes_room]

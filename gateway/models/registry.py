@@ -1,5 +1,6 @@
 """From the name in a request to the models that its API key may use."""
 
+import logging
 from collections.abc import Sequence
 
 from gateway.errors import RequestError, SettingError, nearest, suggest
@@ -7,6 +8,8 @@ from gateway.generation import Generation
 from gateway.models.model import HostedModel
 from gateway.plugins.manager import Plugins
 from gateway.settings.schema import ApiKey, Settings
+
+logger = logging.getLogger("gateway")
 
 MOST_NAMES = 30
 
@@ -32,13 +35,23 @@ class ModelRegistry:
                 problem = f"the plugin '{self.added[alias]}' answers to '{alias}' already."
                 raise SettingError(("models", name, "aliases"), problem)
         self._names = [*configured, *self._bases, *self.added]
-        for index, key in enumerate(() if may_grow else settings.server.api_keys):
+        for index, key in enumerate(settings.server.api_keys):
             for name in set(key.models or ()).difference(self._names):
                 problem = f"there is no model '{name}'. {suggest(name, self._names)}"
-                raise SettingError(("server", "api_keys", index, "models"), problem)
+                error = SettingError(("server", "api_keys", index, "models"), problem)
+                if not may_grow:
+                    raise error
+                logger.warning("%s", error)
 
     def names(self, key: ApiKey | None) -> list[str]:
         return [name for name in self._names if may_use(key, name)]
+
+    def is_at_hand(self, name: str) -> bool:
+        """Whether it means a route, or a model that is loaded."""
+        try:
+            return name in self.added or self.find(name, None).state == "loaded"
+        except RequestError:
+            return False
 
     def adapter(self, name: str, key: ApiKey | None) -> str | None:
         """The one that a name means. So does "default", for a key that may use no model itself."""

@@ -10,6 +10,7 @@ from gateway.generation import Chat, Generation
 from gateway.media import Document, Image
 from gateway.messages import new_mark
 from gateway.plugins.manager import Plugins
+from gateway.request.limits import by_priority, over_limit
 from gateway.settings.schema import Limits
 from gateway.text.tokenizer import any_of
 
@@ -20,10 +21,7 @@ async def with_documents_read(
     if not generation.documents or not isinstance(chat := generation.prompt, Chat):
         return generation
     reader, texts = _Reader(plugins, limits), dict[str, str]()
-    # The user's own come first, and then the latest results, since those may be left out.
-    own = [it for it in generation.documents.items() if not it[1].is_result]
-    results = [it for it in generation.documents.items() if it[1].is_result][::-1]
-    for mark, document in [*own, *results]:
+    for mark, document in by_priority(generation.documents):
         try:
             texts[mark] = await reader.read(document)
         except RequestError as error:
@@ -55,7 +53,7 @@ class _Reader:
         """Its text, with a mark in the place of each of its images."""
         self._count += 1
         if self._count > self._limits.documents:
-            raise self._over(document, "documents")
+            raise over_limit(document, "documents", self._limits)
         document = await self._with_data(document)
         self._take(document, len(document.data))
         answers = await self._plugins.ask("gateway_read_document", document=document)
@@ -98,13 +96,8 @@ class _Reader:
 
     def _take(self, document: Document, size: int) -> None:
         if size > self._room:
-            raise self._over(document, "document_bytes")
+            raise over_limit(document, "document_bytes", self._limits)
         self._room -= size
-
-    def _over(self, document: Document, name: str) -> RequestError:
-        limit = getattr(self._limits, name)
-        problem = f"with it, the request is over this server's limits.{name} of {limit}"
-        return document.refusal(problem, "limit_exceeded")
 
 
 def _decoded(text: str) -> bytes:

@@ -3,13 +3,14 @@
 import asyncio
 import base64
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 
 from gateway.errors import RequestError
 from gateway.generation import Chat, Generation
 from gateway.history import unread_note
 from gateway.media import Image
+from gateway.request.limits import by_priority, over_limit
 from gateway.settings.schema import Limits, Settings
 from gateway.text.tokenizer import any_of
 from gateway.utils.image_files import measure, require_whole
@@ -22,18 +23,18 @@ LONGEST_SHAPE = 200  # A thinner image would be resized to nothing.
 async def with_image_data(generation: Generation, settings: Settings) -> Generation:
     """Each image then has its `data`, and the start of a `data:` URL for it as its `url`."""
     limits, loaded = settings.limits, dict[str, Image]()
-    room = limits.image_bytes
-    # The user's own come first, and then the latest results, since those may be left out.
-    own = [it for it in generation.images.items() if not it[1].is_result]
-    results = [it for it in generation.images.items() if it[1].is_result][::-1]
-    for _, image in own[limits.images :][:1]:
-        raise _over(image, "images", limits)
-    for mark, image in [*own, *results][: limits.images]:
-        with suppress(*[RequestError] * image.is_result):
+    room, own = limits.image_bytes, [it for it in generation.images.values() if not it.is_result]
+    if len(own) > limits.images:  # Before any is fetched.
+        raise over_limit(own[limits.images], "images", limits)
+    for mark, image in by_priority(generation.images)[: limits.images]:
+        try:
             if not image.data and not image.url.startswith("data:"):
                 image = replace(image, data=await _fetch(image, settings.server.image_hosts, room))
             loaded[mark] = await asyncio.to_thread(_checked, image, limits, room)
             room -= len(loaded[mark].data)
+        except RequestError:
+            if not image.is_result:
+                raise
     return keeping_images(generation, loaded)
 
 
@@ -63,20 +64,15 @@ def _checked(image: Image, limits: Limits, room: int) -> Image:
         except ValueError:
             raise image.refusal("it is not valid base64") from None
     if len(image.data) > room:
-        raise _over(image, "image_bytes", limits)
+        raise over_limit(image, "image_bytes", limits)
     width, height, media_type = measure(image)
     if width * height > limits.image_pixels:
-        raise _over(image, "image_pixels", limits)
+        raise over_limit(image, "image_pixels", limits)
     if max(width, height) > LONGEST_SHAPE * min(width, height):
         raise image.refusal(f"one side is over {LONGEST_SHAPE} times as long as the other")
     if image.is_result:
         require_whole(image)
     return replace(image, url=f"data:{media_type};base64,")
-
-
-def _over(image: Image, name: str, limits: Limits) -> Exception:
-    problem = f"with it, the request is over this server's limits.{name} of {getattr(limits, name)}"
-    return image.refusal(problem, "limit_exceeded")
 
 
 async def _fetch(image: Image, hosts: list[str], room: int) -> bytes:

@@ -1,11 +1,16 @@
 """Holds a generation to the server's `limits`."""
 
 import json
+from collections.abc import Mapping
+from typing import TypeVar
 
 from gateway.errors import RequestError
 from gateway.generation import Chat, Generation, Texts
+from gateway.media import Document, Image
 from gateway.outline import Constraint
 from gateway.settings.schema import Limits
+
+AttachmentT = TypeVar("AttachmentT", Image, Document)
 
 
 def require_within(
@@ -40,3 +45,15 @@ def check_constraint(constraint: Constraint, limits: Limits) -> None:
         schemas = [rule.value for rule in constraint.rules.values()] or constraint.value
     size = len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":")).encode())
     require_within(limits, "schema_bytes", size, constraint.param)
+
+
+def by_priority(attachments: Mapping[str, AttachmentT]) -> list[tuple[str, AttachmentT]]:
+    """The user's own come first, and then the latest results, since those may be left out."""
+    own = [it for it in attachments.items() if not it[1].is_result]
+    results = [it for it in attachments.items() if it[1].is_result]
+    return [*own, *reversed(results)]
+
+
+def over_limit(attachment: Image | Document, name: str, limits: Limits) -> RequestError:
+    problem = f"with it, the request is over this server's limits.{name} of {getattr(limits, name)}"
+    return attachment.refusal(problem, "limit_exceeded")

@@ -50,7 +50,7 @@ class Replica:
             return Failure.of(error)
 
     async def start(self, settings: Settings, name: str, plugins: Mapping[str, object]) -> None:
-        self._gateway = Core(settings, plugins)
+        self._gateway = Core(settings, plugins, is_replica=True)
         self._model = self._gateway.registry.find(name, None)
         await self._serving.enter_async_context(self._gateway.serving())
         try:

@@ -7,21 +7,22 @@ from pathlib import Path
 
 from gateway import LocalModel, StartupError
 from gateway_common.gguf_names import ADAPTER, PART, models_among, parts_of, stem_of
-from gateway_common.inspection import OWN_WEIGHTS
+from gateway_common.inspection import OWN_WEIGHTS, has_whole_weights
 from gateway_common.sources import CONFIG, HIDDEN
+from gateway_common.warnings import warn_once
 
 DEEPEST = 4
 MOST_FOLDERS = 10_000
 
 
-def several_in(folder: Path) -> list[LocalModel]:
-    """Empty if the folder is one model: a checkpoint, or GGUF files of it in any precisions."""
+def models_in(folder: Path, *, unless_one: bool) -> list[LocalModel]:
+    """A folder is one model if it is a checkpoint, or has GGUF files of one in any precisions."""
     if (folder / CONFIG).exists():
         return []
     paths = list(models_under(folder))
     stems = {stem_of(it.name) for it in paths if not ADAPTER.search(it.name)}
     is_near = all(it.is_file() and folder in it.parents[:2] for it in paths)
-    if len(stems) <= 1 and is_near:
+    if unless_one and len(stems) <= 1 and is_near:
         return []
     counts = Counter(name_of(path) for path in paths)
     found = []
@@ -36,7 +37,7 @@ def several_in(folder: Path) -> list[LocalModel]:
 def models_under(root: Path) -> Iterator[Path]:
     """Of a split GGUF, the first part. Links are followed, since people link models into place."""
     seen = set[str]()
-    for place, folders, files in os.walk(root, followlinks=True):
+    for place, folders, files in os.walk(root, onerror=_unreadable, followlinks=True):
         if (real := os.path.realpath(place)) in seen:
             folders.clear()
             continue
@@ -44,7 +45,7 @@ def models_under(root: Path) -> Iterator[Path]:
         if len(seen) > MOST_FOLDERS:
             raise StartupError(f"{root} has over {MOST_FOLDERS} folders. Name one further in.")
         folder, names = Path(place), [name for name in files if not HIDDEN.search(name)]
-        is_checkpoint = CONFIG in names and any(map(OWN_WEIGHTS.fullmatch, names))
+        is_checkpoint = CONFIG in names and has_whole_weights(names)
         is_last = is_checkpoint or len(folder.relative_to(root).parts) == DEEPEST
         folders[:] = [] if is_last else sorted(it for it in folders if not it.startswith("."))
         if is_checkpoint:
@@ -52,6 +53,10 @@ def models_under(root: Path) -> Iterator[Path]:
         for name in models_among(names):
             if all((folder / part).is_file() for part in parts_of(name)):
                 yield folder / name
+
+
+def _unreadable(error: OSError) -> None:
+    warn_once(f"The models in {error.filename} are not offered: {error.strerror}.")
 
 
 def name_of(path: Path) -> str:

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from gateway import LocalModel
 from gateway_common import hub
 from gateway_common.gguf_names import USUAL_TAG, models_among, parts_of, tag_of
-from gateway_common.inspection import OWN_WEIGHTS
+from gateway_common.inspection import has_whole_weights
 from gateway_common.sources import CONFIG, files_in
 from gateway_local_models.folders import size_of
 
@@ -28,7 +28,7 @@ def models(conversions: Mapping[str, list[Path]]) -> Iterator[LocalModel]:
 def _checkpoint(repository: str, snapshot: Path, converted: list[Path]) -> LocalModel | None:
     """It is served as it was last converted, so that no conversion is made again."""
     names = files_in(snapshot)
-    if CONFIG not in names or not (converted or any(map(OWN_WEIGHTS.fullmatch, names))):
+    if CONFIG not in names or not has_whole_weights(names):
         return None
     settings, size = {}, size_of(snapshot)
     if converted:

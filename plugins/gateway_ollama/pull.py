@@ -6,7 +6,7 @@ from contextlib import aclosing
 from contextvars import copy_context
 from hashlib import sha256
 
-from gateway import Exchange, Gateway, RequestError
+from gateway import Exchange, Gateway
 from gateway_ollama.catalogue import PullRequest
 from gateway_ollama.requests import Json
 
@@ -26,15 +26,6 @@ async def pull(gateway: Gateway, exchange: Exchange[PullRequest], name: str) -> 
 
 
 async def _steps(gateway: Gateway, name: str) -> AsyncGenerator[Json, None]:
-    try:
-        gateway.find_model(name)
-    except RequestError as error:
-        if error.status != 404 or "/" not in name:
-            error.args = (f"{error} Only a hub id can be pulled, such as hf.co/owner/repository.",)
-            raise
-    else:
-        yield {"status": "success"}
-        return
     from gateway_common.hub import ON_PROGRESS  # Its HTTP client is slow to import.
 
     step: Json = {"status": "pulling manifest"}
@@ -57,7 +48,8 @@ async def _steps(gateway: Gateway, name: str) -> AsyncGenerator[Json, None]:
             done, _ = await asyncio.wait([pulling], timeout=PROGRESS_SECONDS)
             if done:
                 pulling.result()
-            if step != sent:
+            # A model that is here already has no steps.
+            if step != sent and not (done and "total" not in step):
                 sent = step
                 yield step
     finally:

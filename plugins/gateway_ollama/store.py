@@ -1,19 +1,16 @@
 """Reads Ollama's store: a manifest for each name, which lists its layers by their digests."""
 
-import logging
 import os
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from gateway import LocalModel
+from gateway_common.warnings import warn_once
 from gateway_ollama.go_templates import as_jinja
 from gateway_ollama.options import FIELDS, Options
-
-logger = logging.getLogger("gateway")
 
 # The second is that of the service which Ollama's installer sets up on Linux.
 USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
@@ -43,26 +40,23 @@ def models(folder: Path | None) -> Iterator[LocalModel]:
     for store in [named] if named else USUAL_STORES:
         root = Path(os.path.expanduser(store)).absolute()
         try:
+            os.scandir(root / "manifests").close()  # `glob` passes over what it may not read.
             manifests = sorted(root.glob("manifests/*/*/*/[!.]*"))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
         except OSError as error:
-            _warn(f"Ollama's store in {root} cannot be read: {error.strerror}.")
+            warn_once(f"Ollama's store in {root} cannot be read: {error.strerror}.")
             continue
         for manifest in manifests:
             name = _name(*manifest.parts[-4:])
             try:
                 yield _read(name, manifest, root / "blobs")
             except ValidationError:
-                _warn(
+                warn_once(
                     f"Ollama's {name} is not offered: its manifest or its parameters are damaged."
                 )
             except (OSError, ValueError) as error:
-                _warn(f"Ollama's {name} is not offered: {error}")
-
-
-@lru_cache(1024)
-def _warn(message: str) -> None:
-    """Once, though the store is read again and again."""
-    logger.warning("%s", message)
+                warn_once(f"Ollama's {name} is not offered: {error}")
 
 
 def _name(host: str, namespace: str, model: str, tag: str) -> str:

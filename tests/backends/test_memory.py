@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from gateway.models import budget
 from gateway.testing.serving import make_gateway
 from gateway.utils.free_memory import HostMemory
 from gateway_common import footprint
+from gateway_llama_cpp.runner import LlamaRunner
 from tests.support.checkpoints import byte_tokenizer, edit_json, save_checkpoint
 from tests.support.gguf_files import convert
 from tests.support.hub import mock_hub
@@ -77,7 +79,8 @@ def test_the_refusal_comes_before_the_download(toy, tmp_path, backend):
 
 def with_room_for_two(monkeypatch, folder, plugins=None):
     def memory():
-        free = (110 - 40 * sum(it.is_in_memory for it in gateways[0].models)) * MB
+        lives = (it.lifecycle for it in gateways[0].models)
+        free = (110 - 40 * sum(it.has_loaded and it.takes_room for it in lives)) * MB
         return HostMemory(10**10, free, free)
 
     monkeypatch.setattr(footprint, "WORKING_BYTES", 10 * MB)
@@ -101,6 +104,17 @@ def test_the_model_that_was_used_longest_ago_leaves_when_the_room_is_needed(fold
             )
         with ThreadPoolExecutor(9) as threads:
             assert list(threads.map(ask, "abc" * 6)) == [expected] * 18
+
+
+def test_a_model_that_is_slow_to_leave_is_waited_for(folder, monkeypatch):
+    close = LlamaRunner.close
+    server, gateways = with_room_for_two(monkeypatch, folder)
+    with server as client, monkeypatch.context() as patch:
+        gateways.append(client.gateway)
+        patch.setattr(LlamaRunner, "close", lambda runner: time.sleep(1.5) or close(runner))
+        for name in "abc":
+            client.reply(model=name, prompt="Go", max_tokens=1)
+        assert [it.state for it in client.gateway.models] == ["unloaded", "loaded", "loaded"]
 
 
 def test_a_model_does_not_wait_for_the_room_of_one_that_is_asking_it(folder, monkeypatch):

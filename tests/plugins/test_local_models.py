@@ -86,7 +86,7 @@ def test_every_store_is_offered_by_its_own_names_and_only_read(
         "One-GGUF/mmproj-F16",
     ):
         put(file, tmp_path / "moved" / "maker" / f"{name}.gguf")
-    for repository in ("plain", "ggufs", "unfinished", "pictures"):
+    for repository in ("plain", "ggufs", "unfinished", "pictures", "odd"):
         folder = tmp_path / "hub" / f"models--maker--{repository}"
         (folder / "refs").mkdir(parents=True)
         (folder / "refs/main").write_text("a" * 40)
@@ -96,7 +96,9 @@ def test_every_store_is_offered_by_its_own_names_and_only_read(
             continue
         shutil.copytree(toy(), snapshot)
         if repository == "unfinished":
-            (snapshot / "model.safetensors").unlink()
+            (snapshot / "model.safetensors").rename(snapshot / "model-00001-of-00002.safetensors")
+        elif repository == "odd":
+            (snapshot / "config.json").write_text('{"architectures": [null]}')
         elif repository == "pictures":
             (snapshot / "config.json").write_text(
                 '{"architectures": ["ResNetForImageClassification"]}'
@@ -112,6 +114,7 @@ def test_every_store_is_offered_by_its_own_names_and_only_read(
             "one": ["chat", "see"],
             **{name: ["chat"] for name in ("two@q4_k_m", "two@q8_0", "maker/plain", own)},
             "maker/ggufs:Q4_K_M": ["chat"],
+            "maker/odd": None,
         }
         with ollama.Client(client.url) as sdk:
             assert sdk.show("someone/eyes:2b").capabilities == ["completion", "tools", "vision"]
@@ -216,6 +219,7 @@ def test_a_folder_is_one_model_or_offers_several(store, file, toy, tmp_path):
     for name in (
         "one/m-Q4_K_M",
         "one/Q8_0/m-Q8_0",
+        "one/m-fp16",
         "many/a",
         "many/x/b",
         "many/y/b",
@@ -274,6 +278,35 @@ def test_models_come_change_and_go_without_a_restart(store, file, caplog):
         client.error(404, model="new", prompt="Go")
 
 
+def test_a_served_folder_shrinks_grows_and_has_a_file_replaced(store, file, toy, tmp_path):
+    folder, other = tmp_path / "models", convert(toy("qwen3"), quantization="f32")
+    for name in "ab":
+        put(file, folder / f"{name}.gguf")
+    with running({"models": {"models": {"source": str(folder)}}}) as client:
+        body = {"prompt": "One, two", "temperature": 0, "max_tokens": 8}
+        before = client.text(model="a", **body)
+        (folder / "b.gguf").unlink()
+        assert list(listed(client)) == ["a"]
+        put(other, folder / "c.gguf")
+        assert client.text(model="c", **body) != before
+        put(other, tmp_path / "new").replace(folder / "a.gguf")
+        assert list(listed(client)) == ["a", "c"]
+        assert client.text(model="a", **body) == client.text(model="c", **body)
+
+
+def test_a_checkpoint_is_served_as_it_was_converted_unless_a_backend_is_named(store, toy, tmp_path):
+    folder = tmp_path / "hub" / "models--maker--plain"
+    shutil.copytree(toy(), folder / "snapshots" / ("a" * 40))
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text("a" * 40)
+    for suffix in ("gguf", "checked"):
+        put(toy() / "config.json", tmp_path / f"cache/gateway/gguf-v1/plain-{'0' * 12}-q4.{suffix}")
+    assert {name: it.options for name, it in offered("--all").items()} == {
+        "maker/plain": {"quantization": "q4"}
+    }
+    assert offered("--all", "--backend", "torch")["maker/plain"].options == {}
+
+
 def test_an_admin_pulls_from_the_hub_with_progress(store, file, toy, tmp_path):
     on_torch = save_checkpoint(tmp_path / "gemma", byte_tokenizer(), "gemma2")
     repositories = {
@@ -301,6 +334,7 @@ def test_an_admin_pulls_from_the_hub_with_progress(store, file, toy, tmp_path):
             assert (steps[-1].completed, steps[-1].total) == (weights.stat().st_size,) * 2
             assert last.status == "success"
             assert client.reply(model=name, prompt="Go", max_tokens=1)
+        assert process.log.read_text().count("Loading someone/plain") == 1
         assert set(listed(client)) == {"someone/ggufs:Q4_K_M", "someone/plain", "someone/gemma"}
         for name, cause in {
             "someone/ggufs:F16": "needs 1000000.0 GB of memory.*With someone/ggufs:Q4_K_M",
