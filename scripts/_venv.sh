@@ -62,7 +62,7 @@ has_compiler() {
 # Succeeds if .venv has llama.cpp or can compile it. Without a compiler, it tries the makers' wheel.
 can_have_llama_cpp() {
     local venv=$root/.venv kind=cpu
-    if compgen -G "$venv/lib/*/site-packages/llama_cpp" >/dev/null || has_compiler; then
+    if compgen -G "$venv/lib/*/site-packages/llama_cpp_python-*" >/dev/null || has_compiler; then
         return
     fi
     # Their build for x86-64 would crash on an older processor.

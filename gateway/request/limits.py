@@ -49,9 +49,9 @@ def check_constraint(constraint: Constraint, limits: Limits) -> None:
 
 def by_priority(attachments: Mapping[str, AttachmentT]) -> list[tuple[str, AttachmentT]]:
     """The user's own come first, and then the latest results, since those may be left out."""
-    own = [it for it in attachments.items() if not it[1].is_result]
-    results = [it for it in attachments.items() if it[1].is_result]
-    return [*own, *reversed(results)]
+    own = [mark for mark, it in attachments.items() if not it.is_result]
+    results = [mark for mark, it in attachments.items() if it.is_result]
+    return [(mark, attachments[mark]) for mark in own + results[::-1]]
 
 
 def over_limit(attachment: Image | Document, name: str, limits: Limits) -> RequestError:
