@@ -50,6 +50,7 @@ class Footprint:
             context = STEP
             while self.weights + self.cache(2 * context) <= free:
                 context *= 2
+            context = min(context, self.longest or context)
             ways.append(f"A context of {context} tokens would fit (--context {context}).")
         needs = [(size + self.cache(tokens), name) for name, size in smaller().items()]
         if fitting := [each for each in needs if each[0] <= free]:

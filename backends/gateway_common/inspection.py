@@ -36,7 +36,13 @@ def inspect_checkpoint(settings: ModelSettings) -> ModelInfo | None:
     config = read_json(folder / CONFIG)
     if settings.options.get("pooling"):
         return ModelInfo(("embed",), _longest(config))
-    return ModelInfo(_abilities(config, folder), _longest(config))
+    return ModelInfo(_abilities(config, folder), _longest(config), _has_chat_template(folder))
+
+
+def _has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    is_in_config = config.is_file() and b'"chat_template"' in config.read_bytes()
+    return is_in_config or any(folder.glob("chat_template.*"))
 
 
 def has_whole_weights(names: list[str]) -> bool:

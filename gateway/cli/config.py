@@ -15,7 +15,7 @@ from gateway.core import Core
 HIDDEN = "**********"
 SECRET_NAME = re.compile(
     r"(^|[_-]|(?i:api)|(?<=[a-z])(?=[A-Z]))"
-    r"(?i:keys?|secrets?|passw(or)?d|token|auth(orization)?|credentials?|cookie)$"
+    r"(?i:(?<!per_)keys?|secrets?|passw(or)?d|token|auth(orization)?|credentials?|cookie)$"
 )
 # A URL's password and query.
 SECRET_IN_URL = re.compile(r"(?<=://)[^/?#]*(?=@)|(?<=[?&])[^#]+")

@@ -20,6 +20,7 @@ def api_key() -> str:
 
 
 def root_of(url: str) -> str:
+    url = url if "://" in url else f"http://{url}"
     return url.rstrip("/").removesuffix("/v1")
 
 

@@ -130,7 +130,7 @@ class Discovery:
                     self._warned.add(message)
                     logger.warning("%s", message)
         usable = (it for it in members if not it.info or it.info.abilities)
-        return sorted(usable, key=lambda it: not (it.info and "chat" in it.info.abilities))
+        return sorted(usable, key=_suitability, reverse=True)
 
     def _combine(self, local: LocalModel, own: dict[str, Any], name: str) -> Found:
         usual, named = dict(local.settings), own.get("backend", "auto")
@@ -148,6 +148,13 @@ class Discovery:
                 settings = settings.model_copy(update={"chat_template": local.chat_template})
         found = Found(local, settings, info)
         return found if "context_length" in own else _within_its_context(found)
+
+
+def _suitability(found: Found) -> tuple[bool, bool]:
+    """For a chat. A base model has no template."""
+    if not found.info or "chat" not in found.info.abilities:
+        return False, False
+    return True, found.info.has_chat_template or bool(found.settings.chat_template)
 
 
 def _is_one_file(members: list[Found], folder: Path) -> bool:

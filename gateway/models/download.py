@@ -30,7 +30,10 @@ def model_to_pull(gateway: Gateway, source: str, *, is_open: bool) -> ModelSetti
     found = HUB_ID.fullmatch(source)
     if not found or os.path.lexists(found["id"]):  # A request must not name a path or a URL.
         hint = suggest(source, gateway.model_names())
-        message = f"There is no model '{source}'. {hint} Only a hub id can be pulled."
+        message = (
+            f"There is no model '{source}'. {hint} Only a hub id can be pulled here, such as "
+            "hf.co/OWNER/REPOSITORY. For Ollama's registry, use Ollama's own server."
+        )
         raise RequestError(message, param="model", code="model_not_found", status=404)
     gateway.require_admin()
     if not is_open or gateway.allowed_models() is not None:

@@ -17,6 +17,7 @@ USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 MEDIA_TYPE = "application/vnd.ollama.image."
 ENGINE_OPTIONS = ("num_ctx", "num_thread", "num_gpu")
 USUAL_LAST_N = 64
+USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 NOT_APPLIED = {"messages": "MESSAGE", "draft": "DRAFT", "embed": "EMBED"}
 READ = ("model", "projector", "adapter", "system", "template", "prompt", "params", "license")
 NO_TEMPLATE = (
@@ -115,7 +116,9 @@ def _read(name: str, manifest: Path, blobs: Path) -> LocalModel:
 def _settings(parameters: dict[str, Any]) -> dict[str, Any]:
     known = {name: it for name, it in parameters.items() if name in Options.model_fields}
     options = Options.model_validate(known)
-    defaults = {name: it for name, it in options.as_fields().items() if it is not None}
+    defaults: dict[str, Any] = USUAL_SAMPLING | {
+        name: it for name, it in options.as_fields().items() if it is not None
+    }
     if defaults.get("max_tokens", 0) < 0:
         del defaults["max_tokens"]
     if defaults.get("repetition_penalty", 1) != 1:

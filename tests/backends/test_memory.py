@@ -52,6 +52,7 @@ def test_what_a_refusal_suggests_does_fit(folder, monkeypatch, backend):
     assert not refusal(monkeypatch, 18 * MB, model | {"context_length": context})
     assert refusal(monkeypatch, 18 * MB, model | {"context_length": 4 * context})
     assert not refusal(monkeypatch, 18 * MB, model | {"options": {"quantization": quantization}})
+    assert "--context 8192" in refusal(monkeypatch, 1000 * MB, model | {"context_length": 10**8})
     assert "Choose a smaller model" in refusal(monkeypatch, MB, model)
     assert not refusal(monkeypatch, MB, model | {"check_memory": False})
 

@@ -237,6 +237,11 @@ def test_a_folder_is_one_model_or_offers_several(store, file, toy, tmp_path):
     }
     with pytest.raises(StartupError, match="Did you mean 'threads'"):
         offered(tmp_path / "many", "--set", "model.options.thread=1")
+    (tmp_path / "many" / "a-base.gguf").write_bytes(
+        file.read_bytes().replace(b"chat_template", b"chat_temp_ate")
+    )
+    (tmp_path / "many" / "x" / "b.gguf").rename(tmp_path / "many" / "x" / "z.gguf")
+    assert list(offered(tmp_path / "many")) == ["a", "b", "mine", "z", "a-base"]
     create(store, "a/latest", model=file)
     assert list(offered(store)) == ["a:latest"]
     assert list(offered(tmp_path / "many" / "a.gguf", "--all")) == ["a", "a:latest"]
