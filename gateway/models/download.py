@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from gateway.errors import RequestError, SettingError, StartupError, suggest
@@ -20,8 +20,12 @@ HUB_ID = re.compile(
 
 def model_to_pull(gateway: Gateway, source: str, *, is_open: bool) -> ModelSettings | None:
     """None if it is served already. A server `is_open` if it offers every model on the machine."""
-    with suppress(RequestError):
+    try:
         model = gateway.find_model(source)
+    except RequestError as error:
+        if error.code != "model_not_found":
+            raise
+    else:
         if not (model and is_open):
             return None
         # On an open server, the alias "*" must not hide that a model is missing.

@@ -57,7 +57,7 @@ def start(model, **config):
 
 @contextmanager
 def backend(name, folder):
-    if name in ("llama_cpp", "torch", "tensorrt_llm"):
+    if name in ("llama_cpp", "torch", "mlx", "tensorrt_llm"):
         with standing_in(), start(float32(folder, name)) as client:
             yield client
     elif name == "overlap_scheduler":

@@ -110,8 +110,9 @@ def test_a_key_sees_and_loads_its_own_models(serve):
     for name, status in ("hidden", 403), ("absent", 404):
         with pytest.raises(ollama.ResponseError, match=f"{name}.*{status}"):
             api.show(name)
+    with pytest.raises(ollama.ResponseError, match="Only a hub id can be pulled"):
+        api.pull("a")
     for manage in (
-        lambda: api.pull("a"),
         lambda: api.push("a"),
         lambda: api.create("a"),
         lambda: api.create_blob(__file__),
