@@ -18,7 +18,7 @@ from tests.support.process import gateway_process
 from tests.support.schemas import record
 from tests.support.server import TLS
 
-RELEASE = "cc6ffc6"
+RELEASE = "b27e456"
 VOCABULARY = 150_000
 ITEM = record(name={"type": "string"}, note={"type": "string"})
 SCHEMA = {"type": "array", "items": ITEM, "minItems": 500}
