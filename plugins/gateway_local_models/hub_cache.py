@@ -20,16 +20,14 @@ def models(conversions: Mapping[str, list[Path]]) -> Iterator[LocalModel]:
         with suppress(OSError):  # It is being deleted.
             if snapshot := hub.cached_snapshot(repository, None):
                 converted = conversions.get(repository.rpartition("/")[2], [])
-                if model := _checkpoint(repository, snapshot, converted):
-                    yield model
-                yield from _ggufs(repository, snapshot)
+                files = files_in(snapshot)
+                if CONFIG in files and has_whole_weights(files):
+                    yield _checkpoint(repository, snapshot, converted)
+                yield from _ggufs(repository, snapshot, files)
 
 
-def _checkpoint(repository: str, snapshot: Path, converted: list[Path]) -> LocalModel | None:
+def _checkpoint(repository: str, snapshot: Path, converted: list[Path]) -> LocalModel:
     """It is served as it was last converted, so that no conversion is made again."""
-    names = files_in(snapshot)
-    if CONFIG not in names or not has_whole_weights(names):
-        return None
     settings, size = {}, size_of(snapshot)
     if converted:
         options = {"quantization": converted[-1].stem.rpartition("-")[2]}
@@ -38,8 +36,7 @@ def _checkpoint(repository: str, snapshot: Path, converted: list[Path]) -> Local
     return LocalModel(repository, repository, "hub", size, aliases=aliases, settings=settings)
 
 
-def _ggufs(repository: str, snapshot: Path) -> Iterator[LocalModel]:
-    files = files_in(snapshot)
+def _ggufs(repository: str, snapshot: Path, files: list[str]) -> Iterator[LocalModel]:
     names = [name for name in models_among(files) if set(parts_of(name)) <= set(files)]
     for name in names:
         tag = tag_of(name, names)

@@ -20,6 +20,7 @@ USUAL_LAST_N = 64
 USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 NOT_APPLIED = {"messages": "MESSAGE", "draft": "DRAFT", "embed": "EMBED"}
 READ = ("model", "projector", "adapter", "system", "template", "prompt", "params", "license")
+PARAMETERS = TypeAdapter(dict[str, Any])
 NO_TEMPLATE = (
     "{{ raise_exception('its GGUF has no template, and that of its Modelfile cannot be read. "
     "Set `chat_template`.') }}"
@@ -84,7 +85,7 @@ def _read(name: str, manifest: Path, blobs: Path) -> LocalModel:
     def text(kind: str) -> str:
         return files[kind][-1].read_bytes().decode() if kind in files else ""
 
-    parameters = TypeAdapter(dict[str, Any]).validate_json(text("params") or "{}")
+    parameters = PARAMETERS.validate_json(text("params") or "{}")
     settings = _settings(parameters)
     if system := text("system"):
         settings["defaults"]["system_prompt"] = system
